@@ -1,0 +1,1 @@
+"""Axes and fans, the initializer type, sampling, keys and errors."""

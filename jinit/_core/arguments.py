@@ -1,0 +1,84 @@
+"""The arguments of a call, frozen so that they can be compared, hashed and printed."""
+
+import inspect
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jinit._core.errors import is_traced
+
+
+def freeze(value: Any) -> Any:
+    """A private copy in plain types, which later changes to `value` don't reach."""
+    if is_traced(value):
+        return value
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        array = np.array(value)
+        array.flags.writeable = False
+        return array if array.ndim else array.item()
+    if type(value) in (list, tuple, range):
+        return tuple(freeze(item) for item in value)
+    if isinstance(value, Mapping):
+        return {freeze(name): freeze(item) for name, item in value.items()}
+    return value
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Equal for equal frozen values."""
+    if is_traced(value):
+        raise TypeError(
+            "An initializer with a traced argument cannot be hashed or compared. "
+            "Build it inside the traced function that uses it."
+        )
+    if isinstance(value, np.ndarray):
+        return (value.shape, value.dtype, value.tobytes())
+    if isinstance(value, tuple):
+        return tuple(fingerprint(item) for item in value)
+    if isinstance(value, dict):
+        return frozenset((name, fingerprint(item)) for name, item in value.items())
+    if isinstance(value, float) and math.isnan(value):
+        return (float, "nan")
+    return value if isinstance(value, Hashable) else id(value)
+
+
+def show(value: Any) -> str:
+    if isinstance(value, np.dtype):
+        return repr(value.name)
+    if isinstance(value, np.ndarray):
+        small = value.size <= 16
+        return repr(value.tolist()) if small else f"<{value.dtype} array {value.shape}>"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(show, value))}{',' * (len(value) == 1)})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{k!r}: {show(v)}" for k, v in value.items()) + "}"
+    if callable(value) and hasattr(value, "__qualname__"):
+        return str(value.__qualname__).replace(".<locals>", "")
+    return repr(value)
+
+
+def non_default(
+    signature: inspect.Signature, arguments: Mapping[str, Any]
+) -> dict[str, Any]:
+    def is_default(name: str, value: Any) -> bool:
+        default = signature.parameters[name].default
+        comparable = isinstance(value, int | float | str | tuple | None)
+        return comparable and bool(value == default)
+
+    return {name: v for name, v in arguments.items() if not is_default(name, v)}
+
+
+def show_call(
+    name: str, signature: inspect.Signature, arguments: Mapping[str, Any]
+) -> str:
+    shown = []
+    for label, value in non_default(signature, arguments).items():
+        parameter = signature.parameters[label]
+        is_required = parameter.default is parameter.empty
+        by_position = is_required and parameter.kind is not parameter.KEYWORD_ONLY
+        shown.append(show(value) if by_position else f"{label}={show(value)}")
+    return f"{name}({', '.join(shown)})"

@@ -1,0 +1,129 @@
+"""The elementwise distributions that schemes are made of."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jinit._core import sampling
+from jinit._core.draws import (
+    DETERMINISTIC,
+    Draw,
+    Moments,
+    Slot,
+    Traits,
+    draw_type,
+    static,
+)
+from jinit._core.errors import Scalar
+
+
+def broadcast_moments(mean: Any, std: Any) -> Moments:
+    """The moments over all entries, where each may have its own mean and std."""
+    if np.ndim(mean) == 0 and np.ndim(std) == 0:
+        return Moments(float(np.real(mean)), float(std))
+    variance = np.var(mean) + np.mean(np.square(std))
+    return Moments(float(np.mean(mean).real), math.sqrt(variance))
+
+
+@draw_type
+class Constant(Draw):
+    own = DETERMINISTIC
+    value: Any
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        return slot.finish(self.value)
+
+    def moments(self) -> Moments | None:
+        value = np.asarray(self.value)
+        if not value.size or not np.isfinite(value).all():
+            return None
+        return broadcast_moments(
+            value.astype(complex if value.dtype.kind == "c" else float), 0
+        )
+
+
+@draw_type
+class Uniform(Draw):
+    low: Scalar
+    high: Scalar
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        low, high = slot.number(self.low), slot.number(self.high)
+        top = lax.nextafter(*jnp.broadcast_arrays(high, low))
+        values = sampling.uniform_between(key, slot.shape, slot.real, low, high)
+        return slot.finish(jnp.minimum(values, top), low, top)
+
+    def moments(self) -> Moments:
+        width = self.high - self.low
+        return broadcast_moments(self.low + width / 2, width / math.sqrt(12))
+
+
+@draw_type
+class SymmetricUniform(Draw):
+    """Uniform on ±bound. Scaling last keeps the small values' relative precision."""
+
+    bound: Scalar
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        bound = slot.number(self.bound)
+        unit = sampling.unit_uniform(key, slot.shape, slot.real)
+        return slot.finish((unit * 2 - 1) * bound, -bound, bound)
+
+    def moments(self) -> Moments:
+        return Moments(0.0, self.bound / math.sqrt(3))
+
+
+@draw_type
+class Normal(Draw):
+    own = Traits("fc")
+    mean: Scalar
+    std: Scalar
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        is_complex = slot.working.kind == "c"
+        standard = sampling.complex_normal if is_complex else sampling.standard_normal
+        values = slot.times(standard(key, slot.shape, slot.working), self.std)
+        return slot.finish(values + jnp.asarray(self.mean, slot.working))
+
+    def moments(self) -> Moments:
+        return broadcast_moments(self.mean, self.std)
+
+
+@draw_type
+class Disc(Draw):
+    """Complex values on a disc: uniform, or a normal cut at a modulus of 2."""
+
+    own = Traits("c")
+    std: Scalar
+    truncated: bool = static()
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        radial, angular = (
+            sampling.unit_uniform(each, slot.shape, slot.real)
+            for each in jax.random.split(key)
+        )
+        if self.truncated:
+            mass = -math.expm1(-4)
+            variance = 1 - 4 * math.exp(-4) / mass
+            radius = jnp.sqrt(-jnp.log1p(-mass * radial) / variance)
+        else:
+            radius = jnp.sqrt(2 * radial)
+        radius, angle = radius * slot.number(self.std), 2 * math.pi * angular
+        return slot.finish(
+            lax.complex(radius * jnp.cos(angle), radius * jnp.sin(angle))
+        )
+
+    def moments(self) -> Moments:
+        return Moments(0.0, self.std)
+
+
+@draw_type
+class Keep(Draw):
+    own = Traits("fci", is_random=False, reads_old=True)
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        return slot.finish(slot.old)

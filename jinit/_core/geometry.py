@@ -1,0 +1,87 @@
+"""What the axes of a weight mean, and the fans that follow from that."""
+
+import dataclasses
+import math
+from typing import TypeAlias
+
+Shape: TypeAlias = tuple[int, ...]
+Fans: TypeAlias = tuple[float, float]
+
+
+def tidy(fan: float) -> float:
+    return int(fan) if fan == int(fan) else fan
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """A weight's shape, and as much as is known about the layer around it.
+
+    Axes that are not input, output or batch axes form the receptive field.
+    """
+
+    shape: Shape
+    in_axes: Shape | None = None
+    out_axes: Shape | None = None
+    batch_axes: Shape = ()
+    groups: int | None = None  # None: not known
+    transposed_stride: int | None = None  # the strides' product, if transposed
+    flipped: bool = False  # a transposed convolution that mirrors its kernel
+    fixed_fans: Fans | None = None  # where the axes don't tell, as for an embedding
+    kernel: "Geometry | None" = None  # a bias counts its kernel's fans
+    # Other frameworks store this many gates or attention projections as one matrix.
+    fused_gates: int = 1
+    fused_projections: int = 1
+    in_tree: bool = False
+    stack_axes: Shape = ()  # where the stored leaf stacks such weights
+
+    def size_of(self, axes: Shape | None) -> int:
+        return math.prod(self.shape[axis] for axis in axes or ())
+
+    @property
+    def has_axes(self) -> bool:
+        return self.in_axes is not None and self.out_axes is not None
+
+    @property
+    def spatial_axes(self) -> Shape:
+        named = {*(self.in_axes or ()), *(self.out_axes or ()), *self.batch_axes}
+        return tuple(axis for axis in range(len(self.shape)) if axis not in named)
+
+    @property
+    def plain_fans(self) -> Fans:
+        """Fans by JAX's formula, which knows no groups and lets axes overlap."""
+        inputs, outputs = self.size_of(self.in_axes), self.size_of(self.out_axes)
+        named = inputs * outputs * self.size_of(self.batch_axes)
+        size = math.prod(self.shape)
+        if not size:
+            field = self.size_of(self.spatial_axes)
+            return inputs * field, outputs * field
+        return tidy(inputs * size / named), tidy(outputs * size / named)
+
+    @property
+    def fans(self) -> Fans | None:
+        """How many inputs feed one output, and how many outputs one input feeds."""
+        if self.fixed_fans is not None:
+            return self.fixed_fans
+        if self.kernel is not None:
+            return self.kernel.fans
+        if not self.has_axes:
+            return None
+        fan_in, fan_out = self.plain_fans
+        stride, groups = self.transposed_stride or 1, self.groups or 1
+        return tidy(fan_in / stride), tidy(fan_out / groups)
+
+    @property
+    def centre(self) -> Shape:
+        """The tap that sits on the output's own position under "SAME" padding."""
+        late = self.transposed_stride is not None and not self.flipped
+        return tuple((self.shape[axis] - (not late)) // 2 for axis in self.spatial_axes)
+
+    @property
+    def flax_order(self) -> Shape:
+        """The axes in the order (*batch, *spatial, *in, *out)."""
+        inputs, outputs = self.in_axes or (), self.out_axes or ()
+        return (*self.batch_axes, *self.spatial_axes, *inputs, *outputs)
+
+    def resized(self, axis: int, size: int) -> "Geometry":
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        return dataclasses.replace(self, shape=shape)

@@ -1,0 +1,56 @@
+"""Computing an array directly in its sharding, on Auto and on Explicit meshes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+
+def as_sharding(sharding: Any) -> Any:
+    """A sharding, with a bare `PartitionSpec` placed on the mesh in force."""
+    if isinstance(sharding, PartitionSpec):
+        mesh = current_mesh()
+        if mesh is None:
+            raise ValueError(
+                f"{sharding} names mesh axes, but no mesh is set. Call this inside "
+                "`with jax.set_mesh(mesh):`, or pass NamedSharding(mesh, spec)."
+            )
+        return NamedSharding(mesh, sharding)
+    if sharding is None or isinstance(sharding, jax.sharding.Sharding):
+        return sharding
+    raise TypeError(f"{sharding!r} is not a jax.sharding.Sharding or a PartitionSpec.")
+
+
+def current_mesh() -> Any:
+    """The mesh in force, if any. Under `jit` only its abstract form is known."""
+    abstract = jax.sharding.get_abstract_mesh()
+    if abstract.empty:
+        return None
+    try:
+        concrete = jax.sharding.get_mesh()
+    except ValueError:
+        return abstract
+    return abstract if concrete.empty else concrete
+
+
+def is_explicit(sharding: Any) -> bool:
+    is_named = isinstance(sharding, NamedSharding)
+    return is_named and AxisType.Explicit in sharding.mesh.axis_types
+
+
+def with_auto_axes(sharding: Any) -> Any:
+    """The same placement, on a mesh that leaves the partitioning to the compiler."""
+    if not is_explicit(sharding):
+        return sharding
+    mesh = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+    return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
+
+
+def sharded_call(function: Callable[..., Any], sharding: Any, *args: Any) -> Any:
+    """Traces `function(*args)` so that each device computes only its own shard."""
+    if sharding is None:
+        return function(*args)
+    if not is_explicit(sharding):
+        return jax.lax.with_sharding_constraint(function(*args), sharding)
+    return jax.sharding.auto_axes(function, out_sharding=sharding)(*args)
