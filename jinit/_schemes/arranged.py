@@ -1,0 +1,69 @@
+"""Draws that work on a kernel in one fixed layout, whichever way it is stored."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jinit._core.draws import DETERMINISTIC, Draw, Moments, Slot, draw_type, static
+from jinit._core.geometry import Geometry, Shape
+
+
+@draw_type
+class Arranged(Draw):
+    """Draws `inner` at `shape`, once for each batch entry, and moves it into place."""
+
+    own = DETERMINISTIC
+    inner: Draw
+    shape: Shape = static()
+    order: Shape = static()  # the stored axes, in the order in which they are drawn
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        one = dataclasses.replace(slot, shape=self.shape)
+        count = math.prod(slot.shape) // math.prod(self.shape)
+        if count == 1:
+            values = self.inner.sample(key, one)
+        elif not self.inner.traits.is_random:
+            values = jnp.broadcast_to(self.inner.sample(key, one), (count, *self.shape))
+        else:
+            keys = jax.random.split(key, count)
+            values = map_draws(
+                self.inner, lambda each: self.inner.sample(each, one), keys
+            )
+        values = values.reshape([slot.shape[axis] for axis in self.order])
+        return values.transpose(np.argsort(self.order).tolist())
+
+    def moments(self) -> Moments | None:
+        return self.inner.moments() if math.prod(self.shape) else None
+
+    def children(self) -> tuple[Draw, ...]:
+        return (self.inner,)
+
+
+def map_draws(
+    draw: Draw, function: Callable[[Any], jax.Array], batch: Any
+) -> jax.Array:
+    """Maps over a batch: all at once if elementwise, else a matrix at a time."""
+    if draw.traits.couples_elements:
+        mapped: jax.Array = jax.lax.map(function, batch)
+        return mapped
+    return jax.vmap(function)(batch)
+
+
+def flax_shape(weight: Geometry) -> Shape:
+    """(*spatial, inputs, outputs), as a Flax layer shows it to `kernel_init`."""
+    if len(weight.flax_order) > len(weight.shape):
+        raise ValueError(
+            f"The input, output and batch axes of shape {weight.shape} overlap. "
+            "Keep batch_axis apart from the other two."
+        )
+    spatial = (weight.shape[axis] for axis in weight.spatial_axes)
+    return (*spatial, weight.size_of(weight.in_axes), weight.size_of(weight.out_axes))
+
+
+def in_flax_layout(inner: Draw, weight: Geometry) -> Arranged:
+    return Arranged(inner, flax_shape(weight), weight.flax_order)

@@ -1,0 +1,187 @@
+"""Schemes that ignore the layer: constants, uniforms and normals."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jinit._core.distributions import Constant, Normal, Uniform
+from jinit._core.draws import Draw
+from jinit._core.errors import (
+    Scalar,
+    check_flag,
+    check_interval,
+    check_number,
+    is_traced,
+)
+from jinit._core.geometry import Geometry, Shape
+from jinit._core.precision import DType, float_info, kind_of
+from jinit._core.scheme import Resolver, bare, factory, factory_with_hint
+from jinit._core.truncation import standard_moments, truncated
+
+_DEFAULT_SCALE = 0.01
+
+
+def _check_broadcasts(shape: Shape, **values: Any) -> None:
+    for name, value in values.items():
+        own = np.shape(value)
+        fits = all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))
+        if len(own) > len(shape) or not fits:
+            raise ValueError(
+                f"{name} has shape {own}, which does not broadcast to {shape}. "
+                "Give a scalar, or an array that matches the trailing axes."
+            )
+
+
+def _always(draw: Draw, **values: Any) -> Resolver:
+    def resolver(weight: Geometry, dtype: DType) -> Draw:
+        _check_broadcasts(weight.shape, **values)
+        return draw
+
+    return resolver
+
+
+def constant_draw(value: Any, dtype: DType) -> Constant:
+    """A constant, unless `dtype` would silently change it."""
+    if is_traced(value):
+        return Constant(value)
+    given, kind = np.asarray(value), kind_of(dtype)
+    if given.dtype.kind == "c" and kind != "c":
+        raise TypeError(
+            f"The value is complex, but dtype={dtype}. Use a complex dtype."
+        )
+    if kind == "i":
+        with np.errstate(invalid="ignore"):
+            stored = given.astype(dtype)
+        fits = bool(np.all(stored == given))
+    else:
+        stored = given.astype(complex if kind == "c" else float)
+        finite = np.isfinite(stored)
+        fits = bool(np.all(np.abs(stored[finite]) <= float(float_info(dtype).max)))
+        fits &= np.array_equal(
+            stored[~finite].astype(dtype).astype(stored.dtype), stored[~finite], True
+        )
+    if not fits:
+        raise ValueError(
+            f"{dtype} cannot hold the value {value!r}. Use a wider or a floating-point "
+            "dtype, or another value."
+        )
+    return Constant(stored)
+
+
+@factory
+def constant(value: Any, dtype: Any = None) -> Resolver:
+    """Fills with `value`, a number or an array that broadcasts.
+
+    A value that the dtype cannot hold, such as 0.5 as an integer, is an error.
+
+    >>> jinit.constant(0.5)(key, (2,))
+    Array([0.5, 0.5], dtype=float32)
+    """
+    if isinstance(value, tuple):
+        has_tracer = is_traced(*value)
+        value = jnp.asarray(value) if has_tracer else np.asarray(value)
+    if not is_traced(value) and not kind_of(np.asarray(value).dtype):
+        raise TypeError(f"value={value!r} must be a number or an array of numbers.")
+
+    def resolver(weight: Geometry, dtype: DType) -> Draw:
+        _check_broadcasts(weight.shape, value=value)
+        return constant_draw(value, dtype)
+
+    return resolver
+
+
+@bare
+def zeros() -> Resolver:
+    """Fills with zeros. `zeros` and `zeros()` are the same initializer.
+
+    >>> jinit.zeros(key, (2,))
+    Array([0., 0.], dtype=float32)
+    """
+    return lambda weight, dtype: constant_draw(0, dtype)
+
+
+@bare
+def ones() -> Resolver:
+    """Fills with ones. `ones` and `ones()` are the same initializer.
+
+    >>> jinit.ones(key, (2,))
+    Array([1., 1.], dtype=float32)
+    """
+    return lambda weight, dtype: constant_draw(1, dtype)
+
+
+@factory_with_hint("For an interval, write uniform(low=-1, high=1).")
+def uniform(
+    scale: Scalar = _DEFAULT_SCALE,
+    dtype: Any = None,
+    *,
+    low: Scalar | None = None,
+    high: Scalar | None = None,
+) -> Resolver:
+    """Uniform on [0, scale), or on [low, high).
+
+    >>> w = jinit.uniform(low=-1, high=1)(key, (1000,))
+    >>> bool(-1 <= w.min() < w.max() < 1)
+    True
+    """
+    if low is None and high is None:
+        check_number("scale", scale, at_least=0, arrays=True)
+        return _always(Uniform(0.0, scale), scale=scale)
+    if (
+        low is None
+        or high is None
+        or np.any(is_traced(scale) or scale != _DEFAULT_SCALE)
+    ):
+        raise ValueError(
+            "Give either scale, or low and high together: uniform(low=-1, high=1)."
+        )
+    check_number("low", low, arrays=True)
+    check_number("high", high, arrays=True)
+    check_interval(low=low, high=high)
+    return _always(Uniform(low * 1.0, high * 1.0), low=low, high=high)
+
+
+@factory_with_hint("For a mean and a std, write normal(0.02, mean=0).")
+def normal(
+    stddev: Scalar = _DEFAULT_SCALE, dtype: Any = None, *, mean: Scalar = 0.0
+) -> Resolver:
+    """An untruncated normal.
+
+    >>> round(float(jinit.normal(0.02)(key, (512, 512)).std()), 3)
+    0.02
+    """
+    check_number("stddev", stddev, at_least=0, arrays=True)
+    check_number("mean", mean, arrays=True)
+    return _always(Normal(mean * 1.0, stddev * 1.0), stddev=stddev, mean=mean)
+
+
+@factory_with_hint("Write truncated_normal(0.02, mean=0, lower=-2, upper=2).")
+def truncated_normal(
+    stddev: Scalar = _DEFAULT_SCALE,
+    dtype: Any = None,
+    lower: Scalar = -2.0,
+    upper: Scalar = 2.0,
+    *,
+    mean: Scalar = 0.0,
+    corrected: bool = False,
+) -> Resolver:
+    """`mean + stddev * z`, with z a standard normal cut to (lower, upper).
+
+    The bounds count standard deviations, and may be infinite or far in a tail.
+    Cutting narrows the result, to 0.88 of `stddev` at ±2. `corrected=True` stretches
+    the draw, bounds included, so that its std is `stddev`.
+
+    >>> w = jinit.truncated_normal(1.0, corrected=True)(key, (512, 512))
+    >>> round(float(w.std()), 2)
+    1.0
+    """
+    check_number("stddev", stddev, at_least=0, arrays=True)
+    check_number("mean", mean, arrays=True)
+    check_number("lower", lower, infinite=True, arrays=True)
+    check_number("upper", upper, infinite=True, arrays=True)
+    check_interval(lower=lower, upper=upper, strict=True)
+    check_flag("corrected", corrected)
+    scale = stddev / (standard_moments(lower, upper)[1] if corrected else 1.0)
+    draw = truncated(mean * 1.0, scale, lower * 1.0, upper * 1.0)
+    return _always(draw, stddev=stddev, mean=mean, lower=lower, upper=upper)

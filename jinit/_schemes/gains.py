@@ -1,0 +1,77 @@
+"""The gain that makes up for an activation function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from jinit._core.errors import did_you_mean
+
+Activation: TypeAlias = str | Callable[[Any], Any]
+
+_NAMES = (
+    "celu elu gelu hard_sigmoid hard_silu hard_swish hard_tanh identity leaky_relu "
+    "log_sigmoid mish relu relu6 selu sigmoid silu soft_sign softplus sparse_plus "
+    "sparse_sigmoid squareplus swish tanh"
+).split()
+
+
+def as_activation(activation: Activation) -> Callable[[Any], Any]:
+    if callable(activation):
+        return activation
+    name = str(activation).lower()
+    if name == "linear":
+        name = "identity"
+    if name not in _NAMES:
+        raise ValueError(
+            f"{activation!r} is not an elementwise activation in jax.nn."
+            f"{did_you_mean(name, _NAMES)} Any other works as a function."
+        )
+    function: Callable[[Any], Any] = getattr(jax.nn, name)
+    return function
+
+
+@functools.cache
+def normal_quadrature() -> tuple[np.ndarray, np.ndarray]:
+    """Points and weights for E[f(z)] under N(0, 1).
+
+    Short panels that meet at 0 cope with kinks, on which Gauss-Hermite is poor.
+    """
+    nodes, weights = np.polynomial.legendre.leggauss(8)
+    width = 1 / 16
+    points = (np.arange(-10, 10, width)[:, None] + width * (nodes + 1) / 2).ravel()
+    weights = np.resize(weights, points.shape) * np.exp(-(points**2) / 2)
+    return points, weights / weights.sum()
+
+
+def mean_square(function: Callable[[Any], Any], std: float = 1.0) -> float:
+    """E[function(x)²] for x from N(0, std²)."""
+    points, weights = normal_quadrature()
+    with jax.ensure_compile_time_eval():
+        values = np.asarray(function(jax.numpy.asarray(std * points)), float)
+    if values.shape != points.shape:
+        raise ValueError(
+            f"The activation turned shape {points.shape} into {values.shape}. "
+            "It must work element by element."
+        )
+    return float(weights @ values**2)
+
+
+def gain(activation: Activation) -> float:
+    """`1 / sqrt(E[activation(z)²])` for a standard normal z.
+
+    Weights with a std of `gain / sqrt(fan_in)` keep pre-activations at unit
+    variance. `activation` is a function, or its name in `jax.nn`.
+
+    >>> round(jinit.gain("relu"), 4), round(jinit.gain(jnp.tanh), 4)
+    (1.4142, 1.5925)
+    """
+    energy = mean_square(as_activation(activation))
+    if not 0 < energy < np.inf:
+        raise ValueError(
+            f"The mean square of {activation!r} is {energy}, so no gain can restore "
+            "it. The activation must be finite, and not zero everywhere."
+        )
+    return float(energy**-0.5)

@@ -1,0 +1,173 @@
+"""Haar-distributed orthogonal matrices, built without a factorization."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jinit._core.axes import Axes, locate
+from jinit._core.distributions import Normal
+from jinit._core.draws import Draw, Moments, Slot, Traits, draw_type, static
+from jinit._core.errors import Scalar, check_number, is_integer
+from jinit._core.geometry import Geometry, Shape
+from jinit._core.precision import DType
+from jinit._core.scheme import Resolver, factory
+from jinit._schemes.arranged import flax_shape, in_flax_layout
+
+
+def _haar(key: jax.Array, rows: int, columns: int, dtype: DType) -> jax.Array:
+    """Orthonormal columns, or rows if there are fewer of those (Stewart, 1980).
+
+    The QR factorization of a Gaussian matrix meets a fresh Gaussian vector in each
+    column, so its reflectors can be built from such vectors directly.
+    """
+    if rows < columns:
+        return _haar(key, columns, rows, dtype).T
+    # One vector per row: that is the column-major order in which LAPACK wants them.
+    shape = (columns, rows)
+    gaussian = Normal(0.0, 1.0).sample(key, Slot(shape, dtype))
+    reflector, entry = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
+    vectors = jnp.where(entry >= reflector, gaussian, 0)
+    head = jnp.diagonal(vectors)
+    norm = jnp.linalg.norm(vectors, axis=1).astype(dtype)
+    # Reflecting away from the head avoids cancellation; `sign` undoes that choice.
+    sign = jnp.where(head.real < 0, 1, -1).astype(dtype)
+    target = sign * norm
+    product = lax.linalg.householder_product(
+        (vectors / (head - target)[:, None]).T, (target - head) / target
+    )
+    return product * sign[None, :]
+
+
+@draw_type
+class Orthogonal(Draw):
+    """For (*spatial, inputs, outputs): all taps as one matrix, or only `centre`."""
+
+    own = Traits("fc", couples_elements=True)
+    scale: Scalar
+    shape: Shape = static()
+    groups: int = static()
+    centre: Shape | None = static()
+
+    def _matrix(self) -> tuple[int, int]:
+        rows = math.prod(self.shape[:-1]) if self.centre is None else self.shape[-2]
+        return rows, self.shape[-1] // self.groups
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        def one(key: jax.Array) -> jax.Array:
+            # A TPU multiplies in bfloat16 by default, which would spoil the result.
+            with jax.default_matmul_precision("highest"):
+                return _haar(key, *self._matrix(), slot.working)
+
+        if self.groups == 1:
+            matrix = one(key)
+        else:
+            matrix = jax.vmap(one, out_axes=1)(jax.random.split(key, self.groups))
+        matrix = slot.times(matrix, self.scale)
+        if self.centre is None:
+            return slot.finish(matrix.reshape(slot.shape))
+        kernel = jnp.zeros(slot.shape, slot.working)
+        return slot.finish(kernel.at[self.centre].set(matrix.reshape(slot.shape[-2:])))
+
+    def moments(self) -> Moments:
+        energy = self.groups * min(self._matrix())
+        return Moments(0.0, abs(self.scale) * math.sqrt(energy / math.prod(self.shape)))
+
+
+def _settle(axes: Axes, weight: Geometry) -> Geometry:
+    """As `axes.apply`, but the default axes are the last two beside the batch axes."""
+    if axes.batch_axis is not None and not axes.overrides and not weight.has_axes:
+        axes = dataclasses.replace(axes, layout="flax")
+    return axes.apply(weight)
+
+
+def _check_column_axis(column_axis: object, layout: str | None) -> None:
+    if column_axis is not None and not is_integer(column_axis):
+        raise TypeError(f"column_axis={column_axis!r} must be one axis number.")
+    if column_axis is not None and layout is not None:
+        raise ValueError("A layout already fixes column_axis. Give only one of them.")
+
+
+@factory
+def orthogonal(
+    scale: Scalar = 1.0,
+    column_axis: int | None = None,
+    dtype: Any = None,
+    *,
+    batch_axis: int | Shape | None = None,
+    layout: str | None = None,
+) -> Resolver:
+    """A uniformly random matrix whose singular values all equal `scale`.
+
+    `column_axis` holds the columns, by default the last axis or in a tree the
+    outputs. The other axes are flattened into rows, except that each entry along
+    `batch_axis` is a matrix of its own. In a tree, so is each group of a convolution.
+
+    >>> w = jinit.orthogonal()(key, (8, 4))
+    >>> bool(jnp.allclose(w.T @ w, jnp.eye(4), atol=1e-5))
+    True
+
+    Reference: Saxe, McClelland and Ganguli, 2014.
+    """
+    check_number("scale", scale)
+    _check_column_axis(column_axis, layout)
+    in_axis = None if column_axis is None else ()
+    axes = Axes(in_axis, column_axis, batch_axis, layout)
+
+    def resolver(weight: Geometry, dtype: DType) -> Draw:
+        if column_axis is not None and not weight.stack_axes:
+            locate("column_axis", column_axis, weight.shape)
+        weight = _settle(axes, weight)
+        if len(weight.shape) - len(weight.batch_axes) < 2:
+            raise ValueError(f"Shape {weight.shape} is no matrix: it needs two axes.")
+        draw = Orthogonal(scale * 1.0, flax_shape(weight), weight.groups or 1, None)
+        return in_flax_layout(draw, weight)
+
+    return resolver
+
+
+@factory
+def delta_orthogonal(
+    scale: Scalar = 1.0,
+    column_axis: int | None = None,
+    dtype: Any = None,
+    *,
+    batch_axis: int | Shape | None = None,
+    layout: str | None = None,
+) -> Resolver:
+    """A convolution kernel that is orthogonal at its centre tap and zero elsewhere.
+
+    Any numbers of input and output channels work. `column_axis` is accepted as in
+    JAX, where it picks an axis of the centre matrix and changes no distribution.
+
+    >>> w = jinit.delta_orthogonal()(key, (3, 3, 4, 4))
+    >>> bool(jnp.allclose(w[1, 1].T @ w[1, 1], jnp.eye(4), atol=1e-5)), int(w[0].any())
+    (True, 0)
+
+    Reference: Xiao, Bahri, Sohl-Dickstein, Schoenholz and Pennington, 2018.
+    """
+    check_number("scale", scale)
+    _check_column_axis(column_axis, layout)
+    if column_axis not in (None, -2, -1, 0, 1):
+        raise ValueError(
+            f"column_axis={column_axis} is not an axis of the centre matrix. "
+            "For channels that come first, write layout='torch'."
+        )
+    axes = Axes(batch_axis=batch_axis, layout=layout)
+
+    def resolver(weight: Geometry, dtype: DType) -> Draw:
+        kernel = _settle(axes, weight)
+        if not kernel.spatial_axes and not weight.in_tree:
+            raise ValueError(
+                f"Shape {weight.shape} has no spatial axes. "
+                "Use orthogonal() for a matrix."
+            )
+        shape, groups = flax_shape(kernel), kernel.groups or 1
+        return in_flax_layout(
+            Orthogonal(scale * 1.0, shape, groups, kernel.centre), kernel
+        )
+
+    return resolver

@@ -1,0 +1,115 @@
+"""Variance scaling: the one formula behind Glorot, He and LeCun."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from jinit._core.axes import Axes, Axis, UnknownAxesError
+from jinit._core.distributions import Disc, Normal, SymmetricUniform
+from jinit._core.draws import Draw
+from jinit._core.errors import Scalar, check_choice, check_number, is_traced
+from jinit._core.geometry import Fans, Geometry
+from jinit._core.precision import DType
+from jinit._core.scheme import Resolver, factory
+from jinit._core.truncation import STD_WITHIN_TWO_SIGMA, truncated
+
+FanCounter: TypeAlias = Callable[[Geometry], Fans]
+
+_MODES: dict[str, Callable[[Any, Any], Any]] = {
+    "fan_in": lambda fan_in, fan_out: fan_in,
+    "fan_out": lambda fan_in, fan_out: fan_out,
+    "fan_avg": lambda fan_in, fan_out: (fan_in + fan_out) / 2,
+    "fan_geo_avg": lambda fan_in, fan_out: (fan_in * fan_out) ** 0.5,
+}
+_DISTRIBUTIONS = ("truncated_normal", "normal", "uniform")
+
+
+def _with_std(distribution: str, std: Scalar, dtype: DType) -> Draw:
+    if distribution == "normal":
+        return Normal(0.0, std)
+    if dtype.kind == "c":
+        return Disc(std, truncated=distribution != "uniform")
+    if distribution == "uniform":
+        return SymmetricUniform(3**0.5 * std)
+    return truncated(0.0, std / STD_WITHIN_TWO_SIGMA, -2.0, 2.0)
+
+
+def by_fans(
+    scale: Scalar,
+    mode: str,
+    distribution: str,
+    count: FanCounter,
+    fan_in: Scalar | None = None,
+    fan_out: Scalar | None = None,
+) -> Resolver:
+    """Variance `scale / fan`, where `count` finds the fans that were not given."""
+    check_number("scale", scale, at_least=0)
+    check_choice("mode", mode, _MODES)
+    check_choice("distribution", distribution, _DISTRIBUTIONS)
+    given = {"fan_in": fan_in, "fan_out": fan_out}
+    for name, value in given.items():
+        if value is not None:
+            check_number(name, value, above=0)
+    missing = [
+        name
+        for name in given
+        if given[name] is None and mode in (name, "fan_avg", "fan_geo_avg")
+    ]
+
+    def resolver(weight: Geometry, dtype: DType) -> Draw:
+        fans = dict(given)
+        if missing:
+            try:
+                counted = dict(zip(given, count(weight), strict=True))
+            except UnknownAxesError as error:
+                names = " and ".join(f"{name}=" for name in missing)
+                raise UnknownAxesError(
+                    f"{error} With {names}, any shape works."
+                ) from None
+            fans = {
+                name: counted[name] if v is None else v for name, v in given.items()
+            }
+        fan = _MODES[mode](*fans.values())
+        is_empty = not is_traced(fan) and fan == 0
+        std = 0.0 if is_empty else (scale / fan) ** 0.5
+        return _with_std(distribution, std, dtype).noting_fans(**fans)
+
+    return resolver
+
+
+@factory
+def variance_scaling(
+    scale: Scalar,
+    mode: str,
+    distribution: str,
+    in_axis: Axis = None,
+    out_axis: Axis = None,
+    batch_axis: Axis = None,
+    dtype: Any = None,
+    *,
+    fan_in: Scalar | None = None,
+    fan_out: Scalar | None = None,
+    groups: int | None = None,
+    layout: str | None = None,
+) -> Resolver:
+    """Zero mean and a variance of `scale / fan`.
+
+    Args:
+        scale: The variance at a fan of 1.
+        mode: Which fan: "fan_in", "fan_out", "fan_avg" or "fan_geo_avg".
+        distribution: "truncated_normal" (cut at ±2 sigma, then stretched to the full
+            variance), "normal" or "uniform".
+        in_axis: The input axes. By default -2, or in a tree the leaf's own.
+        out_axis: The output axes. By default -1, or in a tree the leaf's own.
+        batch_axis: Axes that hold independent weights and count for no fan.
+        dtype: The dtype for calls that name none.
+        fan_in: Replaces the counted fan in, so that any rank works.
+        fan_out: Replaces the counted fan out.
+        groups: A convolution's groups, which divide the fan out.
+        layout: "flax", "torch", "paddle" or "caffe", in place of the axes.
+
+    >>> init = jinit.variance_scaling(4.0, "fan_in", "normal")
+    >>> round(float(init(key, (400, 400)).std()), 2)
+    0.1
+    """
+    axes = Axes(in_axis, out_axis, batch_axis, layout, groups)
+    return by_fans(scale, mode, distribution, axes.fans, fan_in, fan_out)

@@ -1,0 +1,222 @@
+"""Schemes with a pattern: identity, bilinear, unit ball and sparse."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jinit._core import sampling
+from jinit._core.axes import Axes
+from jinit._core.distributions import Normal
+from jinit._core.draws import (
+    DETERMINISTIC,
+    Draw,
+    Moments,
+    Slot,
+    Traits,
+    draw_type,
+    static,
+)
+from jinit._core.errors import Scalar, check_number, is_traced
+from jinit._core.geometry import Geometry, Shape
+from jinit._core.precision import DType
+from jinit._core.scheme import Resolver, factory
+from jinit._schemes.arranged import flax_shape, in_flax_layout
+from jinit._schemes.basic import constant_draw
+
+
+@draw_type
+class Diagonal(Draw):
+    """For (*spatial, inputs, outputs): `taps` from each input to its own output."""
+
+    own = DETERMINISTIC
+    taps: Any
+    shape: Shape = static()
+    groups: int = static()
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        rank = len(slot.shape)
+        source = lax.broadcasted_iota(np.int32, slot.shape, rank - 2)
+        target = lax.broadcasted_iota(np.int32, slot.shape, rank - 1)
+        on_diagonal = source == lax.rem(target, np.int32(slot.shape[-1] // self.groups))
+        taps = jnp.asarray(self.taps).astype(slot.working)[..., None, None]
+        return slot.finish(jnp.where(on_diagonal, taps, jnp.zeros_like(taps)))
+
+    def moments(self) -> Moments:
+        *_, inputs, outputs = self.shape
+        share = self.groups * min(inputs, outputs // self.groups) / (inputs * outputs)
+        taps = np.real(self.taps).astype(float)
+        mean = share * float(taps.mean())
+        return Moments(mean, math.sqrt(max(share * np.mean(taps**2) - mean**2, 0)))
+
+
+def diagonal(taps: Any, kernel: Geometry) -> Draw:
+    shape = flax_shape(kernel)
+    # A shape alone can't show groups, but one input channel nearly always means them.
+    looks_depthwise = bool(kernel.spatial_axes) and shape[-2] == 1
+    groups = kernel.groups or (max(shape[-1], 1) if looks_depthwise else 1)
+    return in_flax_layout(Diagonal(taps, shape, groups), kernel)
+
+
+def impulse(kernel: Geometry, centre: Shape, scale: Scalar, dtype: DType) -> Any:
+    taps = np.zeros(flax_shape(kernel)[:-2], np.float32)
+    if taps.size:
+        taps[centre] = 1
+    if is_traced(scale):
+        return taps * scale
+    return constant_draw(taps.astype(float) * scale, dtype).value
+
+
+@factory
+def identity(
+    scale: Scalar = 1.0,
+    dtype: Any = None,
+    *,
+    groups: int | None = None,
+    layout: str | None = None,
+) -> Resolver:
+    """A layer whose output is `scale` times its input: eye, or Dirac for a convolution.
+
+    Outputs beyond the number of inputs are zero. Where `groups` is not known, a
+    convolution kernel with one input channel counts as depthwise.
+
+    >>> jinit.identity()(key, (2, 3))
+    Array([[1., 0., 0.],
+           [0., 1., 0.]], dtype=float32)
+    """
+    check_number("scale", scale)
+    axes = Axes(layout=layout, groups=groups)
+
+    def resolver(weight: Geometry, dtype: DType) -> Draw:
+        kernel = axes.apply(weight)
+        return diagonal(impulse(kernel, kernel.centre, scale, dtype), kernel)
+
+    return resolver
+
+
+def bilinear_taps(sizes: Shape) -> np.ndarray:
+    taps = np.ones(())
+    for size in sizes:
+        factor = max(math.ceil(size / 2), 1)
+        line = 1 - np.abs(np.arange(size) - (size - 1) / 2) / factor
+        taps = np.multiply.outer(taps, line)
+    return taps
+
+
+@factory
+def bilinear(dtype: Any = None, *, layout: str | None = None) -> Resolver:
+    """Linear interpolation in 1 to 3 dimensions, for a transposed convolution.
+
+    Each channel is interpolated on its own. A kernel of size 2f or 2f - 1 upsamples
+    by f. Where groups are not known, one input channel counts as depthwise.
+
+    >>> jinit.bilinear()(key, (4, 1, 1)).ravel()
+    Array([0.25, 0.75, 0.75, 0.25], dtype=float32)
+    """
+    axes = Axes(layout=layout)
+
+    def resolver(weight: Geometry, dtype: DType) -> Draw:
+        kernel = axes.apply(weight)
+        if not 1 <= len(kernel.spatial_axes) <= 3:
+            raise ValueError(
+                f"Shape {weight.shape} is not a convolution kernel with 1 to 3 spatial "
+                "axes, such as (4, 4, channels, channels)."
+            )
+        taps = constant_draw(bilinear_taps(flax_shape(kernel)[:-2]), dtype).value
+        return diagonal(taps, kernel)
+
+    return resolver
+
+
+@draw_type
+class UnitBall(Draw):
+    own = Traits(couples_elements=True)
+    inputs: int = static()
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        positive = 1 - sampling.unit_uniform(key, slot.shape, slot.real)
+        total = positive.sum(range(len(slot.shape) - 1), keepdims=True)
+        return slot.finish(positive / total)
+
+    def moments(self) -> Moments:
+        if self.inputs == 1:
+            return Moments(1.0, 0.0)
+        # E[(u / sum)²] = ∫ t E[u² exp(-tu)] E[exp(-tu)]^(n-1) dt, taken over log t.
+        step = 0.1
+        t = np.exp(np.arange(-12, 12, step)) / self.inputs
+        nodes, weights = np.polynomial.legendre.leggauss(48)
+        top = np.minimum(1, 40 / t)[:, None]
+        u = top * (nodes + 1) / 2
+        own = (top / 2 * weights * u**2 * np.exp(-t[:, None] * u)).sum(1)
+        square = step * np.sum(t**2 * own * (-np.expm1(-t) / t) ** (self.inputs - 1))
+        return Moments(1 / self.inputs, math.sqrt(square - self.inputs**-2))
+
+
+@factory
+def positive_unitball(dtype: Any = None, *, layout: str | None = None) -> Resolver:
+    """Uniform weights, scaled so that each output unit's are positive and sum to 1.
+
+    >>> jinit.positive_unitball()(key, (5, 2)).sum(0).round(5)
+    Array([1., 1.], dtype=float32)
+    """
+    axes = Axes(layout=layout)
+
+    def resolver(weight: Geometry, dtype: DType) -> Draw:
+        kernel = axes.apply(weight)
+        return in_flax_layout(UnitBall(math.prod(flax_shape(kernel)[:-1])), kernel)
+
+    return resolver
+
+
+@draw_type
+class Sparse(Draw):
+    """A normal with `zeros` of each output unit's inputs set to zero."""
+
+    own = Traits(couples_elements=True)
+    std: Scalar
+    zeros: Scalar
+    inputs: int = static()
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        value_key, order_key = jax.random.split(key)
+        values = Normal(0.0, self.std).sample(value_key, slot.widened())
+        bits = sampling.random_bits(order_key, (slot.shape[-1], self.inputs))
+        place = jnp.argsort(bits, axis=1).T.reshape(slot.shape)
+        is_zero = place < jnp.asarray(self.zeros).astype(place.dtype)
+        return slot.finish(jnp.where(is_zero, 0, values))
+
+    def moments(self) -> Moments:
+        return Moments(0.0, self.std * math.sqrt(1 - self.zeros / self.inputs))
+
+
+@factory
+def sparse(
+    sparsity: Scalar,
+    stddev: Scalar = 0.01,
+    dtype: Any = None,
+    *,
+    layout: str | None = None,
+) -> Resolver:
+    """A normal in which `ceil(sparsity * inputs)` of each unit's inputs are zero.
+
+    >>> (jinit.sparse(0.3)(key, (10, 4)) == 0).sum(0)
+    Array([3, 3, 3, 3], dtype=int32)
+
+    Reference: Martens, 2010.
+    """
+    check_number("sparsity", sparsity, at_least=0, at_most=1)
+    check_number("stddev", stddev, at_least=0)
+    axes = Axes(layout=layout)
+
+    def resolver(weight: Geometry, dtype: DType) -> Draw:
+        kernel = axes.apply(weight)
+        inputs = math.prod(flax_shape(kernel)[:-1])
+        # The margin keeps 0.07 * 100, which is 7.000000000000001, from becoming 8.
+        wanted = sparsity * inputs * (1 - 2e-7)
+        zeros = jnp.ceil(wanted) if is_traced(wanted) else math.ceil(wanted)
+        return in_flax_layout(Sparse(stddev * 1.0, zeros, inputs), kernel)
+
+    return resolver
