@@ -1,0 +1,1 @@
+"""What each parameter is, read from each framework. Chooses no distribution."""

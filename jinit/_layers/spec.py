@@ -1,0 +1,138 @@
+"""What an adapter says about a parameter, in terms that no framework owns."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jinit._core.geometry import Geometry, Shape
+
+LAYERS = (
+    "dense",
+    "conv",
+    "conv_transpose",
+    "attention",
+    "embed",
+    "norm",
+    "lstm",
+    "gru",
+    "rnn",
+    "other",
+)
+ROLES = ("kernel", "recurrent_kernel", "bias", "embedding", "scale", "other")
+GATES = ("input", "forget", "cell", "output", "reset", "update", "new")
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    hidden: int
+    biases: int = 1  # how many stored biases add up in one gate
+    forget_offset: float = 0.0  # what the cell adds to its forget gate by itself
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ModuleRules:
+    """What a module's `init_rules()` returned."""
+
+    path: str
+    class_name: str
+    rules: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    layer: str
+    role: str
+    weight: Geometry  # of one layer, if the leaf is a stack
+    gates: tuple[str, ...] = ()  # equal blocks along the output axis
+    rows: tuple[tuple[str, int], ...] = ()  # roles and sizes along the input axis
+    cell: Cell | None = None
+    norm: str | None = None  # "batch", "layer", "group", "instance" or "rms"
+    projection: str | None = None  # in attention: "query", "key", "value" or "out"
+    inferred: bool = False
+
+    def with_weight(self, **changes: Any) -> "Spec":
+        weight = dataclasses.replace(self.weight, **changes)
+        return dataclasses.replace(self, weight=weight)
+
+    def with_kernel(self, **changes: Any) -> "Spec":
+        """Changes the layer's kernel, whether this is that kernel or its bias."""
+        if self.weight.kernel is None:
+            return self.with_weight(**changes)
+        return self.with_weight(
+            kernel=dataclasses.replace(self.weight.kernel, **changes)
+        )
+
+
+class Piece(NamedTuple):
+    """One gate of one layer: the unit that gets its own rule and fans."""
+
+    spec: Spec
+    region: tuple[slice, ...]
+
+
+def pieces(spec: Spec) -> list[Piece]:
+    """The pieces of one layer's weight: rows first, then gates within them."""
+    weight = spec.weight
+    whole = (slice(None),) * len(weight.shape)
+    if len(spec.gates) < 2 and not spec.rows:
+        return [Piece(spec, whole)]
+
+    def cut(piece: Piece, axis: int, start: int, size: int, **changes: Any) -> Piece:
+        narrow = piece.spec.weight.resized(axis, size)
+        span = slice(start, start + size)
+        region = (*piece.region[:axis], span, *piece.region[axis + 1 :])
+        return Piece(dataclasses.replace(piece.spec, weight=narrow, **changes), region)
+
+    found = [Piece(spec, whole)]
+    if spec.rows:
+        assert weight.in_axes
+        starts = itertools.accumulate((size for _, size in spec.rows), initial=0)
+        found = [
+            cut(found[0], weight.in_axes[0], start, size, role=role, rows=())
+            for start, (role, size) in zip(starts, spec.rows, strict=False)
+        ]
+    axis = gate_axis(spec)
+    size = weight.shape[axis] // len(spec.gates)
+    return [
+        cut(piece, axis, number * size, size, gates=(gate,))
+        for piece in found
+        for number, gate in enumerate(spec.gates)
+    ]
+
+
+def gate_axis(spec: Spec) -> int:
+    return (spec.weight.out_axes or (0,))[0]
+
+
+def stack_candidates(stored: Shape, layer: Shape) -> list[Shape]:
+    """Every choice of axes whose removal leaves one layer's shape, leading first."""
+    axes = range(len(stored))
+    choices = itertools.combinations(axes, max(len(stored) - len(layer), 0))
+    return [
+        choice
+        for choice in choices
+        if tuple(stored[axis] for axis in axes if axis not in choice) == layer
+    ]
+
+
+def stacked(specs: Mapping[str, Spec], shapes: Mapping[str, Shape]) -> dict[str, Spec]:
+    """Finds a layer's stack axes from its stored shapes, alike for all its leaves.
+
+    A leaf whose shape doesn't fit the layer is left out.
+    """
+    options = {
+        name: stack_candidates(shapes[name], spec.weight.shape)
+        for name, spec in specs.items()
+        if name in shapes
+    }
+    options = {name: choices for name, choices in options.items() if choices}
+
+    def agreement(choice: Shape) -> int:
+        return sum(choice in choices for choices in options.values())
+
+    best = {name: max(choices, key=agreement) for name, choices in options.items()}
+    return {
+        name: specs[name].with_weight(stack_axes=axes) if axes else specs[name]
+        for name, axes in best.items()
+    }
