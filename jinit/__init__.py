@@ -1,0 +1,84 @@
+"""Weight initialization for JAX and Flax."""
+
+from jinit._core.axes import fans
+from jinit._core.scheme import Initializer
+from jinit._layers.param import Param
+from jinit._layers.tracing import describe
+from jinit._schemes.basic import (
+    constant,
+    normal,
+    ones,
+    truncated_normal,
+    uniform,
+    zeros,
+)
+from jinit._schemes.combinators import blocks, scaled, with_rows
+from jinit._schemes.foreign import for_haiku, scheme
+from jinit._schemes.gains import gain
+from jinit._schemes.orthogonal import delta_orthogonal, orthogonal
+from jinit._schemes.presets import (
+    glorot_normal,
+    glorot_uniform,
+    he_normal,
+    he_uniform,
+    kaiming_normal,
+    kaiming_uniform,
+    lecun_normal,
+    lecun_uniform,
+    xavier_normal,
+    xavier_uniform,
+)
+from jinit._schemes.scaling import variance_scaling
+from jinit._schemes.structured import bilinear, identity, positive_unitball, sparse
+from jinit._tree.actions import blend, keep, per_param
+from jinit._tree.copying import copy_from
+from jinit._tree.init import init
+from jinit._tree.plan import Plan, plan, reinit
+from jinit._tree.rules import Rule
+from jinit._tree.selectors import where
+
+__all__ = [
+    "Initializer",
+    "Param",
+    "Plan",
+    "Rule",
+    "bilinear",
+    "blend",
+    "blocks",
+    "constant",
+    "copy_from",
+    "delta_orthogonal",
+    "describe",
+    "fans",
+    "for_haiku",
+    "gain",
+    "glorot_normal",
+    "glorot_uniform",
+    "he_normal",
+    "he_uniform",
+    "identity",
+    "init",
+    "kaiming_normal",
+    "kaiming_uniform",
+    "keep",
+    "lecun_normal",
+    "lecun_uniform",
+    "normal",
+    "ones",
+    "orthogonal",
+    "per_param",
+    "plan",
+    "positive_unitball",
+    "reinit",
+    "scaled",
+    "scheme",
+    "sparse",
+    "truncated_normal",
+    "uniform",
+    "variance_scaling",
+    "where",
+    "with_rows",
+    "xavier_normal",
+    "xavier_uniform",
+    "zeros",
+]

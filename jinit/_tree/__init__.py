@@ -1,0 +1,1 @@
+"""Selectors, actions, plans and their execution."""

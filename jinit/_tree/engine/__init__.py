@@ -1,0 +1,1 @@
+"""Turns traced functions into few small programs, and runs them."""

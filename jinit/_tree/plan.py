@@ -1,0 +1,252 @@
+"""`plan` and `reinit`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jinit._core.errors import bullets, is_traced
+from jinit._core.keys import is_tracing, looks_like_key, params_key
+from jinit._core.progress import Progress
+from jinit._core.sharding import sharded_call
+from jinit._core.table import Table, Tabular
+from jinit._layers.kinds import OTHER, PARAMETER
+from jinit._layers.param import Param
+from jinit._layers.paths import is_a
+from jinit._layers.reading import read_params
+from jinit._layers.tree import Tree
+from jinit._tree import placement
+from jinit._tree.deciding import Decision, Part, decide
+from jinit._tree.drawing import draw_in_trace, draw_jobs
+from jinit._tree.engine.runner import run
+from jinit._tree.printing import plan_table
+from jinit._tree.rules import as_rules
+
+
+class Plan(Tabular, Mapping[str, tuple[Part, ...]]):
+    """What some rules do to a tree. It prints as a table.
+
+    It maps each path to its parts, most often one. A part has `param`, `rule`,
+    `action`, `changes`, `fan_in`, `fan_out` and the expected `std`.
+    """
+
+    def __init__(self, tree: Tree, decisions: Mapping[int, Decision]) -> None:
+        self._decisions = list(decisions.values())
+        self._parts = {
+            path: each.parts for each in self._decisions for path in each.paths
+        }
+        self._skeleton = tree.skeleton
+        self._changes = [
+            n in decisions and decisions[n].draw is not None
+            for n in range(len(tree.leaves))
+        ]
+
+    def __getitem__(self, path: str) -> tuple[Part, ...]:
+        return self._parts[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def _table(self) -> Table:
+        return plan_table(self._decisions)
+
+    @property
+    def mask(self) -> Any:
+        """The tree with True for each leaf that changes, even in part, else False.
+
+        For an NNX module it is a `State` of the parameters, as the optimizer has.
+        """
+        return self._skeleton.overlay(self._changes, False)
+
+    def apply(self, key: Any, tree: Any, *, shardings: Any = None) -> Any:
+        """A new tree with this plan carried out. See `reinit`."""
+        key = params_key(key)
+        flat = _flatten(tree)
+        return _carry_out(key, flat, self._aligned(flat), shardings)
+
+    def _aligned(self, tree: Tree) -> dict[int, Decision]:
+        """The decisions by the leaf numbers of `tree`, which must match the plan."""
+        planned = {
+            (each.leaf.path, each.is_statistic): each for each in self._decisions
+        }
+        found, problems = {}, []
+        for number, leaf in enumerate(tree.leaves):
+            decision = (
+                None
+                if leaf.kind == OTHER
+                else planned.pop((leaf.path, leaf.kind != PARAMETER), None)
+            )
+            if decision is not None:
+                found[number], expected = decision, decision.leaf
+                if (leaf.shape, leaf.value.dtype) != (expected.shape, expected.dtype):
+                    problems.append(
+                        f"{leaf.path}: {leaf.value.dtype}{leaf.shape}, but planned as "
+                        f"{expected.dtype}{expected.shape}"
+                    )
+            elif leaf.kind == PARAMETER:
+                problems.append(f"{leaf.path}: not in the plan")
+        problems += [f"{path}: not in the tree" for path, _ in planned]
+        if problems:
+            raise ValueError(
+                "This plan was made for another tree. Call jinit.plan on this one."
+                + bullets(problems, 10)
+            )
+        return found
+
+
+def _flatten(tree: Any) -> Tree:
+    if is_a(tree, "flax.linen", "Module"):
+        raise TypeError(
+            "A Linen module holds no parameters. Pass its variables, or write "
+            "jinit.init(key, model, x, rules=rules)."
+        )
+    flat = Tree(tree)
+    if not flat.leaves and (jax.tree.leaves(tree) or tree is None):
+        raise TypeError(
+            f"The tree, a {type(tree).__name__}, holds no arrays. The order is "
+            "reinit(key, tree, rules), and plan(tree, rules)."
+        )
+    if looks_like_key(tree):
+        raise TypeError(
+            "The tree is a PRNG key. The order is reinit(key, tree, rules), and plan "
+            "takes no key: plan(tree, rules)."
+        )
+    return flat
+
+
+def _check_values(tree: Tree, decisions: Mapping[int, Decision]) -> None:
+    empty = [
+        leaf.path
+        for number, leaf in enumerate(tree.leaves)
+        if isinstance(leaf.value, jax.ShapeDtypeStruct)
+        and needs_own_value(decisions.get(number))
+    ]
+    if empty:
+        raise ValueError(
+            "These leaves have only a shape, and no rule gives them all their values. "
+            "Add rules that draw them, or use jinit.init, which runs the model's own "
+            "initializers for the rest:" + bullets(empty, 30)
+        )
+
+
+def needs_own_value(decision: Decision | None) -> bool:
+    return decision is None or decision.draw is None or decision.draw.traits.reads_old
+
+
+def execute(
+    key: jax.Array | None,
+    decisions: Mapping[int, Decision],
+    values: Sequence[Any],
+    shardings: Sequence[Any],
+    progress: Progress,
+) -> list[Any]:
+    """`values` with the decisions carried out, and every leaf in its sharding."""
+    changing = {n: each for n, each in decisions.items() if each.draw is not None}
+    results, in_trace = list(values), is_tracing()
+    if changing:
+        assert key is not None
+        if in_trace:
+            for n, decision in changing.items():
+                results[n] = draw_in_trace(key, decision, values[n], shardings[n])
+        else:
+            jobs = draw_jobs(key, changing, values, shardings)
+            for n, (array,) in zip(
+                jobs, run(list(jobs.values()), progress), strict=True
+            ):
+                results[n] = array
+    for n, sharding in enumerate(shardings):
+        if (
+            n not in changing
+            and sharding is not None
+            and sharding != placement.own_sharding(values[n])
+        ):
+            is_abstract = is_traced(values[n]) or in_trace
+            results[n] = (
+                sharded_call(lambda x: x, sharding, values[n])
+                if is_abstract
+                else jax.device_put(values[n], sharding)
+            )
+    return results
+
+
+def _carry_out(
+    key: jax.Array, tree: Tree, decisions: Mapping[int, Decision], shardings: Any
+) -> Any:
+    _check_values(tree, decisions)
+    targets = []
+    for number, (leaf, given) in enumerate(
+        zip(tree.leaves, placement.requested(tree, shardings), strict=True)
+    ):
+        options = [given]
+        if number in decisions and decisions[number].draw is not None:
+            options.append(placement.on_devices(placement.own_sharding(leaf.value)))
+            if options == [None, None] and (
+                isinstance(leaf.value, jax.ShapeDtypeStruct) or is_traced(leaf.value)
+            ):
+                options.append(placement.declared(leaf))
+        targets.append(placement.first_given(leaf, *options))
+    values = [leaf.value for leaf in tree.leaves]
+    return tree.skeleton.fill(
+        execute(key, decisions, values, targets, Progress("", False))
+    )
+
+
+def _decide(
+    tree: Tree, rules: Any, layers: Mapping[str, Param] | None, unmatched: str
+) -> dict[int, Decision]:
+    return decide(tree, read_params(tree, layers), as_rules(rules), unmatched)
+
+
+def plan(
+    tree: Any,
+    rules: Any,
+    *,
+    layers: Mapping[str, Param] | None = None,
+    unmatched: str = "keep",
+) -> Plan:
+    """What `reinit` would do, with nothing allocated. Its arguments are the same.
+
+    >>> params = {"kernel": jax.ShapeDtypeStruct((8, 4), jnp.float32)}
+    >>> (part,) = jinit.plan(params, {"kernel": jinit.he_normal()})["kernel"]
+    >>> part.fan_in, round(part.std, 6)
+    (8, 0.5)
+    """
+    flat = _flatten(tree)
+    return Plan(flat, _decide(flat, rules, layers, unmatched))
+
+
+def reinit(
+    key: Any,
+    tree: Any,
+    rules: Any,
+    *,
+    layers: Mapping[str, Param] | None = None,
+    shardings: Any = None,
+    unmatched: str = "keep",
+) -> Any:
+    """A new tree whose parameters are initialized by rules. `tree` is left untouched.
+
+    Dtypes, shardings, metadata boxes and ties survive. A leaf's values depend on the
+    key and on its own path, and on no other leaf.
+
+    Args:
+        key: A PRNG key, or a dict of keys with the entry "params".
+        tree: Linen variables or params, a `TrainState`, an NNX module or `State`, an
+            Equinox module, Haiku params, or plain containers of arrays or shapes.
+        rules: `Rule`s or `(selector, action)` pairs, or a dict. The first match wins.
+        layers: `describe(model, x)`, for a tree that doesn't know its layers.
+        shardings: A tree of shardings or a prefix of one, in place of the leaves' own.
+        unmatched: "keep" parameters that no rule matches, or raise an "error".
+
+    >>> params = {"head": {"kernel": jnp.ones((2, 1)), "bias": jnp.ones(1)}}
+    >>> jinit.reinit(key, params, [("**/bias", jinit.zeros)])["head"]["bias"]
+    Array([0.], dtype=float32)
+    """
+    if not looks_like_key(key) and looks_like_key(tree):
+        raise TypeError("The key comes first: reinit(key, tree, rules).")
+    key = params_key(key)
+    flat = _flatten(tree)
+    return _carry_out(key, flat, _decide(flat, rules, layers, unmatched), shardings)
