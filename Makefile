@@ -1,0 +1,39 @@
+# Each target installs what it needs into $(VENV). Choose a Python with PYTHON=python3.12.
+PYTHON ?= python3
+VENV ?= .venv
+RUN := $(VENV)/bin/python
+
+.PHONY: demo test lint install-check bench notebooks torch
+.PRECIOUS: $(VENV)/.%
+
+demo: $(VENV)/.demo
+	$(RUN) examples/digits.py
+
+test: $(VENV)/.test
+	$(RUN) -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/.lint $(VENV)/.test
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+install-check: $(RUN)
+	$(RUN) tests/check_install.py
+
+bench: $(VENV)/.demo
+	$(RUN) -m benchmarks $(ARGS)
+
+notebooks: $(VENV)/.notebooks
+	$(RUN) notebooks/run.py $(ARGS)
+
+# Optional: with PyTorch, the tests and the benchmark also compare against it.
+torch: $(RUN)
+	$(RUN) -m pip install --quiet torch==2.13.0
+
+$(RUN):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jinit needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install --quiet --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,30 @@
+import logging
+import os
+
+import hypothesis
+import jax
+import pytest
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_default_matmul_precision", "highest")
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def key():
+    return jax.random.key(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_silent_slow_path(request, caplog):
+    """`init` falls back to the plain way on any trouble, which would hide a fault."""
+    caplog.set_level(logging.INFO, "jinit")
+    yield
+    fallbacks = [
+        each.getMessage() for each in caplog.get_records("call") if each.name == "jinit"
+    ]
+    assert bool(fallbacks) == ("runs_as_is" in request.keywords), fallbacks

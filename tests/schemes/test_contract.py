@@ -1,0 +1,197 @@
+import copy
+import pickle
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jinit
+from tests.helpers import compilations, scanned
+from tests.schemes.catalogue import SHAPE, SOURCES, build
+
+
+@pytest.fixture(autouse=True)
+def _strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.mark.parametrize("source", SOURCES)
+class TestEveryScheme:
+    def test_is_a_value(self, source):
+        init = build(source)
+        assert repr(init) == source
+        assert (
+            init
+            == build(source)
+            == pickle.loads(pickle.dumps(init))
+            == copy.deepcopy(init)
+        )
+        assert hash(init) == hash(build(source))
+        assert sum(init == build(other) for other in SOURCES) == 1
+        assert isinstance(init, jinit.Initializer)
+        with pytest.raises(AttributeError, match="immutable"):
+            init.scale = 3
+
+    def test_keys_and_shapes_in_any_form(self, source, key):
+        init = build(source)
+        expected = init(key, SHAPE)
+        assert (expected.shape, expected.dtype) == (SHAPE, jnp.float32)
+        with compilations() as compiled:
+            again = build(source)(key, [np.int64(size) for size in SHAPE], jnp.float32)
+        assert not compiled
+        np.testing.assert_array_equal(again, expected)
+        np.testing.assert_array_equal(init(jax.random.PRNGKey(0), SHAPE), expected)
+        assert init(key, (3, 0, 12)).shape == (3, 0, 12)
+        rbg = jax.eval_shape(lambda k: init(k, SHAPE), jax.random.key(0, impl="rbg"))
+        assert rbg.shape == SHAPE
+
+    def test_vmap_under_jit(self, source, key):
+        init = build(source)
+        batch = jax.jit(jax.vmap(lambda k: init(k, SHAPE)))(
+            jnp.stack([jax.random.key(1), key])
+        )
+        np.testing.assert_allclose(batch[1], init(key, SHAPE), atol=2e-6)
+
+    @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e4m3fn])
+    def test_narrow_types_round_the_float32_draw(self, source, dtype, key):
+        wide, narrow = (
+            np.asarray(build(source)(key, SHAPE)),
+            build(source)(key, SHAPE, dtype),
+        )
+        assert narrow.dtype == dtype
+        info, narrow = jnp.finfo(dtype), np.asarray(narrow).astype(np.float32)
+        np.testing.assert_allclose(
+            narrow, wide, rtol=float(info.eps), atol=float(info.smallest_subnormal)
+        )
+        assert np.mean(narrow == wide.astype(dtype).astype(np.float32)) > 0.9
+
+    def test_lowers_for_every_platform(self, source, key):
+        draw = jax.jit(lambda key: build(source)(key, SHAPE, jnp.bfloat16))
+        exported = jax.export.export(draw, platforms=["cpu", "cuda", "tpu"])(key)
+        assert exported.out_avals[0].shape == SHAPE
+
+    def test_float64_when_asked(self, source, key):
+        with jax.enable_x64(True):
+            assert (
+                jax.eval_shape(lambda: build(source)(key, SHAPE, jnp.float64)).dtype
+                == "float64"
+            )
+            assert (
+                jax.eval_shape(lambda: build(source)(key, SHAPE, jnp.float32)).dtype
+                == "float32"
+            )
+
+    def test_the_plan_expects_the_std_that_is_drawn(self, source, key):
+        tree = {"conv": {"kernel": np.zeros((64, 64, 12), np.float32)}}
+        rules = {"conv/kernel": build(source)}
+        (part,) = jinit.plan(tree, rules)["conv/kernel"]
+        if source.startswith("shifted"):
+            assert part.std is None
+        else:
+            drawn = np.asarray(jinit.reinit(key, tree, rules)["conv"]["kernel"], float)
+            assert drawn.std() == pytest.approx(part.std, rel=0.025, abs=1e-9)
+
+
+class TestVariants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True, with_device=True)
+    def test_he_normal(self):
+        key = jax.random.key(3)
+        ours = self.variant(lambda key: jinit.he_normal()(key, SHAPE))(key)
+        chex.assert_trees_all_close(
+            ours, jax.nn.initializers.he_normal()(key, SHAPE), rtol=2e-6
+        )
+
+
+def test_a_rebuilt_model_is_not_traced_again(key):
+    @chex.assert_max_traces(n=1)
+    def init(model):
+        return model.init(key, jnp.ones((1, 4)))
+
+    compiled = jax.jit(init, static_argnums=0)
+    first, second = (
+        compiled(nn.Dense(3, kernel_init=jinit.he_normal())) for _ in range(2)
+    )
+    chex.assert_trees_all_equal(first, second)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        jinit.normal,
+        jinit.uniform,
+        jinit.constant,
+        jinit.orthogonal,
+        jinit.identity,
+        lambda x: jinit.he_normal(gain=x),
+        lambda x: jinit.lecun_uniform(fan_in=x),
+        lambda x: jinit.truncated_normal(1.0, lower=6 * x, upper=7.0, corrected=True),
+        lambda x: jinit.sparse(x),
+        lambda x: jinit.scaled(jinit.ones, x),
+    ],
+)
+def test_numbers_can_be_swept_with_vmap(make, key):
+    swept = jax.vmap(lambda x: make(x)(key, (8, 8)))(jnp.array([0.25, 0.75]))
+    for row, number in zip(swept, (0.25, 0.75), strict=True):
+        np.testing.assert_allclose(row, make(number)(key, (8, 8)), rtol=2e-5, atol=1e-6)
+
+
+def test_a_traced_scheme_is_not_hashable():
+    with pytest.raises(TypeError, match="traced"):
+        jax.jit(lambda x: hash(jinit.normal(x)))(1.0)
+
+
+def test_an_array_argument_is_copied(key):
+    value = np.arange(3.0)
+    init = jinit.constant(value)
+    value[0] = 9
+    assert init == jinit.constant(np.arange(3.0)) != jinit.constant(value)
+    np.testing.assert_array_equal(init(key, (2, 3)), [[0, 1, 2]] * 2)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("init", "dtype"),
+    [
+        (jinit.he_normal(), "float32"),
+        (jinit.lecun_normal(), "complex64"),
+        (jinit.orthogonal(), "float32"),
+        (jinit.zeros, "float32"),
+    ],
+)
+def test_out_sharding(init, dtype, axis_type, key):
+    mesh = jax.make_mesh(
+        (2, 4), ("a", "b"), (axis_type,) * 2, devices=jax.devices("cpu")
+    )
+    sharding, expected = NamedSharding(mesh, P("a", "b")), init(key, (8, 8), dtype)
+    with jax.set_mesh(mesh):
+        traced = jax.jit(lambda k: init(k, (8, 8), dtype, out_sharding=P("a", "b")))(
+            key
+        )
+    for drawn in (traced, init(key, (8, 8), dtype, sharding)):
+        assert drawn.sharding.is_equivalent_to(sharding, 2)
+        np.testing.assert_allclose(drawn, expected, atol=1e-6)
+
+
+def test_in_flax_layers_and_lifted_transforms(key):
+    class Cell(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return nn.Dense(4, kernel_init=jinit.orthogonal(), bias_init=jinit.ones)(
+                x
+            ), None
+
+    net, x = scanned(nn.remat(Cell), 3)(), jnp.ones((1, 4))
+    variables = net.init(key, x, None)
+    kernels = np.asarray(variables["params"]["Dense_0"]["kernel"])
+    np.testing.assert_allclose(np.linalg.svd(kernels, compute_uv=False), 1, atol=1e-5)
+    assert not np.allclose(kernels[0], kernels[1])
+    assert net.apply(variables, x, None)[0].shape == (1, 4)
+    layer = nnx.Linear(2, 2, kernel_init=jinit.identity(), rngs=nnx.Rngs(0))
+    np.testing.assert_array_equal(layer.kernel[...], np.eye(2))

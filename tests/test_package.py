@@ -1,0 +1,67 @@
+import ast
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+import jinit
+
+PACKAGE = pathlib.Path(jinit.__file__).parent
+# Each may import only those after it.
+LEVELS = [
+    "_diagnostics",
+    "_config",
+    "recipes",
+    "compat",
+    "_tree",
+    "_layers",
+    "_schemes",
+    "_core",
+]
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{file} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_imports_point_down_and_to_public_modules(level):
+    for file in (PACKAGE / level).rglob("*.py"):
+        for name in imports(file):
+            top, *rest = name.split(".")
+            if top == "jinit":
+                assert rest[0] in LEVELS[LEVELS.index(level) :], (
+                    f"{file} imports {name}"
+                )
+            else:
+                assert not any(part.startswith("_") for part in rest), (
+                    f"{file} imports {name}"
+                )
+
+
+def test_importing_loads_and_changes_nothing():
+    script = """
+import sys, jax
+before = dict(jax.config.values)
+import jinit
+jinit.he_normal(), jinit.truncated_normal(1, corrected=True), jinit.where(role="bias")
+heavy = {"flax", "matplotlib", "rich", "equinox", "haiku", "torch", "optax", "google.protobuf"}
+assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
+assert dict(jax.config.values) == before
+jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
+assert len(jax.devices("cpu")) == 3
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent, check=True)
+
+
+def test_every_public_name_is_exported_and_documented():
+    assert sorted(name for name in vars(jinit) if not name.startswith("_")) == sorted(
+        jinit.__all__
+    )
+    assert [name for name in jinit.__all__ if not getattr(jinit, name).__doc__] == []

@@ -1,0 +1,262 @@
+"""True fans, checked by pushing a unit signal through the real layer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import jinit
+from tests.helpers import (
+    TOKENS,
+    Block,
+    NnxTransformer,
+    Transformer,
+    assert_orthonormal,
+    by_path,
+    scanned,
+)
+
+WRAP = {"padding": "CIRCULAR"}
+# The input's shape, the Linen layer, and the same layer in NNX.
+LAYERS = {
+    "dense": ((64, 48), nn.Dense(96), lambda r: nnx.Linear(48, 96, rngs=r)),
+    "general": (
+        (64, 6, 8),
+        nn.DenseGeneral((4, 20), (-2, -1)),
+        lambda r: nnx.LinearGeneral((6, 8), (4, 20), axis=(-2, -1), rngs=r),
+    ),
+    "batched": (
+        (5, 32, 48),
+        nn.DenseGeneral(20, batch_dims=(0,)),
+        lambda r: nnx.LinearGeneral(48, 20, batch_axis={0: 5}, rngs=r),
+    ),
+    "einsum": (
+        (32, 3, 40),
+        nn.Einsum((4, 3, 40, 9), "...ed,hedk->...ehk", use_bias=False),
+        lambda r: nnx.Einsum("...ed,hedk->...ehk", (4, 3, 40, 9), rngs=r),
+    ),
+    "conv": (
+        (4, 8, 8, 12),
+        nn.Conv(30, (3, 3), **WRAP),
+        lambda r: nnx.Conv(12, 30, (3, 3), **WRAP, rngs=r),
+    ),
+    "grouped": (
+        (8, 16, 64),
+        nn.Conv(96, (3,), feature_group_count=4, **WRAP),
+        lambda r: nnx.Conv(64, 96, (3,), feature_group_count=4, **WRAP, rngs=r),
+    ),
+    "depthwise": (
+        (2, 6, 6, 256),
+        nn.Conv(256, (3, 3), feature_group_count=256, **WRAP),
+        lambda r: nnx.Conv(256, 256, (3, 3), feature_group_count=256, **WRAP, rngs=r),
+    ),
+    "transposed": (
+        (4, 8, 8, 12),
+        nn.ConvTranspose(30, (4, 4), (2, 2), **WRAP),
+        lambda r: nnx.ConvTranspose(12, 30, (4, 4), (2, 2), **WRAP, rngs=r),
+    ),
+    "transposed_kernel": (
+        (16, 16, 20),
+        nn.ConvTranspose(50, (6,), (3,), transpose_kernel=True, **WRAP),
+        lambda r: nnx.ConvTranspose(
+            20, 50, (6,), (3,), transpose_kernel=True, **WRAP, rngs=r
+        ),
+    ),
+    "local": ((32, 8, 10), nn.ConvLocal(24, (3,), **WRAP), None),
+}
+
+
+def noise(shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
+
+
+def assert_unit_gain(initialize, x):
+    """LeCun keeps the forward signal by fan in, and the backward one by fan out."""
+    assert np.std(initialize(jinit.lecun_uniform())(x)) == pytest.approx(1, rel=0.06)
+    y, pull_back = jax.vjp(initialize(jinit.lecun_uniform(mode="fan_out")), x)
+    assert np.std(pull_back(noise(y.shape, 1))[0]) == pytest.approx(1, rel=0.06)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_linen(name, key):
+    shape, layer, _ = LAYERS[name]
+    x = noise(shape)
+    variables, layers = jinit.init(key, layer, x), jinit.describe(layer, x)
+
+    def initialize(init):
+        drawn = jinit.reinit(key, variables, {"kernel": init}, layers=layers)
+        return lambda x: layer.apply(drawn, x)
+
+    assert_unit_gain(initialize, x)
+    assert len({(param.fan_in, param.fan_out) for param in layers.values()}) == 1
+
+
+@pytest.mark.parametrize("name", [name for name in LAYERS if LAYERS[name][2]])
+def test_nnx(name, key):
+    shape, _, build = LAYERS[name]
+    layer = jinit.init(key, lambda key: build(nnx.Rngs(key)))
+    assert_unit_gain(
+        lambda init: jinit.reinit(key, layer, {"kernel": init}), noise(shape)
+    )
+
+
+def test_a_foreign_initializer_sees_flax_layout(key):
+    shape, layer, _ = LAYERS["transposed_kernel"]
+    x, rules = noise(shape), {"kernel": jax.nn.initializers.lecun_uniform()}
+    kernel = jinit.init(key, layer, x, rules=rules)["params"]["kernel"]
+    assert kernel.shape == (6, 50, 20)
+    assert np.std(kernel) == pytest.approx((6 * 20) ** -0.5, rel=0.03)
+
+
+@pytest.mark.parametrize("source", ["linen", "names", "nnx", "state"])
+@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize(
+    "init",
+    [jinit.lecun_normal(), jax.nn.initializers.lecun_normal()],
+    ids=["ours", "jax"],
+)
+def test_attention_and_stacks(source, scan, init, key):
+    if source in ("linen", "names"):
+        net = Transformer(scan=scan)
+        tree, layers = jinit.init(key, net, TOKENS), jinit.describe(net, TOKENS)
+    else:
+        tree = jinit.init(key, lambda key: NnxTransformer(key, scan=scan))
+        tree = nnx.state(tree) if source == "state" else tree
+    rules = {"**/{kernel,embedding}": init}
+    drawn = by_path(
+        jinit.reinit(key, tree, rules, layers=layers if source == "linen" else None)
+    )
+    for path, values in drawn.items():
+        if path.endswith("kernel"):
+            assert values.std() == pytest.approx(
+                (128 if "down" in path else 64) ** -0.5, rel=0.05
+            ), path
+    assert ("Inferred" in str(jinit.plan(tree, rules))) == (source != "nnx")
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_stack_axes_where_all_sizes_coincide(axis, key):
+    net = nn.vmap(
+        nn.Dense, variable_axes={"params": axis}, split_rngs={"params": True}
+    )(8)
+    x = jnp.ones((8, 8))
+    assert jinit.describe(net, x)["kernel"].batch_axis == (axis,)
+    kernel = jinit.init(key, net, x, rules={"kernel": "orthogonal"})["params"]["kernel"]
+    assert_orthonormal(jnp.moveaxis(kernel, axis, 0))
+
+
+def test_an_nnx_stack_on_another_axis(key):
+    build = nnx.vmap(lambda key: nnx.Linear(4, 6, rngs=nnx.Rngs(key)), out_axes=1)
+    layer = jinit.reinit(key, build(jax.random.split(key, 4)), {"kernel": "orthogonal"})
+    assert_orthonormal(layer.kernel[...].swapaxes(0, 1))
+
+
+def test_nested_stacks():
+    net = scanned(scanned(Block, 3), 2, axis=1)()
+    param = jinit.describe(net, jnp.ones((1, 2, 8)), None)["attn/query/kernel"]
+    assert param.shape == (3, 2, 8, 4, 2)
+    assert (param.batch_axis, param.in_axis, param.out_axis) == ((0, 1), (2,), (3, 4))
+
+
+def test_a_warm_jit_cache_hides_nothing(key):
+    net, x = nn.jit(Block)(), jnp.ones((1, 2, 8))
+    net.init(key, x)
+    for _ in range(2):
+        assert jinit.describe(net, x) == jinit.describe(Block(), x)
+
+
+def test_shared_scopes_weight_norm_and_subclasses():
+    class Mine(nn.DenseGeneral):
+        pass
+
+    class Wrapper(nn.Module):
+        inner: nn.Module
+
+        def setup(self):
+            nn.share_scope(self, self.inner)
+
+        @nn.compact
+        def __call__(self, x):
+            return self.inner(x) * self.param("gate", nn.initializers.ones, ())
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.WeightNorm(nn.Conv(6, (3,), feature_group_count=2))(x)
+            return Wrapper(Mine((2, 5), use_bias=False, parent=None), name="shared")(x)
+
+    layers = jinit.describe(Net(), jnp.ones((1, 5, 4)))
+    found = {
+        path: (param.role, param.fan_in, param.fan_out)
+        for path, param in layers.items()
+    }
+    assert found == {
+        "Conv_0/kernel": ("kernel", 6, 9),
+        "Conv_0/bias": ("bias", 6, 9),
+        "WeightNorm_0/Conv_0/kernel/scale": ("scale", None, None),
+        "shared/kernel": ("kernel", 6, 10),
+        "shared/gate": ("other", None, None),
+    }
+
+
+def test_a_custom_parameter_in_an_nnx_stack(key):
+    class RMSNorm(nnx.Module):
+        def __init__(self):
+            self.scale = nnx.Param(jnp.ones(4))
+
+    def block(key):
+        return nnx.Sequential(RMSNorm(), nnx.Linear(4, 4, rngs=nnx.Rngs(key)))
+
+    param = jinit.describe(nnx.vmap(block)(jax.random.split(key, 3)))["layers/0/scale"]
+    assert (param.layer, param.role, param.batch_axis) == ("norm", "scale", (0,))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "fans"),
+    [
+        ({"kernel": (12, 256, 64), "bias": (12, 64)}, (256, 64)),
+        ({"kernel": (3, 3, 4, 8), "bias": (8,)}, (36, 72)),
+        ({"kernel": (5, 3, 3, 4, 8), "bias": (5, 8)}, (36, 72)),
+        ({"kernel": (512, 8, 64), "bias": (8, 64)}, (512, 512)),
+        ({"weight": (10, 4), "bias": (10,)}, (4, 10)),
+    ],
+)
+def test_inference_from_sibling_shapes(shapes, fans):
+    layers = jinit.describe(
+        {"layer": {name: np.zeros(shape, "f4") for name, shape in shapes.items()}}
+    )
+    assert {(param.fan_in, param.fan_out) for param in layers.values()} == {fans}
+
+
+def test_an_ambiguous_kernel_names_both_ways_out(key):
+    tree = {"mixer": {"kernel": jnp.zeros((12, 64, 64))}}
+    with pytest.raises(ValueError, match=r"mixer/kernel.*layers=.*in_axis="):
+        jinit.plan(tree, {"**": jinit.he_normal()})
+    assert (
+        jinit.plan(tree, {"**": jinit.he_normal(batch_axis=0)})["mixer/kernel"][
+            0
+        ].fan_in
+        == 64
+    )
+    assert jinit.reinit(key, tree, {"**": jinit.normal()})["mixer"]["kernel"].any()
+    assert jinit.describe({"conv": tree["mixer"]})["conv/kernel"].fan_in == 12 * 64
+
+
+@pytest.mark.parametrize(
+    ("init", "fan_in"),
+    [
+        (jinit.lecun_normal(batch_axis=0), 32),
+        (jinit.lecun_normal(1, 2, 0), 32),
+        (jinit.lecun_normal(in_axis=-1, out_axis=-2), 16),
+        (jinit.lecun_normal(layout="torch"), 16),
+        (jinit.lecun_normal(fan_in=5), 5),
+    ],
+)
+def test_what_the_user_gave_wins(init, fan_in):
+    stack = {"kernel": np.zeros((3, 32, 16), "f4"), "bias": np.zeros((3, 16), "f4")}
+    parts = jinit.plan(stack, {"kernel": init})["kernel"]
+    assert [(part.fan_in, part.std) for part in parts] == [
+        (fan_in, pytest.approx(fan_in**-0.5))
+    ] * 3
