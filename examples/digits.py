@@ -79,7 +79,8 @@ def main() -> None:
     if not (he < 0.1 * chance and xavier > 0.9 * chance):
         sys.exit(f"Unexpected: He ended at {he:.3f} and Xavier at {xavier:.3f}.")
     print(
-        f"\nHe trains, to {he:.3f}. Xavier stalls at {xavier:.3f}, where guessing gives {chance:.3f}."
+        f"\nHe trains, to {he:.3f}. "
+        f"Xavier stalls at {xavier:.3f}, where guessing gives {chance:.3f}."
     )
 
 

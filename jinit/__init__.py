@@ -1,5 +1,8 @@
 """Weight initialization for JAX and Flax."""
 
+from jinit import compat, recipes
+from jinit._config.files import load_rules, save_rules
+from jinit._config.schemes import from_config, to_config
 from jinit._core.axes import fans
 from jinit._core.scheme import Initializer
 from jinit._layers.param import Param
@@ -45,12 +48,14 @@ __all__ = [
     "bilinear",
     "blend",
     "blocks",
+    "compat",
     "constant",
     "copy_from",
     "delta_orthogonal",
     "describe",
     "fans",
     "for_haiku",
+    "from_config",
     "gain",
     "glorot_normal",
     "glorot_uniform",
@@ -63,16 +68,20 @@ __all__ = [
     "keep",
     "lecun_normal",
     "lecun_uniform",
+    "load_rules",
     "normal",
     "ones",
     "orthogonal",
     "per_param",
     "plan",
     "positive_unitball",
+    "recipes",
     "reinit",
+    "save_rules",
     "scaled",
     "scheme",
     "sparse",
+    "to_config",
     "truncated_normal",
     "uniform",
     "variance_scaling",

@@ -1,4 +1,4 @@
-"""Installs jinit from a wheel and from a git URL, and runs the README's first example."""
+"""Runs the README's first example, installed from a wheel and from a git URL."""
 
 import pathlib
 import re

@@ -42,7 +42,7 @@ def test_docstring(documented, key, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch, capsys):
-    """Runs a page's Python in order. A text block is what the block before it prints."""
+    """Runs a page's Python in order. A text block is what the one before prints."""
     monkeypatch.chdir(tmp_path)
     module, printed = types.ModuleType("example"), ""
     monkeypatch.setitem(sys.modules, "example", module)

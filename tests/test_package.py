@@ -51,7 +51,7 @@ import sys, jax
 before = dict(jax.config.values)
 import jinit
 jinit.he_normal(), jinit.truncated_normal(1, corrected=True), jinit.where(role="bias")
-heavy = {"flax", "matplotlib", "rich", "equinox", "haiku", "torch", "optax", "google.protobuf"}
+heavy = set("flax matplotlib rich equinox haiku torch optax google.protobuf".split())
 assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 assert dict(jax.config.values) == before
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started

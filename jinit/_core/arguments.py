@@ -34,6 +34,9 @@ def fingerprint(value: Any) -> Hashable:
             "Build it inside the traced function that uses it."
         )
     if isinstance(value, np.ndarray):
+        # As nested tuples, an array equals the list that a rules file holds.
+        if value.size <= 2**18:
+            return fingerprint(freeze(value.tolist()))
         return (value.shape, value.dtype, value.tobytes())
     if isinstance(value, tuple):
         return tuple(fingerprint(item) for item in value)

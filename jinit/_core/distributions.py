@@ -16,6 +16,7 @@ from jinit._core.draws import (
     Slot,
     Traits,
     draw_type,
+    mixture,
     static,
 )
 from jinit._core.errors import Scalar
@@ -119,6 +120,27 @@ class Disc(Draw):
 
     def moments(self) -> Moments:
         return Moments(0.0, self.std)
+
+
+@draw_type
+class Dropped(Draw):
+    """`inner`, with each entry kept with some probability and zero otherwise."""
+
+    inner: Draw
+    probability: Scalar
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        value_key, mask_key = jax.random.split(key)
+        values = self.inner.sample(value_key, slot.widened())
+        unit = sampling.unit_uniform(mask_key, slot.shape, slot.real)
+        return slot.finish(jnp.where(unit < slot.number(self.probability), values, 0))
+
+    def moments(self) -> Moments | None:
+        kept = (self.probability, self.inner.moments())
+        return mixture([kept, (1 - self.probability, Moments(0.0, 0.0))])
+
+    def children(self) -> tuple[Draw, ...]:
+        return (self.inner,)
 
 
 @draw_type

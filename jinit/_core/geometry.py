@@ -27,6 +27,7 @@ class Geometry:
     transposed_stride: int | None = None  # the strides' product, if transposed
     flipped: bool = False  # a transposed convolution that mirrors its kernel
     fixed_fans: Fans | None = None  # where the axes don't tell, as for an embedding
+    is_lookup: bool = False
     kernel: "Geometry | None" = None  # a bias counts its kernel's fans
     # Other frameworks store this many gates or attention projections as one matrix.
     fused_gates: int = 1

@@ -38,7 +38,7 @@ def working_dtype(dtype: DType) -> DType:
 
 
 def float_info(dtype: DType) -> Any:
-    return jnp.finfo(dtype)
+    return jnp.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def _floor_to(bound: Any, dtype: DType) -> jax.Array:

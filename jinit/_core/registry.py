@@ -36,7 +36,7 @@ def _key(name: str) -> str:
     return key if key in _FACTORIES else canonical(_ALIASES.get(key, key))
 
 
-def _is_built_in(factory: object) -> bool:
+def is_built_in(factory: object) -> bool:
     module = getattr(factory, "__module__", None) or ""
     return module.partition(".")[0] == "jinit"
 
@@ -44,7 +44,7 @@ def _is_built_in(factory: object) -> bool:
 def register(name: str, factory: Callable[..., Any]) -> None:
     """A user's scheme may replace an earlier one, as when a notebook cell reruns."""
     key = _key(name)
-    if key in _FACTORIES and _is_built_in(_FACTORIES[key][1]):
+    if key in _FACTORIES and is_built_in(_FACTORIES[key][1]):
         raise ValueError(
             f"The name {name!r} belongs to the built-in scheme {_FACTORIES[key][0]!r}. "
             "Rename the function."

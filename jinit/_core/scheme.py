@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 import numbers
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import (
     Any,
     NoReturn,
@@ -47,10 +47,17 @@ class Initializer(Protocol):
 class Definition:
     """A named function from a scheme's arguments to its resolver."""
 
-    def __init__(self, build: Callable[..., Any], name: str, hint: str = "") -> None:
+    def __init__(
+        self,
+        build: Callable[..., Any],
+        name: str,
+        hint: str = "",
+        coerce: Mapping[str, Callable[[Any], Any]] | None = None,
+    ) -> None:
         self.build = build
         self.name = name
         self.hint = hint
+        self.coerce = coerce or {}
         self.signature = inspect.signature(build)
 
     def __call__(self, *args: Any, **kwargs: Any) -> "Scheme":
@@ -60,6 +67,7 @@ class Definition:
             bound = self.signature.bind(*args, **kwargs)
             bound.apply_defaults()
             arguments = {name: freeze(v) for name, v in bound.arguments.items()}
+            arguments |= {name: to(arguments[name]) for name, to in self.coerce.items()}
             if arguments.get("dtype") is not None:
                 arguments["dtype"] = self._checked_dtype(arguments["dtype"])
             built = self.build(**arguments)
@@ -223,7 +231,10 @@ _P = ParamSpec("_P")
 
 
 def factory(
-    build: Callable[_P, Resolver | Scheme], name: str | None = None, hint: str = ""
+    build: Callable[_P, Resolver | Scheme],
+    name: str | None = None,
+    hint: str = "",
+    coerce: Mapping[str, Callable[[Any], Any]] | None = None,
 ) -> Callable[_P, Scheme]:
     """Makes a scheme's factory from a function that checks its arguments.
 
@@ -233,7 +244,7 @@ def factory(
         module = build.__module__.removeprefix("jinit.")
         is_preset = module.startswith("compat.")
         name = f"{module}.{build.__name__}" if is_preset else build.__name__
-    definition = Definition(build, name, hint)
+    definition = Definition(build, name, hint, coerce)
 
     @functools.wraps(build)
     def make(*args: _P.args, **kwargs: _P.kwargs) -> Scheme:
@@ -247,11 +258,12 @@ def factory(
     return make
 
 
-def factory_with_hint(
-    hint: str,
+def factory_with(
+    hint: str = "", **coerce: Callable[[Any], Any]
 ) -> Callable[[Callable[_P, Resolver | Scheme]], Callable[_P, Scheme]]:
-    """`factory`, with advice for a second number that lands on `dtype`."""
-    return lambda build: factory(build, hint=hint)
+    """`factory`, with advice for a second number that lands on `dtype`, and with
+    functions that bring the arguments they are named after into one form."""
+    return lambda build: factory(build, hint=hint, coerce=coerce)
 
 
 def alias(original: Callable[_P, Scheme], name: str) -> Callable[_P, Scheme]:

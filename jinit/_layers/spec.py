@@ -28,6 +28,7 @@ class Cell:
     hidden: int
     biases: int = 1  # how many stored biases add up in one gate
     forget_offset: float = 0.0  # what the cell adds to its forget gate by itself
+    stacks_inputs: bool = False  # one matrix holds the rows for input and for state
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -96,7 +96,8 @@ def weighted(
 
 def embedding(shape: Shape) -> Spec:
     # A lookup has no fans of its own. The width stands for both, as in Flax's default.
-    table = dataclasses.replace(dense(shape), fixed_fans=(shape[1], shape[1]))
+    fans = (shape[1], shape[1])
+    table = dataclasses.replace(dense(shape), fixed_fans=fans, is_lookup=True)
     return Spec("embed", "embedding", table)
 
 
@@ -152,7 +153,8 @@ def fused_lstm(specs: Mapping[str, Spec]) -> dict[str, Spec]:
                 ("kernel", spec.weight.shape[0] - hidden),
                 ("recurrent_kernel", hidden),
             )
-            placed[name] = dataclasses.replace(spec, rows=rows)
+            cell = dataclasses.replace(spec.cell, stacks_inputs=True)
+            placed[name] = dataclasses.replace(spec, rows=rows, cell=cell)
         else:
             placed[name] = spec.with_weight(
                 kernel=spec.weight.kernel.resized(0, hidden)

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jinit._core.arguments import freeze
 from jinit._core.distributions import Constant, Normal, Uniform
 from jinit._core.draws import Draw
 from jinit._core.errors import (
@@ -16,10 +17,21 @@ from jinit._core.errors import (
 )
 from jinit._core.geometry import Geometry, Shape
 from jinit._core.precision import DType, float_info, kind_of
-from jinit._core.scheme import Resolver, bare, factory, factory_with_hint
+from jinit._core.scheme import Resolver, bare, factory_with
 from jinit._core.truncation import standard_moments, truncated
 
 _DEFAULT_SCALE = 0.01
+
+
+def _listed(value: Any) -> Any:
+    """A list of numbers as an array."""
+    if not isinstance(value, tuple):
+        return value
+    return jnp.asarray(value) if is_traced(*value) else freeze(np.asarray(value))
+
+
+def _arrays(names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), _listed)
 
 
 def _check_broadcasts(shape: Shape, **values: Any) -> None:
@@ -69,7 +81,7 @@ def constant_draw(value: Any, dtype: DType) -> Constant:
     return Constant(stored)
 
 
-@factory
+@factory_with(value=_listed)
 def constant(value: Any, dtype: Any = None) -> Resolver:
     """Fills with `value`, a number or an array that broadcasts.
 
@@ -78,9 +90,6 @@ def constant(value: Any, dtype: Any = None) -> Resolver:
     >>> jinit.constant(0.5)(key, (2,))
     Array([0.5, 0.5], dtype=float32)
     """
-    if isinstance(value, tuple):
-        has_tracer = is_traced(*value)
-        value = jnp.asarray(value) if has_tracer else np.asarray(value)
     if not is_traced(value) and not kind_of(np.asarray(value).dtype):
         raise TypeError(f"value={value!r} must be a number or an array of numbers.")
 
@@ -111,7 +120,9 @@ def ones() -> Resolver:
     return lambda weight, dtype: constant_draw(1, dtype)
 
 
-@factory_with_hint("For an interval, write uniform(low=-1, high=1).")
+@factory_with(
+    "For an interval, write uniform(low=-1, high=1).", **_arrays("scale low high")
+)
 def uniform(
     scale: Scalar = _DEFAULT_SCALE,
     dtype: Any = None,
@@ -142,7 +153,9 @@ def uniform(
     return _always(Uniform(low * 1.0, high * 1.0), low=low, high=high)
 
 
-@factory_with_hint("For a mean and a std, write normal(0.02, mean=0).")
+@factory_with(
+    "For a mean and a std, write normal(0.02, mean=0).", **_arrays("stddev mean")
+)
 def normal(
     stddev: Scalar = _DEFAULT_SCALE, dtype: Any = None, *, mean: Scalar = 0.0
 ) -> Resolver:
@@ -156,7 +169,10 @@ def normal(
     return _always(Normal(mean * 1.0, stddev * 1.0), stddev=stddev, mean=mean)
 
 
-@factory_with_hint("Write truncated_normal(0.02, mean=0, lower=-2, upper=2).")
+@factory_with(
+    "Write truncated_normal(0.02, mean=0, lower=-2, upper=2).",
+    **_arrays("stddev mean lower upper"),
+)
 def truncated_normal(
     stddev: Scalar = _DEFAULT_SCALE,
     dtype: Any = None,

@@ -25,9 +25,9 @@ from jinit._core.draws import (
 from jinit._core.errors import Scalar, check_count, check_number, is_integer, is_traced
 from jinit._core.geometry import Geometry, Shape
 from jinit._core.precision import DType, kind_of, working_dtype
-from jinit._core.scheme import Resolver, factory, resolve
+from jinit._core.scheme import Resolver, factory_with, resolve
 from jinit._schemes.basic import constant_draw
-from jinit._schemes.foreign import as_scheme
+from jinit._schemes.foreign import as_scheme, checked
 
 
 @draw_type
@@ -50,7 +50,7 @@ class Scaled(Draw):
         return (self.inner,)
 
 
-@factory
+@factory_with(init=checked)
 def scaled(init: Any, factor: Scalar) -> Resolver:
     """`init` times `factor`, multiplied before any rounding.
 
@@ -106,7 +106,15 @@ class Blocks(Draw):
         return self.blocks
 
 
-@factory
+def _checked_blocks(inits: Any) -> tuple[Any, ...]:
+    if not isinstance(inits, tuple) or not inits:
+        raise TypeError(
+            f"inits={inits!r} must list one initializer a block: [init] * 3."
+        )
+    return tuple(map(checked, inits))
+
+
+@factory_with(inits=_checked_blocks)
 def blocks(
     inits: Sequence[Any], axis: int | None = None, sizes: Sequence[int] | None = None
 ) -> Resolver:
@@ -118,10 +126,6 @@ def blocks(
     >>> jinit.blocks([jinit.zeros, jinit.ones], sizes=[1, 2])(key, (3,))
     Array([0., 1., 1.], dtype=float32)
     """
-    if not isinstance(inits, tuple) or not inits:
-        raise TypeError(
-            f"inits={inits!r} must list one initializer a block: [init] * 3."
-        )
     schemes = [as_scheme(init) for init in inits]
     if axis is not None and not is_integer(axis):
         raise TypeError(f"axis={axis!r} must be one axis number.")
@@ -182,7 +186,15 @@ class Rows(Draw):
         return (self.base, *self.rows)
 
 
-@factory
+def _checked_rows(rows: Any) -> dict[int, Any]:
+    if not isinstance(rows, dict) or not all(map(is_integer, rows)):
+        raise TypeError(
+            f"rows={rows!r} must map row numbers to initializers: {{0: zeros}}."
+        )
+    return {index: checked(row) for index, row in rows.items()}
+
+
+@factory_with(init=checked, rows=_checked_rows)
 def with_rows(init: Any, rows: Mapping[int, Any]) -> Resolver:
     """`init`, with some rows of the first axis replaced, such as a padding row.
 
@@ -193,10 +205,6 @@ def with_rows(init: Any, rows: Mapping[int, Any]) -> Resolver:
            [1., 1.]], dtype=float32)
     """
     base = as_scheme(init)
-    if not isinstance(rows, dict) or not all(map(is_integer, rows)):
-        raise TypeError(
-            f"rows={rows!r} must map row numbers to initializers: {{0: zeros}}."
-        )
     schemes = {index: as_scheme(row) for index, row in sorted(rows.items())}
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:

@@ -104,6 +104,12 @@ def as_scheme(init: Any) -> Scheme:
     return _Wrapped(_WRAPPER, {"function": init}, _resolver(init, {}))
 
 
+def checked(init: Any) -> Any:
+    """`as_scheme`, except that a plain function stays itself."""
+    found = as_scheme(init)
+    return init if isinstance(found, _Wrapped) else found
+
+
 def scheme(function: Callable[..., Any]) -> Callable[..., Scheme]:
     """Turns `f(key, shape, dtype, *, options)` into a factory like the built-in ones.
 

@@ -12,9 +12,9 @@ from jinit._core.draws import Draw, Slot, Traits, draw_type
 from jinit._core.errors import Scalar, check_number
 from jinit._core.geometry import Geometry
 from jinit._core.precision import DType, working_dtype
-from jinit._core.scheme import Resolver, bare, factory, resolve
+from jinit._core.scheme import Resolver, bare, factory_with, resolve
 from jinit._layers.param import Param
-from jinit._schemes.foreign import as_scheme
+from jinit._schemes.foreign import as_scheme, checked
 
 
 class Action:
@@ -52,7 +52,7 @@ class Blend(Draw):
         return (self.inner,)
 
 
-@factory
+@factory_with(init=checked)
 def blend(init: Any, shrink: Scalar, perturb: Scalar) -> Resolver:
     """`shrink * old + perturb * new`, where `new` is drawn from `init`.
 
@@ -102,7 +102,4 @@ def per_param(f: Callable[[Param], Any]) -> Action:
 
 def as_action(action: Any) -> Any:
     """The action itself, checked, or the scheme that it names."""
-    if isinstance(action, Action):
-        return action
-    scheme = as_scheme(action)
-    return scheme if isinstance(action, str) else action
+    return action if isinstance(action, Action) else checked(action)

@@ -61,7 +61,10 @@ class Rule:
 def _is_pair(item: Any) -> bool:
     if not isinstance(item, tuple | list) or len(item) != 2:
         return False
-    return not isinstance(item[0], Rule | tuple | list)
+    lists_globs = isinstance(item[0], tuple | list) and not isinstance(
+        item[1], Rule | tuple | list
+    )
+    return lists_globs or not isinstance(item[0], Rule | tuple | list)
 
 
 def as_rules(rules: Any) -> list[Rule]:

@@ -145,13 +145,30 @@ class Required(Selector):
         return repr(self.selector)
 
 
+def _with_inline_flags(regex: re.Pattern[str]) -> re.Pattern[str]:
+    """The same regex with its flags in its text, where a rules file can hold them."""
+    letters = {
+        re.ASCII: "a",
+        re.IGNORECASE: "i",
+        re.MULTILINE: "m",
+        re.DOTALL: "s",
+        re.VERBOSE: "x",
+    }
+    flags = "".join(letter for flag, letter in letters.items() if regex.flags & flag)
+    if not flags or regex.pattern.startswith(f"(?{flags})"):
+        return re.compile(regex.pattern)
+    return re.compile(f"(?{flags}){regex.pattern}")
+
+
 def as_selector(selector: Any) -> Selector:
     if isinstance(selector, Selector):
         return selector
     if isinstance(selector, str):
         return Glob(selector)
     if isinstance(selector, re.Pattern):
-        return Regex(selector)
+        return Regex(_with_inline_flags(selector))
+    if isinstance(selector, list | tuple) and selector:
+        return AnyOf(tuple(map(as_selector, selector)))
     if isinstance(selector, Scheme):
         raise TypeError(
             f"{selector!r} is an initializer, not a selector. The selector comes "

@@ -1,0 +1,1 @@
+"""Initializers and rules, to and from data and files."""

@@ -1,0 +1,123 @@
+"""`from_config` and `to_config`."""
+
+import inspect
+from typing import Any
+
+from jinit._config.fields import (
+    Fields,
+    as_flag,
+    as_number,
+    at,
+    entries,
+    expects,
+    is_list,
+    is_mapping,
+    named,
+    plain,
+)
+from jinit._core import registry
+from jinit._core.arguments import non_default, show
+from jinit._core.errors import in_context
+from jinit._core.scheme import Scheme
+from jinit._schemes.foreign import checked
+
+
+def read_argument(value: Any, parameter: inspect.Parameter, is_built_in: bool) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, str) and (
+        expects(parameter, str) or parameter.name == "dtype"
+    ):
+        return value.strip().lower() if is_built_in else value
+    if expects(parameter, bool):
+        return as_flag(value)
+    return _read_value(value)
+
+
+def _read_value(value: Any) -> Any:
+    if is_list(value):
+        items = []
+        for number, item in enumerate(value):
+            with at(f"[{number}]"):
+                items.append(_read_value(item))
+        return items
+    if not is_mapping(value):
+        return as_number(value)
+    if any(registry.canonical(str(key)) == "name" for key, _, _ in entries(value)):
+        return read_scheme(value)
+    mapping = {}
+    for key, item, line in entries(value):
+        with at(f".{key}", line):
+            if as_number(key) in mapping:
+                raise ValueError(f"Duplicate key {key!r}. Remove one of the two.")
+            mapping[as_number(key)] = _read_value(item)
+    return mapping
+
+
+def read_scheme(data: Any) -> Scheme:
+    name, data = named(data, "a scheme")
+    make = registry.lookup(name)
+    parameters = make._definition.signature.parameters  # type: ignore[attr-defined]
+    fields = Fields(data, ["name", *parameters], "{name: normal, stddev: 0.02}")
+    arguments = {}
+    for label in fields.keys() - {"name"}:
+        with fields.at(label):
+            arguments[label] = read_argument(
+                fields[label], parameters[label], registry.is_built_in(make)
+            )
+    scheme: Scheme = make(**arguments)
+    return scheme
+
+
+def _write_value(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _write_value(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return [_write_value(item) for item in value]
+    return write_scheme(value) if callable(value) else plain(value)
+
+
+def write_scheme(init: Any) -> dict[str, Any]:
+    scheme = checked(init)
+    if not isinstance(scheme, Scheme):
+        raise TypeError(
+            f"{show(init)} is a plain function, which can't be saved. Use one of "
+            "jinit's schemes, or give it a name with @jinit.scheme."
+        )
+    definition = scheme._definition
+    arguments = non_default(definition.signature, scheme._arguments)
+    return {"name": definition.name} | {
+        label: _write_value(v) for label, v in arguments.items()
+    }
+
+
+def from_config(config: Any) -> Scheme:
+    """An initializer from a name, or from a dict of `name` and arguments.
+
+    Names and keys match in any letter case, and numbers may be strings. Only built-in
+    and registered schemes are found: nothing is imported.
+
+    >>> jinit.from_config("XavierUniform")
+    xavier_uniform()
+    >>> jinit.from_config({"name": "gaussian", "stddev": "1e-3"})
+    normal(stddev=0.001)
+    """
+    return config if isinstance(config, Scheme) else read_scheme(config)
+
+
+def to_config(init: Any) -> dict[str, Any]:
+    """An initializer as a dict of plain data, from which `from_config` rebuilds it.
+
+    >>> jinit.to_config(jinit.scaled(jinit.he_normal(mode="fan_out"), 0.5))
+    {'name': 'scaled', 'init': {'name': 'he_normal', 'mode': 'fan_out'}, 'factor': 0.5}
+    """
+    config = write_scheme(init)
+    try:
+        if (reread := read_scheme(config)) != checked(init):
+            raise ValueError(
+                f"It would be read back as {reread!r}. If that looks the same, its "
+                "scheme has been redefined since. Annotate any text option with str."
+            )
+    except (TypeError, ValueError) as error:
+        raise in_context(error, f"{init!r} can't be saved") from None
+    return config

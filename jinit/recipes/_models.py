@@ -1,0 +1,119 @@
+"""The initializations of well-known architectures."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jinit._core.errors import Scalar, check_count, check_flag
+from jinit._core.scheme import Scheme
+from jinit._layers.param import Param
+from jinit._schemes.basic import normal, truncated_normal, zeros
+from jinit._schemes.presets import he_normal
+from jinit._tree.actions import Chooser
+from jinit._tree.selectors import as_selector, where
+from jinit.recipes._depth import depth_finder
+from jinit.recipes._recipe import (
+    DEFAULTS,
+    EMBEDDINGS,
+    KERNELS,
+    NORM_SCALES,
+    WEIGHTS,
+    Formula,
+    Pairs,
+    chosen,
+    kernel_of,
+    optional_selector,
+    recipe,
+)
+
+
+@recipe()
+def bert(stddev: Scalar = 0.02, truncated: bool = False) -> Pairs:
+    """Kernels and embeddings from N(stddev). The original cuts it at ±2 sigma.
+
+    >>> jinit.recipes.bert()[-2]
+    Rule(where(role='bias'), zeros, optional=True, fallback=True)
+    """
+    check_flag("truncated", truncated)
+    return [
+        (WEIGHTS, truncated_normal(stddev) if truncated else normal(stddev)),
+        *DEFAULTS,
+    ]
+
+
+@recipe(residual=as_selector)
+def gpt2(num_layers: int, *, residual: Any, stddev: Scalar = 0.02) -> Pairs:
+    """As `bert`, with `stddev / sqrt(2 * num_layers)` for the `residual` kernels.
+
+    `residual` selects the projections that write to the residual stream, such as
+    "**/{out,down}/kernel".
+    """
+    check_count("num_layers", num_layers)
+    plain = normal(stddev)
+    return [
+        (
+            chosen("residual", residual, KERNELS),
+            normal(stddev / math.sqrt(2 * num_layers)),
+        ),
+        (WEIGHTS, plain),
+        *DEFAULTS,
+    ]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _ByDepth(Chooser):
+    def chooser(self, matched: Callable[[], Sequence[Param]]) -> Callable[[Param], Any]:
+        depth = depth_finder(matched())
+        return lambda part: normal(0.02 / math.sqrt(2 * (depth(part) + 1)))
+
+    def __repr__(self) -> str:
+        return "<N(0.02/√(2(layer + 1)))>"
+
+
+def _llama_head(part: Param) -> Scheme:
+    width = (kernel_of(part).fans or (1,))[0]
+    return truncated_normal(width**-0.5, lower=-3, upper=3)
+
+
+@recipe(residual=as_selector, head=optional_selector)
+def llama(*, residual: Any, head: Any) -> Pairs:
+    """Llama as torchtitan initializes it: N(0.02), and N(1) for the embedding.
+
+    Args:
+        residual: Selects the kernels that write to the residual stream. In layer l,
+            from 0, they get `0.02 / sqrt(2 * (l + 1))`. l is the number in the path,
+            or the place in the stack.
+        head: Selects the output kernel, which gets `1 / sqrt(width)` cut at ±3 sigma.
+            None if there is none.
+    """
+    rules: Pairs = [(chosen("residual", residual, KERNELS), _ByDepth())]
+    if head is not None:
+        rules.append(
+            (
+                chosen("head", head, WEIGHTS),
+                Formula("N(1/√width) within ±3σ", _llama_head),
+            )
+        )
+    return [*rules, (EMBEDDINGS, normal(1.0)), (KERNELS, normal(0.02)), *DEFAULTS]
+
+
+@recipe(last_norm=optional_selector)
+def resnet(*, last_norm: Any = None) -> Pairs:
+    """Convolutions from N(sqrt(2 / fan_out)). Dense kernels stay as they are.
+
+    `last_norm` selects the last norm of each residual branch, whose scale starts at 0
+    so that the block starts as the identity (Goyal et al., 2017).
+    """
+    convolutions = where(role="kernel", layer=("conv", "conv_transpose"))
+    rules: Pairs = [
+        (convolutions | is_ambiguous_kernel, he_normal(mode="fan_out", truncated=False))
+    ]
+    if last_norm is not None:
+        rules.append((chosen("last_norm", last_norm, NORM_SCALES), zeros))
+    return [*rules, *DEFAULTS]
+
+
+def is_ambiguous_kernel(part: Param) -> bool:
+    """Might be a convolution, so it must raise rather than be passed over."""
+    return part.role == "kernel" and part.fan_in is None and len(part.shape) > 2

@@ -1,0 +1,427 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen as nn
+from flax import nnx
+from scipy import stats
+
+import jinit
+from jinit import recipes
+from tests.helpers import (
+    TOKENS,
+    Mlp,
+    NnxTransformer,
+    Transformer,
+    assert_drawn_from,
+    assert_orthonormal,
+    by_path,
+    scanned,
+    symmetric,
+)
+
+RESIDUAL = "**/{out,down}/kernel"
+METHODS = [
+    "xavier_uniform",
+    "xavier_normal",
+    "kaiming_uniform",
+    "kaiming_normal",
+    "normal",
+    "chainer",
+]
+RECIPES = {
+    "torch": recipes.torch_default(),
+    "keras": recipes.keras_default(),
+    "bert": recipes.bert(truncated=True),
+    "gpt2": recipes.gpt2(3, residual=RESIDUAL),
+    "llama": recipes.llama(residual=RESIDUAL, head="head/*"),
+    "resnet": recipes.resnet(last_norm="**/norm2/*"),
+    **{method: recipes.espnet(method, quirks=True) for method in METHODS},
+}
+
+
+@pytest.fixture(scope="module")
+def forms(key):
+    """One transformer's shapes, as Linen and NNX, looped and scanned, boxed and not."""
+    found = []
+    for scan in (False, True):
+        net = Transformer(scan=scan)
+        shapes, layers = (
+            jax.eval_shape(net.init, key, TOKENS),
+            jinit.describe(net, TOKENS),
+        )
+        boxed = jax.tree.map(lambda x: nn.Partitioned(x, (None,) * x.ndim), shapes)
+        model = nnx.eval_shape(lambda scan=scan: NnxTransformer(key, scan=scan))
+        found += [(shapes, layers), (boxed, layers), (shapes, None), (model, None)]
+    return found
+
+
+def actions(tree, layers, rules):
+    """Each layer's action and std, under the path that it has in a loop."""
+    found = {}
+    for path, parts in jinit.plan(tree, rules, layers=layers).items():
+        for part in parts:
+            looped = path.replace("blocks_", "blocks/")
+            if part.param.index is not None:
+                looped = path.replace("blocks", f"blocks/{part.param.index}")
+            found[looped] = (part.action, part.std)
+    return found
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_same_in_every_form(name, forms):
+    expected = actions(*forms[0], RECIPES[name])
+    for tree, layers in forms[1:]:
+        assert actions(tree, layers, RECIPES[name]) == expected
+    assert all(rule.optional and rule.fallback for rule in RECIPES[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        (
+            "bert",
+            {
+                "embed/embedding": stats.truncnorm(-2, 2, 0, 0.02),
+                "head/kernel": stats.truncnorm(-2, 2, 0, 0.02),
+            },
+        ),
+        (
+            "gpt2",
+            {
+                "blocks/up/kernel": stats.norm(0, 0.02),
+                "blocks/attn/out/kernel": stats.norm(0, 0.02 / 6**0.5),
+            },
+        ),
+        (
+            "llama",
+            {
+                "embed/embedding": stats.norm(),
+                "head/kernel": stats.truncnorm(-3, 3, 0, 1 / 8),
+                "blocks/up/kernel": stats.norm(0, 0.02),
+            },
+        ),
+        (
+            "keras",
+            {
+                "embed/embedding": symmetric(0.05),
+                "blocks/attn/key/kernel": symmetric((6 / 128) ** 0.5),
+            },
+        ),
+        (
+            "torch",
+            {
+                "blocks/attn/key/kernel": symmetric((6 / 256) ** 0.5),
+                "blocks/up/bias": symmetric(1 / 8),
+            },
+        ),
+        (
+            "xavier_uniform",
+            {
+                "embed/embedding": stats.norm(),
+                "blocks/attn/key/kernel": symmetric((6 / 128) ** 0.5),
+            },
+        ),
+        ("xavier_normal", {"blocks/up/kernel": stats.norm(0, (2 / 192) ** 0.5)}),
+        ("kaiming_uniform", {"blocks/down/kernel": symmetric((6 / 128) ** 0.5)}),
+        ("kaiming_normal", {"blocks/down/kernel": stats.norm(0, 1 / 8)}),
+        (
+            "normal",
+            {"embed/embedding": stats.norm(), "head/kernel": stats.norm(0, 0.02)},
+        ),
+        (
+            "chainer",
+            {
+                "head/kernel": stats.norm(0, 1 / 8),
+                "blocks/norm1/scale": stats.norm(0, 1 / 8),
+            },
+        ),
+    ],
+)
+def test_drawn_values(name, expected, forms, key):
+    tree, layers = forms[4]
+    wanted = [(~jinit.where(list(expected)), jinit.zeros), *RECIPES[name]]
+    drawn = by_path(jinit.reinit(key, tree, wanted, layers=layers))
+    for path, distribution in expected.items():
+        assert_drawn_from(drawn[path], distribution)
+
+
+def test_llama_scales_each_layer_of_a_stack(key):
+    drawn = by_path(
+        jinit.init(key, Transformer(scan=True), TOKENS, rules=RECIPES["llama"])
+    )
+    np.testing.assert_allclose(
+        drawn["blocks/down/kernel"].std((1, 2)), 0.02 / np.sqrt([2, 4, 6]), rtol=0.03
+    )
+    assert (drawn["blocks/norm1/scale"] == 1).all()
+    assert not drawn["blocks/attn/key/bias"].any()
+
+
+@pytest.mark.parametrize(
+    ("path", "stack"),
+    [
+        ("Model_0/Block_{}/Mlp_0/Dense_1", ()),
+        ("h/{}/fc2", ()),
+        ("out_{}", ()),
+        ("layers_{}/experts", (5,)),
+        ("ScanBlock_0/Dense_1", (3,)),
+        ("layers/experts", (3, 5)),
+    ],
+)
+def test_llama_finds_the_layer_number(path, stack):
+    def layer(stack):
+        return {
+            "kernel": np.zeros((*stack, 2, 7), "f4"),
+            "bias": np.zeros((*stack, 7), "f4"),
+        }
+
+    tree = {path.format(index): layer(stack) for index in range(3)}
+    if len(stack) == 2:
+        tree["layers/out"] = layer(stack[:1])
+    plan = jinit.plan(tree, recipes.llama(residual="**", head=None))
+    stds = [
+        part.std
+        for name in plan
+        if name.endswith("kernel") and "/out/" not in name
+        for part in plan[name]
+    ]
+    np.testing.assert_allclose(
+        stds, np.repeat(0.02 / np.sqrt([2, 4, 6]), len(stds) // 3)
+    )
+
+
+def test_a_selector_given_to_a_recipe_must_match(forms):
+    tree, layers = forms[0]
+    for rules in (
+        recipes.gpt2(3, residual="**/c_proj/kernel"),
+        recipes.gpt2(3, residual="**/down/bias"),
+        recipes.llama(residual=RESIDUAL, head="lm_head/*"),
+        recipes.resnet(last_norm="**/bn3/*"),
+        recipes.mup(tree, readout="logits/*"),
+    ):
+        with pytest.raises(ValueError, match=r"\w+= matches no parameter"):
+            jinit.plan(tree, rules, layers=layers)
+    plan = jinit.plan(tree, [*RECIPES["gpt2"], (RESIDUAL, "zeros")], layers=layers)
+    assert plan["blocks_0/down/kernel"][0].action is jinit.zeros
+
+
+class Conformer(nnx.Module):
+    def __init__(self, key):
+        rngs, seven = nnx.Rngs(key), {"scale_init": jinit.constant(7)}
+        self.pos_bias_u = nnx.Param(jnp.zeros((8, 200)))
+        self.alpha = nnx.Param(jnp.full(400, 7.0))
+        self.conv = nnx.Conv(20, 40, (5,), rngs=rngs)
+        self.bn, self.ln = (
+            nnx.BatchNorm(4, **seven, rngs=rngs),
+            nnx.LayerNorm(4, **seven, rngs=rngs),
+        )
+        self.gn = nnx.GroupNorm(4, 2, **seven, rngs=rngs)
+        self.lstm = nnx.OptimizedLSTMCell(30, 8, bias_init=jinit.ones, rngs=rngs)
+        self.gru, self.rnn = (
+            nnx.GRUCell(3, 4, rngs=rngs),
+            nnx.SimpleCell(3, 8, rngs=rngs),
+        )
+
+
+def test_espnet_beyond_kernels(key):
+    def draw(*args, **kwargs):
+        return by_path(
+            jinit.init(key, Conformer, rules=recipes.espnet(*args, **kwargs))
+        )
+
+    kaiming = draw("kaiming_uniform")
+    assert_drawn_from(kaiming["pos_bias_u"], symmetric((6 / 200) ** 0.5))
+    assert [
+        kaiming[path][0] for path in ("alpha", "bn/scale", "ln/scale", "gn/scale")
+    ] == [7, 7, 1, 1]
+    assert not kaiming["lstm/dense_h/bias"].any()
+
+    chainer = draw("chainer")
+    assert_drawn_from(chainer["alpha"], stats.norm(0, 1 / 20))
+    np.testing.assert_array_equal(
+        chainer["lstm/dense_h/bias"], np.repeat([0, 1, 0, 0], 8)
+    )
+    assert (chainer["bn/scale"] == 1).all()
+    assert not chainer["gru/dense_i/bias"].any()
+
+    quirky = draw("chainer", quirks=True, forget_bias=2)
+    np.testing.assert_array_equal(
+        quirky["lstm/dense_h/bias"], np.repeat([0, 2, 0, 0], 8)
+    )
+    np.testing.assert_array_equal(
+        quirky["gru/dense_i/bias"], np.repeat([0, 2, 0, 0], 3)
+    )
+    np.testing.assert_array_equal(
+        quirky["rnn/dense_i/bias"], np.repeat([0, 2, 0, 0], 2)
+    )
+    with pytest.raises(ValueError, match=r"xavier_uniform.*chainer.*normal"):
+        recipes.espnet("xavier")
+
+
+def test_keras_cells_and_resnet_convolutions(key):
+    keras = by_path(jinit.init(key, Conformer, rules=recipes.keras_default()))
+    assert_drawn_from(keras["lstm/dense_i/kernel"], symmetric((6 / (30 + 32)) ** 0.5))
+    assert_orthonormal(2 * keras["lstm/dense_h/kernel"].reshape(8, 4, 8).swapaxes(0, 1))
+    np.testing.assert_array_equal(
+        keras["lstm/dense_h/bias"], np.repeat([0, 1, 0, 0], 8)
+    )
+    rules = recipes.resnet(last_norm="bn/*")
+    resnet = by_path(jinit.init(key, Conformer, rules=rules))
+    assert_drawn_from(resnet["conv/kernel"], stats.norm(0, 0.1))
+    assert [resnet[path][0] for path in ("alpha", "bn/scale", "ln/scale")] == [7, 0, 1]
+    assert re.search(
+        r"alpha .*\(no rule\)", str(jinit.plan(nnx.eval_shape(Conformer, key), rules))
+    )
+
+
+@pytest.mark.parametrize(
+    "cell", [nn.LSTMCell(4), nn.OptimizedLSTMCell(4), nn.ConvLSTMCell(4, (3,))]
+)
+def test_forget_bias_is_what_the_cell_really_keeps(cell, key):
+    inputs = ((jnp.ones((1, 2, 4)), jnp.zeros((1, 2, 4))), jnp.zeros((1, 2, 3)))
+    (c, _), _ = cell.apply(
+        jinit.init(key, cell, *inputs, rules=recipes.forget_bias(2.5)), *inputs
+    )
+    np.testing.assert_allclose(c, jax.nn.sigmoid(2.5), rtol=1e-6)
+
+
+class Gated(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        return nn.Dense(4, name="gate")(nn.Dense(4, name="value")(x)), None
+
+    def init_rules(self):
+        return {"gate/bias": jinit.constant(-2.0), "value/bias": jinit.constant(1.0)}
+
+
+class Outer(nn.Module):
+    def setup(self):
+        self.one, self.two, self.stack = Gated(), Gated(), scanned(Gated, 3)()
+
+    def __call__(self, x):
+        return self.stack(self.two(self.one(x)[0])[0])
+
+    def init_rules(self):
+        return [("**/bias", jinit.constant(9.0))]
+
+
+class NnxGated(nnx.Module):
+    init_rules = Gated.init_rules.__wrapped__
+
+    def __init__(self, key):
+        self.gate, self.value = (nnx.Linear(4, 4, rngs=nnx.Rngs(key)) for _ in range(2))
+
+
+def nnx_outer(key):
+    return nnx.Dict(
+        one=NnxGated(key),
+        two=NnxGated(key),
+        stack=nnx.vmap(NnxGated)(jax.random.split(key, 3)),
+    )
+
+
+@pytest.mark.parametrize(
+    "model", [(Outer(), np.ones((1, 4), "f4")), (nnx_outer,)], ids=["linen", "nnx"]
+)
+def test_a_modules_own_rules_come_between_the_users_and_the_recipes(model, key):
+    rules = [*recipes.bert(), ("two/gate/bias", jinit.constant(5.0))]
+    tree = jinit.reinit(
+        key, jinit.init(key, *model), rules, layers=jinit.describe(*model)
+    )
+    biases = {
+        path: set(values.ravel())
+        for path, values in by_path(tree).items()
+        if "gate/bias" in path
+    }
+    assert biases == {
+        "one/gate/bias": {-2},
+        "two/gate/bias": {5},
+        "stack/gate/bias": {-2},
+    }
+    assert (by_path(jinit.init(key, *model))["stack/value/bias"] == 1).all()
+
+
+def test_a_modules_mistyped_rule_names_the_module(key):
+    class Typo(NnxGated):
+        def init_rules(self):
+            return {"gait/bias": "ones"}
+
+    with pytest.raises(
+        ValueError, match=r"Typo.init_rules\(\) at 'a'.*nearest paths are 'gate/bias'"
+    ):
+        jinit.plan({"a": Typo(key)}, [])
+
+
+def test_mup_passes_the_coordinate_check(key):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(64, 32)).astype("f4"), rng.integers(10, size=64)
+    widths, base = [128, 512, 2048], jinit.describe(Mlp(3, 128), x)
+
+    def changes(width, use_mup):
+        net = Mlp(3, width)
+        params = jinit.init(
+            key, net, x, rules=recipes.mup(base, readout="head/*") if use_mup else ()
+        )["params"]
+        scales = recipes.mup_multipliers(params, base, readout="head/*")
+        optimizer = (
+            optax.chain(optax.adam(1e-3), scales) if use_mup else optax.adam(1e-3)
+        )
+
+        def forward(params):
+            logits, seen = net.apply({"params": params}, x, capture_intermediates=True)
+            return seen["intermediates"]["Dense_2"]["__call__"][0], logits * (
+                scales.readout if use_mup else 1
+            )
+
+        @jax.jit
+        def step(params):
+            gradients = jax.grad(
+                lambda p: optax.softmax_cross_entropy_with_integer_labels(
+                    forward(p)[1], y
+                ).mean()
+            )(params)
+            stepped = optax.apply_updates(
+                params, optimizer.update(gradients, optimizer.init(params))[0]
+            )
+            return [
+                abs(new - old).mean()
+                for new, old in zip(forward(stepped), forward(params), strict=True)
+            ]
+
+        return step(params)
+
+    standard, mup = (
+        np.polyfit(np.log(widths), np.log([changes(w, use) for w in widths]), 1)[0]
+        for use in (False, True)
+    )
+    assert (standard > 0.6).all(), standard
+    assert (abs(mup) < 0.2).all(), mup
+
+
+def test_mup_stds_and_an_nnx_optimizer(key):
+    base = nnx.eval_shape(lambda: NnxTransformer(key, depth=1, width=16, scan=True))
+    rules = recipes.mup(base, readout="head/kernel")
+    model = jinit.init(key, lambda key: NnxTransformer(key, scan=True), rules=rules)
+    before = by_path(model)
+    stds = [
+        before[path].std()
+        for path in ("embed/embedding", "blocks/attn/out/kernel", "head/kernel")
+    ]
+    np.testing.assert_allclose(stds, [1 / 4, 1 / 8, 1 / 4], rtol=0.03)
+    scales = recipes.mup_multipliers(model, base, readout="head/kernel")
+    optimizer = nnx.Optimizer(model, optax.chain(optax.sgd(1.0), scales), wrt=nnx.Param)
+    nnx.jit(
+        lambda m, o: o.update(m, jax.tree.map(jnp.ones_like, nnx.state(m, nnx.Param)))
+    )(model, optimizer)
+    moved = {
+        path: round(float((before[path] - after).mean()), 4)
+        for path, after in by_path(model).items()
+    }
+    assert moved == {
+        path: 0.25 if re.match("blocks.*kernel", path) else 1 for path in before
+    }
+    with pytest.raises(ValueError, match="base model has no such parameter"):
+        jinit.plan(nnx.eval_shape(NnxTransformer, key), rules)
