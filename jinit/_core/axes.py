@@ -134,8 +134,9 @@ class Axes:
         elif weight.has_axes:
             inputs, outputs = weight.in_axes, weight.out_axes
         else:
-            inputs = every[-2:-1] if len(shape) > 1 else None
-            outputs = every[-1:] if shape else None
+            # JAX's defaults may land on a batch axis, and a direct call must agree.
+            last = free if weight.in_tree else every
+            inputs, outputs = last[-2:-1] or None, last[-1:] or None
         if self.in_axis is not None:
             inputs = locate("in_axis", self.in_axis, shape)
         if self.out_axis is not None:
@@ -143,6 +144,13 @@ class Axes:
         if inputs is None or outputs is None:
             raise _unknown_axes(weight)
         found = Geometry(shape, inputs, outputs, batch, self.groups)
+        if (inputs, outputs) == (weight.in_axes, weight.out_axes):
+            found = dataclasses.replace(
+                found,
+                groups=self.groups or weight.groups,
+                transposed_stride=weight.transposed_stride,
+                flipped=weight.flipped,
+            )
         if self.layout == "paddle" and len(free) < 2:
             size = found.size_of(free)
             return dataclasses.replace(found, fixed_fans=(size, size))
@@ -158,6 +166,14 @@ class Axes:
         if not all(-rank <= axis < rank for axis in named):
             return True
         whole = rank + len(weight.stack_axes)
+        inputs, outputs = _listed(self.in_axis), _listed(self.out_axis)
+        on_stack = {axis % whole for axis in (*inputs, *outputs)} & {*weight.stack_axes}
+        inputs, outputs = (
+            inputs or weight.in_axes or (),
+            outputs or weight.out_axes or (),
+        )
+        if {a % rank for a in inputs} & {a % rank for a in outputs} and not on_stack:
+            return True
         covers_stack = set(weight.stack_axes) <= {axis % whole for axis in batch}
         return covers_stack and {axis % rank for axis in batch} != {*weight.batch_axes}
 
@@ -192,8 +208,9 @@ def _unknown_axes(weight: Geometry) -> UnknownAxesError:
         )
     return UnknownAxesError(
         f"Shape {weight.shape} is ambiguous: it could be a stack of matrices, "
-        "attention heads or a convolution. Pass layers=jinit.describe(model, x), or "
-        "give the scheme its axes (in_axis=, out_axis=, batch_axis= or layout=)."
+        "attention heads or a convolution. For a standard layer of Linen or Haiku, "
+        "pass layers=jinit.describe(model, x). Otherwise give the scheme its axes "
+        "(in_axis=, out_axis=, batch_axis= or layout=)."
     )
 
 

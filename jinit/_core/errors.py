@@ -36,7 +36,8 @@ def bullets(lines: Sequence[str], limit: int | None = None) -> str:
 def in_context(error: Exception, context: str) -> Exception:
     """The same complaint, prefixed with where it arose."""
     kind = TypeError if isinstance(error, TypeError) else ValueError
-    return kind(f"{context}: {error}")
+    label = "" if isinstance(error, kind) else f"{type(error).__name__}: "
+    return kind(f"{context}: {label}{error}")
 
 
 def check_choice(name: str, value: object, options: Collection[str]) -> None:

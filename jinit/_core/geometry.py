@@ -32,6 +32,7 @@ class Geometry:
     # Other frameworks store this many gates or attention projections as one matrix.
     fused_gates: int = 1
     fused_projections: int = 1
+    gate: tuple[int, int] = (0, 1)  # which of how many gates in its leaf this is
     in_tree: bool = False
     stack_axes: Shape = ()  # where the stored leaf stacks such weights
 
@@ -76,6 +77,17 @@ class Geometry:
         """The tap that sits on the output's own position under "SAME" padding."""
         late = self.transposed_stride is not None and not self.flipped
         return tuple((self.shape[axis] - (not late)) // 2 for axis in self.spatial_axes)
+
+    @property
+    def block_axis(self) -> int:
+        """The axis along which gates or fused projections follow one another."""
+        return (
+            self.out_axes[0]
+            if self.out_axes
+            else 0
+            if self.kernel
+            else len(self.shape) - 1
+        )
 
     @property
     def flax_order(self) -> Shape:

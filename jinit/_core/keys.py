@@ -31,7 +31,15 @@ def as_key(key: Any) -> jax.Array:
             f"The first argument must be a PRNG key, but it is {given}. "
             "Write jax.random.key(seed), or rngs.params() for an nnx.Rngs."
         )
-    typed: jax.Array = key if is_key_dtype(key.dtype) else jax.random.wrap_key_data(key)
+    try:
+        typed: jax.Array = (
+            key if is_key_dtype(key.dtype) else jax.random.wrap_key_data(key)
+        )
+    except TypeError:
+        raise TypeError(
+            f"A raw key of shape {key.shape} is not of JAX's default PRNG, and doesn't "
+            "say which it is of. Write jax.random.wrap_key_data(key, impl='rbg')."
+        ) from None
     if typed.shape:
         raise ValueError(
             f"Expected one key, but got a batch of keys of shape {typed.shape}. "

@@ -72,7 +72,7 @@ def round_once(
 def check_range(mean: float, std: float, dtype: DType) -> None:
     """Refuses a distribution that `dtype` would turn into zeros or saturate."""
     info = float_info(dtype)
-    if max(abs(mean), std) > float(info.max):
+    if abs(mean) + 3**0.5 * std > float(info.max) * (1 + 1e-6):
         problem = f"overflow {dtype}, whose largest value is {float(info.max):.3g}"
     elif 0 < abs(mean) + 4 * std < float(info.smallest_subnormal) / 2:
         problem = f"round to zero in {dtype}"

@@ -120,7 +120,7 @@ class Scheme:
     ) -> jax.Array:
         try:
             weight = Geometry(as_shape(shape))
-            dtype = as_dtype(self._arguments.get("dtype") if dtype is None else dtype)
+            dtype = as_dtype(self._default_dtype() if dtype is None else dtype)
             draw = resolve(self, weight, dtype)
             if draw.traits.reads_old:
                 raise TypeError(
@@ -133,6 +133,13 @@ class Scheme:
             raise in_context(error, repr(self)) from None
         result: jax.Array = _compiled(sharding)(draw, key, weight.shape, dtype)
         return result
+
+    def _default_dtype(self) -> Any:
+        given = self._arguments
+        inner = given.get("init")
+        return (
+            inner._default_dtype() if isinstance(inner, Scheme) else given.get("dtype")
+        )
 
     def _identity(self) -> Hashable:
         return self._definition.build, fingerprint(self._arguments)

@@ -15,9 +15,9 @@ _KERNELS = ("kernel", "w", "weight", "weights", "W")
 _BIASES = ("bias", "b", "biases")
 _SCALES = ("scale", "gamma", "weight")
 _OFFSETS = ("bias", "offset", "beta")
-_EMBEDDING = re.compile(r"emb|^w[tp]e$", re.IGNORECASE)
+_EMBEDDING = re.compile(r"(?i:embed|(^|_)emb($|_|\d)|^w[tp]e$)|Emb")
 _NORM = re.compile(r"norm|(^|_)[lbg]n($|_|\d)", re.IGNORECASE)
-_CONV = re.compile(r"conv", re.IGNORECASE)
+_CONV = re.compile(r"conv(?!e[rxcny])", re.IGNORECASE)
 _TRANSPOSED = re.compile(r"transpose|deconv", re.IGNORECASE)
 _ATTENTION = re.compile(r"att(ention|n)|mha", re.IGNORECASE)
 _NORM_KINDS = {
@@ -105,6 +105,17 @@ def _heads(
     if query and out and query[-2:] != out[-3:-1]:
         return None
     is_out = _projection(module) == "out"
+    if bias is None and not (query and out):
+        # Nothing confirms heads, and a stack of bias-free matrices has the same rank.
+        others = (
+            module.sibling_kernel(n) or ()
+            for n in module.siblings.keys() - {*standard.PROJECTIONS}
+        )
+        is_stacked_too = any(
+            len(each) == len(kernel) and each[0] == kernel[0] for each in others
+        )
+        if is_stacked_too or kernel[-3 + 2 * is_out] < kernel[-2 - is_out]:
+            return None
     if bias is not None and bias != (*kernel[:stack], *kernel[-1 if is_out else -2 :]):
         return None
     return stack, 1 + is_out
@@ -133,7 +144,8 @@ def _kernel(
         return "other", standard.plain(shape)
     if bias is not None and 2 <= len(bias) < len(shape) and bias == shape[-len(bias) :]:
         return "dense", standard.dense(shape, len(shape) - len(bias))
-    swapped = name == "w" and bool(_TRANSPOSED.search(module.name))
+    is_mirrored = name == "w" or bias == shape[-2:-1] != shape[-1:]
+    swapped = is_mirrored and bool(_TRANSPOSED.search(module.name))
     matches = bias == shape[-2:-1] if swapped else bias == shape[-1:]
     if not matches and not _CONV.search(module.name):
         return "other", standard.plain(shape)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from jinit._layers.paths import is_a
 
 PARAMETER, STATISTIC, OTHER = "parameter", "statistic", "other"
@@ -26,6 +28,13 @@ def of_variable(variable: Any, above: str | None) -> str:
     if is_a(variable, "flax.nnx", "Param"):
         return above or PARAMETER
     return STATISTIC if is_a(variable, "flax.nnx", "BatchStat") else OTHER
+
+
+def holds_variables(state: Any) -> bool:
+    def is_variable(node: Any) -> bool:
+        return is_a(node, "flax.nnx", "Variable")
+
+    return any(map(is_variable, jax.tree.leaves(state, is_variable)))
 
 
 def _haiku_names(tree: Any) -> set[str] | None:

@@ -1,6 +1,7 @@
 """A `Param` for every path of a tree, from the best source that there is."""
 
 import importlib
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -47,21 +48,21 @@ def _with_neighbours_stack(
 ) -> dict[str, Custom]:
     """The user's own module records no sizes, but it is stacked if all around it is."""
     stacks: dict[str, set[Shape]] = defaultdict(set)
+    children: dict[str, set[str]] = defaultdict(set)
     for path, spec in specs.items() if custom else ():
-        for above in ancestors(path):
-            stacks[above].add(
-                tuple(shapes[path][axis] for axis in spec.weight.stack_axes)
-            )
+        sizes = tuple(shapes[path][axis] for axis in spec.weight.stack_axes)
+        for child, above in itertools.pairwise((path, *ancestors(path))):
+            stacks[above].add(sizes)
+            children[above].add(child)
     found = {}
     for path, each in custom.items():
-        around = next(
-            (stacks[above] for above in ancestors(path) if above in stacks), {()}
-        )
+        around = next((stacks[up] for up in ancestors(path) if up in stacks), {()})
         sizes = min(around, key=len)
         fits = all(other[: len(sizes)] == sizes for other in (*around, shapes[path]))
-        found[path] = (
-            each._replace(stack_axes=tuple(range(len(sizes)))) if fits else each
-        )
+        # One stacked child says nothing of its parent, as with a router's experts.
+        fits &= len(children[path.rpartition("/")[0]]) != 1
+        axes = tuple(range(len(sizes)))
+        found[path] = each._replace(stack_axes=axes) if fits else each
     return found
 
 
@@ -114,6 +115,10 @@ def read_params(
     unknown = {path: shape for path, shape in shapes.items() if path not in specs}
     statistics = [leaf.path for leaf in tree.leaves if leaf.kind == STATISTIC]
     specs |= infer(unknown, custom, statistics)
+    for leaf in tree.parameters:
+        # What a real layer says of a tie beats a guess from another of its names.
+        told = [specs[path] for path in leaf.paths if not specs[path].inferred]
+        specs |= {path: told[0] for path in leaf.paths if told and specs[path].inferred}
     standard.mark_fused_projections(specs)
 
     def owners(path: str) -> tuple[ModuleRules, ...]:
@@ -124,9 +129,7 @@ def read_params(
         )
 
     return {
-        path: Param(
-            path, leaf.shape, leaf.value.dtype, specs[path], _owners=owners(path)
-        )
+        path: Param(path, leaf.shape, leaf.dtype, specs[path], _owners=owners(path))
         for leaf in tree.parameters
         for path in leaf.paths
     }

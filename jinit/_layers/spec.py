@@ -93,17 +93,19 @@ def pieces(spec: Spec) -> list[Piece]:
             cut(found[0], weight.in_axes[0], start, size, role=role, rows=())
             for start, (role, size) in zip(starts, spec.rows, strict=False)
         ]
-    axis = gate_axis(spec)
-    size = weight.shape[axis] // len(spec.gates)
+    axis, count = weight.block_axis, len(spec.gates)
+    size = weight.shape[axis] // count
     return [
-        cut(piece, axis, number * size, size, gates=(gate,))
+        cut(
+            piece._replace(spec=piece.spec.with_weight(gate=(n, count))),
+            axis,
+            n * size,
+            size,
+            gates=(gate,),
+        )
         for piece in found
-        for number, gate in enumerate(spec.gates)
+        for n, gate in enumerate(spec.gates)
     ]
-
-
-def gate_axis(spec: Spec) -> int:
-    return (spec.weight.out_axes or (0,))[0]
 
 
 def stack_candidates(stored: Shape, layer: Shape) -> list[Shape]:

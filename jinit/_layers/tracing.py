@@ -31,13 +31,9 @@ class Observed:
 
 def is_built(model: Any) -> bool:
     """Whether this holds its parameters already, unlike a Linen module or function."""
-    if is_a(model, "flax.linen", "Module") or hasattr(model, "init"):
-        return False
-    return (
-        is_a(model, "flax.nnx", "Pytree")
-        or is_a(model, "equinox", "Module")
-        or not callable(model)
-    )
+    if is_a(model, "flax.nnx", "Pytree") or is_a(model, "equinox", "Module"):
+        return True
+    return not callable(model) and not hasattr(model, "init")
 
 
 class ModelCall:

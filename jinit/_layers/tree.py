@@ -39,6 +39,13 @@ class Leaf:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.value.shape)
 
+    @property
+    def dtype(self) -> Any:
+        """The dtype that JAX makes of it: NumPy's float64 is usually float32."""
+        return jax.dtypes.canonicalize_dtype(
+            self.value.dtype, allow_extended_dtype=True
+        )
+
 
 class Site(NamedTuple):
     """An NNX or Equinox module, and where it sits."""
@@ -54,6 +61,7 @@ class _Place(NamedTuple):
     kind: str | None = None  # None: nothing above has decided
     partitioning: Partitioning | None = None
     module: Any = None
+    has_variables: bool = False  # in an NNX State, where a bare array is no parameter
     inside: tuple[int, ...] = ()  # the NNX objects above, which a cycle leads back to
 
     def down(self, key: str) -> "_Place":
@@ -127,6 +135,8 @@ class Tree:
         if is_array(node):
             token = id(node) if id(node) in self._stand_ins else None
             value = node if token is None else self._stand_ins[token][1]
+            if place.has_variables:
+                place = place._replace(kind=OTHER)
             slot = self._add(value, place, token)
             return lambda filling: filling.values[slot]
         if is_a(node, "flax.nnx", "Variable"):
@@ -166,6 +176,8 @@ class Tree:
             place = place._replace(partitioning=partitioning_of(node))
         elif is_a(node, "equinox", "Module"):
             place = self._enter(node, place)
+        elif is_a(node, "flax.nnx", "State") and not place.has_variables:
+            place = place._replace(has_variables=kinds.holds_variables(node))
         roles = kinds.classify(node, children, place.kind, self._is_haiku)
         builders = []
         for path, child in entries:
@@ -280,4 +292,6 @@ class Tree:
             children = [(key_name(path[0]), child) for path, child in entries if path]
         for name, child in children:
             if not isinstance(child, int | float | str | None):
-                self._trace_graph(child, place.down(str(name)), found)
+                self._trace_graph(
+                    child, place.down(key_name(jax.tree_util.DictKey(name))), found
+                )

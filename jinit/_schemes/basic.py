@@ -53,6 +53,20 @@ def _always(draw: Draw, **values: Any) -> Resolver:
     return resolver
 
 
+def _own_gate(value: Any, weight: Geometry) -> Any:
+    """One gate's share of an array that spans all gates of a cell."""
+    gate, gates = weight.gate
+    axis = weight.block_axis - len(weight.shape)
+    if (
+        gates == 1
+        or np.ndim(value) < -axis
+        or value.shape[axis] != gates * weight.shape[axis]
+    ):
+        return value
+    size = weight.shape[axis]
+    return value.take(np.arange(gate * size, (gate + 1) * size), axis)
+
+
 def constant_draw(value: Any, dtype: DType) -> Constant:
     """A constant, unless `dtype` would silently change it."""
     if is_traced(value):
@@ -94,8 +108,9 @@ def constant(value: Any, dtype: Any = None) -> Resolver:
         raise TypeError(f"value={value!r} must be a number or an array of numbers.")
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        _check_broadcasts(weight.shape, value=value)
-        return constant_draw(value, dtype)
+        own = _own_gate(value, weight)
+        _check_broadcasts(weight.shape, value=own)
+        return constant_draw(own, dtype)
 
     return resolver
 

@@ -106,6 +106,14 @@ class Blocks(Draw):
         return self.blocks
 
 
+def _block(weight: Geometry, axis: int, size: int) -> Geometry:
+    block = weight.resized(axis, size)
+    if weight.groups and size and axis in (weight.out_axes or ()):
+        groups = max(weight.groups * size // weight.shape[axis], 1)
+        return dataclasses.replace(block, groups=groups)
+    return block
+
+
 def _checked_blocks(inits: Any) -> tuple[Any, ...]:
     if not isinstance(inits, tuple) or not inits:
         raise TypeError(
@@ -138,9 +146,17 @@ def blocks(
             check_count("sizes", size)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        default = (weight.out_axes or (-1,))[-1]
-        (cut,) = locate("axis", default if axis is None else axis, weight.shape)
-        length = weight.shape[cut]
+        (cut,) = locate(
+            "axis", weight.block_axis if axis is None else axis, weight.shape
+        )
+        length, (gate, gates) = weight.shape[cut], weight.gate
+        if gates > 1 and cut == weight.block_axis:
+            if len(schemes) != gates or set(sizes or [length]) != {length}:
+                raise ValueError(
+                    f"This leaf holds {gates} gates of {length}. Give one block for "
+                    "each, or a rule for each with where(gate=...)."
+                )
+            return resolve(schemes[gate], weight, dtype)
         lengths = (length // len(schemes),) * len(schemes)
         if sizes is not None:
             lengths = tuple(map(int, sizes))
@@ -150,7 +166,7 @@ def blocks(
                 f"{lengths}. Give sizes= that add up to {length}."
             )
         draws = (
-            resolve(scheme, weight.resized(cut, size), dtype)
+            resolve(scheme, _block(weight, cut, size), dtype)
             for scheme, size in zip(schemes, lengths, strict=True)
         )
         return Blocks(tuple(draws), cut, lengths)
@@ -169,6 +185,8 @@ class Rows(Draw):
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         values = self.base.sample(key, slot)
         position = lax.broadcasted_iota(np.int32, slot.shape, 0)
+        # Apart from the keys that the base derives for its own blocks.
+        key = _fold_in(key, 2**31 - 1)
         for index, row in zip(self.indices, self.rows, strict=True):
             old = None if slot.old is None else slot.old[index]
             part = dataclasses.replace(slot, shape=slot.shape[1:], old=old)

@@ -39,7 +39,11 @@ class Foreign(Draw):
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         function = self.call.function
         options = self.call.options | self.traced_options
-        result = function(key, slot.shape, slot.working, **options)
+        try:
+            result = function(key, slot.shape, slot.working, **options)
+        except Exception as error:
+            error.add_note(f"{show(function)} was called with shape {slot.shape}.")
+            raise
         if callable(result):
             raise uncalled_factory(show(function))
         # Unwraps a metadata box, as from nn.with_partitioning.
@@ -81,6 +85,22 @@ class _Wrapped(Scheme):
 _WRAPPER = Definition(lambda function: _resolver(function, {}), "function")
 
 
+def _check_signature(function: Callable[..., Any]) -> None:
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:
+        return
+    try:
+        signature.bind("key", "shape", "dtype")
+    except TypeError:
+        if not signature.parameters:
+            raise uncalled_factory(show(function)) from None
+        raise TypeError(
+            f"{show(function)} takes {signature}, but an initializer takes (key, shape, "
+            "dtype). For a function of a Param, write jinit.per_param(f)."
+        ) from None
+
+
 def as_scheme(init: Any) -> Scheme:
     """A scheme from a scheme, its name, or any other initializer."""
     if isinstance(init, Scheme):
@@ -101,6 +121,7 @@ def as_scheme(init: Any) -> Scheme:
         if name not in ("zeros", "ones"):
             raise uncalled_factory(name)
         return zeros if name == "zeros" else ones
+    _check_signature(init)
     return _Wrapped(_WRAPPER, {"function": init}, _resolver(init, {}))
 
 

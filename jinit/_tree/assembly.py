@@ -14,7 +14,7 @@ from jinit._core.draws import DETERMINISTIC, Draw, Slot, draw_type, sample, stat
 from jinit._core.errors import is_traced
 from jinit._core.geometry import Shape
 from jinit._layers.param import Param, stack_sizes
-from jinit._layers.spec import gate_axis, pieces
+from jinit._layers.spec import pieces
 from jinit._schemes.arranged import map_draws
 from jinit._schemes.combinators import Blocks
 
@@ -133,7 +133,7 @@ def _one_layer(leaf: Param, draws: Sequence[Draw]) -> Draw:
     spec = leaf._spec
     if len(draws) == 1:
         return draws[0]
-    axis, gates = gate_axis(spec), len(spec.gates)
+    axis, gates = spec.weight.block_axis, len(spec.gates)
     sizes = (spec.weight.shape[axis] // gates,) * gates
     rows = tuple(
         Blocks(tuple(draws[n : n + gates]), axis, sizes)

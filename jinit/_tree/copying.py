@@ -16,7 +16,6 @@ from jinit._core.scheme import Scheme, resolve
 from jinit._layers.kinds import OTHER
 from jinit._layers.param import Param, stack_sizes
 from jinit._layers.paths import join, path_of
-from jinit._layers.spec import gate_axis
 from jinit._layers.tree import Tree
 from jinit._schemes.foreign import as_scheme
 from jinit._tree.actions import Action
@@ -96,7 +95,7 @@ class CopyFrom(Action):
                     return rest
                 values = values[(slice(None),) * axis + (int(position),)]
         if len(spec.gates) > 1:
-            axis = gate_axis(spec)
+            axis = spec.weight.block_axis
             size, gate = (
                 values.shape[axis] // len(spec.gates),
                 spec.gates.index(part.gate),
@@ -119,7 +118,7 @@ def _can_grow(leaf: Param, source: tuple[int, ...]) -> bool:
     )
     if spec.rows:
         return layer == spec.weight.shape
-    return len(spec.gates) < 2 or layer[gate_axis(spec)] % len(spec.gates) == 0
+    return len(spec.gates) < 2 or layer[spec.weight.block_axis] % len(spec.gates) == 0
 
 
 def copy_from(source: Any, *, at: str = "", grow: Any = None) -> Action:

@@ -91,10 +91,13 @@ class Decision:
 
 
 class _Decider:
-    def __init__(self, layers: Mapping[str, Param], rules: Sequence[Rule]) -> None:
+    def __init__(
+        self, tree: Tree, layers: Mapping[str, Param], rules: Sequence[Rule]
+    ) -> None:
         self._layers = layers
         self._parts = {path: parts(param) for path, param in layers.items()}
-        self.matcher = Matcher(rules, self._parts)
+        others = [leaf.path for leaf in tree.leaves if leaf.kind != PARAMETER]
+        self.matcher = Matcher(rules, self._parts, others)
         self.mismatches: dict[str, None] = {}
         self._choosers: dict[Entry, Callable[[Param], Any]] = {}
         self._draws: dict[Any, Draw] = {}
@@ -196,9 +199,7 @@ class _Decider:
             sizes = dict(enumerate(leaf.shape))
             if tuple(sizes.pop(axis, None) for axis in axes) == beside[0].param._stack:
                 weight = Geometry(tuple(sizes.values()), stack_axes=axes)
-        whole = Param(
-            leaf.path, leaf.shape, leaf.value.dtype, Spec("norm", "other", weight)
-        )
+        whole = Param(leaf.path, leaf.shape, leaf.dtype, Spec("norm", "other", weight))
         decided = []
         for part in parts(whole):
             claims = [
@@ -234,7 +235,7 @@ def decide(
 ) -> dict[int, Decision]:
     """A decision for each parameter and each copied statistic, by leaf number."""
     check_choice("unmatched", unmatched, ("keep", "error"))
-    decider = _Decider(layers, rules)
+    decider = _Decider(tree, layers, rules)
     decisions = {
         n: decider.decide(leaf)
         for n, leaf in enumerate(tree.leaves)

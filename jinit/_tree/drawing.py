@@ -9,7 +9,7 @@ import jax
 
 from jinit._core.draws import Draw, Slot, sample
 from jinit._core.errors import in_context
-from jinit._core.keys import path_key, path_keys_on_host
+from jinit._core.keys import is_key_dtype, path_key, path_keys_on_host, to_host
 from jinit._core.sharding import sharded_call
 from jinit._tree.assembly import structure_of
 from jinit._tree.copying import Copy
@@ -28,7 +28,7 @@ _UNTRACEABLE = (
 def _naming(decision: Decision) -> Iterator[None]:
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except Exception as error:
         rule = next(part.rule for part in decision.parts if part.changes)
         raise in_context(error, f"{decision.leaf.path!r}, under {rule!r}") from error
 
@@ -62,17 +62,27 @@ class _Traced:
         self, decision: Decision, key_dtype: Any, old: Any, sharding: Any
     ) -> None:
         key = jax.ShapeDtypeStruct((), key_dtype)
-        inputs = (
-            decision.draw,
-            key,
-            None if old is None else jax.ShapeDtypeStruct(old.shape, old.dtype),
-        )
-        inputs = jax.tree.map(_abstract, inputs)
+        inputs = jax.tree.map(_abstract, (decision.draw, key, old))
+
+        def trace() -> Any:
+            return jax.make_jaxpr(lambda *args: _fill(decision, *args))(*inputs)
+
         with jax.set_mesh(None):
-            jaxpr = jax.make_jaxpr(functools.partial(_fill, decision))(*inputs)
+            jaxpr = trace()
             self.placeholders = [unknown(aval) for aval in jaxpr.in_avals]
-            (self.value,) = read(jaxpr, self.placeholders, [True])
-        self.template = Template([self.value], [sharding])
+            self.template = Template(read(jaxpr, self.placeholders, [True]), [sharding])
+            (key_placeholder,) = (v for v in self.placeholders if is_key_dtype(v.dtype))
+            if jaxpr.consts and not self.template.needs(key_placeholder):
+                _check_repeats(jaxpr.consts, trace().consts)
+
+
+def _check_repeats(first: Sequence[Any], second: Sequence[Any]) -> None:
+    for a, b in zip(first, second, strict=True):
+        if a is not b and to_host(a).tobytes() != to_host(b).tobytes():
+            raise ValueError(
+                "The initializer is random but ignores its key, as with np.random, so "
+                "all leaves of a shape would be equal. Draw from the key with jax.random."
+            )
 
 
 def _abstract(value: Any) -> Any:

@@ -36,8 +36,10 @@ def _segments(pattern: str) -> list[Callable[[str], object] | None]:
             f"In {pattern!r}, ** must be a whole segment, as in '**/kernel' or "
             "'encoder/**'. Within a segment, write a single *."
         )
+    # Only * is special. fnmatch's translation of it doesn't backtrack.
+    literal = (re.sub(r"[\[?]", r"[\g<0>]", each) for each in segments)
     return [
-        None if s == "**" else re.compile(fnmatch.translate(s)).match for s in segments
+        None if s == "**" else re.compile(fnmatch.translate(s)).match for s in literal
     ]
 
 

@@ -36,7 +36,10 @@ class Entry:
         return dataclasses.replace(part, path=part.path[len(self.owner.path) + 1 :])
 
     def matches(self, part: Param) -> bool:
-        return bool(self.rule.selector(self.view(part)))
+        try:
+            return bool(self.rule.selector(self.view(part)))
+        except Exception as error:
+            raise in_context(error, f"{self} failed on {part!r}") from error
 
     def __str__(self) -> str:
         return f"{self.label} {self.rule!r}"
@@ -44,9 +47,13 @@ class Entry:
 
 class Matcher:
     def __init__(
-        self, rules: Sequence[Rule], parts: Mapping[str, Sequence[Param]]
+        self,
+        rules: Sequence[Rule],
+        parts: Mapping[str, Sequence[Param]],
+        others: Sequence[str],
     ) -> None:
         self._parts = parts
+        self._others = others  # the paths of arrays that are no parameters
         entries = [
             Entry(rule, (_FALLBACK if rule.fallback else _ORDINARY, n), f"rules[{n}]")
             for n, rule in enumerate(rules)
@@ -111,6 +118,11 @@ class Matcher:
         matched = self.matched_by(entry)
         if not matched:
             advice = _advice(entry, [entry.view(part) for part in self._scope(entry)])
+            globs = [compile_glob(glob) for glob in globs_in(selector)]
+            if other := next(
+                (p for p in self._others if any(g(p) for g in globs)), None
+            ):
+                advice = f"{other!r} exists, but is state rather than a parameter."
             if is_required:
                 return (
                     f"{selector.argument} matches no parameter of its kind: "

@@ -6,6 +6,7 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from jinit._core.errors import in_context, is_traced
+from jinit._core.keys import is_tracing
 from jinit._core.sharding import as_sharding, current_mesh, is_explicit
 from jinit._layers.paths import is_a, key_name
 from jinit._layers.tree import Keys, Leaf, Tree
@@ -77,11 +78,13 @@ def own_sharding(value: Any) -> Any:
 
 
 def on_devices(sharding: Any) -> Any:
-    """A sharding from a trace, on the mesh in force. Without one it says nothing."""
+    """A sharding from a trace, on the mesh in force. Without one, only a trace can use it."""
     if not isinstance(getattr(sharding, "mesh", None), AbstractMesh):
         return sharding
     mesh = current_mesh()
-    return None if mesh is None else NamedSharding(mesh, sharding.spec)
+    if mesh is None:
+        return sharding if is_tracing() else None
+    return NamedSharding(mesh, sharding.spec)
 
 
 def declared(leaf: Leaf) -> Any:

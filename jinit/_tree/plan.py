@@ -81,9 +81,9 @@ class Plan(Tabular, Mapping[str, tuple[Part, ...]]):
             )
             if decision is not None:
                 found[number], expected = decision, decision.leaf
-                if (leaf.shape, leaf.value.dtype) != (expected.shape, expected.dtype):
+                if (leaf.shape, leaf.dtype) != (expected.shape, expected.dtype):
                     problems.append(
-                        f"{leaf.path}: {leaf.value.dtype}{leaf.shape}, but planned as "
+                        f"{leaf.path}: {leaf.dtype}{leaf.shape}, but planned as "
                         f"{expected.dtype}{expected.shape}"
                     )
             elif leaf.kind == PARAMETER:
@@ -127,8 +127,8 @@ def _check_values(tree: Tree, decisions: Mapping[int, Decision]) -> None:
     if empty:
         raise ValueError(
             "These leaves have only a shape, and no rule gives them all their values. "
-            "Add rules that draw them, or use jinit.init, which runs the model's own "
-            "initializers for the rest:" + bullets(empty, 30)
+            "Use jinit.init, which runs the model's own initializers, or for parameters "
+            "add rules that draw them:" + bullets(empty, 30)
         )
 
 

@@ -13,7 +13,6 @@ from jinit._tree.deciding import Decision, Part
 
 _NUMBER = re.compile(r"(\d+)")
 _LONG_DECIMAL = re.compile(r"\d+\.\d{5,}(e-?\d+)?")
-_DECIMAL = re.compile(r"\d+\.\d+(e-?\d+)?|\d+e-\d+")
 
 
 class _Row(NamedTuple):
@@ -43,7 +42,7 @@ def _likeness(part: Part) -> tuple[object, ...]:
     action = _action(part)
     is_chosen = part.rule is not None and part.rule.action is not part.action
     return (
-        (_DECIMAL.sub("#", action) if is_chosen else action),
+        (action.partition("(")[0] if is_chosen else action),
         part.fan_in,
         part.fan_out,
     )

@@ -166,7 +166,7 @@ def test_limits(name, content, message, load):
     [
         {"a": lambda *_: 0},
         {(lambda param: True): "zeros"},
-        {"a": jinit.per_param(print)},
+        {"a": jinit.per_param(repr)},
         {"a": jinit.copy_from({"a": np.ones(1)})},
         {"a": jinit.constant(np.arange(200_000.0))},
         recipes.torch_default()[:-1],

@@ -35,7 +35,7 @@ SOURCES = [
     "sparse(0.5, stddev=0.5)",
     "scaled(he_uniform(), -0.3)",
     "blocks((zeros, he_normal()), sizes=(4, 8))",
-    "with_rows(normal(stddev=1.0), {0: zeros})",
+    "with_rows(normal(stddev=1.0), {1: normal(stddev=0.5)})",
     "shifted_exponential(shift=1.0)",
 ]
 

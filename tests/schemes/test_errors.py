@@ -39,6 +39,7 @@ NAMES = {**vars(jinit), "jax": jax, "nn": nn, "nnx": nnx, "np": np}
         ("he_normal()(key, (-1, 4))", "negative size"),
         ("he_normal()(key, (2.0, 4))", "whole numbers"),
         ("he_normal()((4, 4), key)", "init\\(key, shape, dtype\\)"),
+        ("he_normal()(np.zeros(4, 'u4'), (4, 4))", "wrap_key_data"),
         ("he_normal()(0, (4, 4))", "jax.random.key"),
         ("he_normal()(jax.random.split(key), (4, 4))", "batch of keys"),
         ("he_normal()(key, (4, 4), 'text')", "not a numeric dtype"),

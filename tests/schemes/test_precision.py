@@ -94,6 +94,7 @@ def test_orthogonal_in_bfloat16_and_an_lstm(key):
         (jinit.scaled(jinit.ones, 0.5), jnp.int32),
         (jinit.normal(1e-12), jnp.float16),
         (jinit.normal(1e6), jnp.float16),
+        (jinit.uniform(1e5), jnp.float16),
         (jinit.normal(), jnp.int32),
     ],
     ids=str,

@@ -130,3 +130,13 @@ def test_given_fans_work_at_any_rank(key):
     assert jinit.glorot_uniform(fan_in=1, fan_out=2)(key, ()).shape == ()
     assert jinit.he_normal()(key, (0, 5)).shape == (0, 5)
     assert jinit.fans((3, 3, 1, 256), groups=256) == (9, 9)
+
+
+def test_combinators_share_no_keys_and_keep_the_inner_dtype(key):
+    unit = jinit.normal(1.0)
+    values = jinit.with_rows(jinit.blocks([unit] * 2, axis=0), {1: unit})(key, (4, 3))
+    assert len(np.unique(values)) == 12
+    assert (
+        jinit.scaled(jinit.normal(1.0, jnp.bfloat16), 2)(key, (2,)).dtype
+        == jnp.bfloat16
+    )

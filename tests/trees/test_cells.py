@@ -105,3 +105,19 @@ def test_a_cell_inside_rnn_is_no_stack():
         "cell/i/bias": ("rnn", "bias", 3, ()),
         "cell/h/kernel": ("rnn", "recurrent_kernel", 4, ()),
     }
+
+
+@pytest.mark.parametrize(
+    "init",
+    [
+        jinit.blocks(["zeros", "ones", "zeros", "zeros"]),
+        jinit.constant(np.repeat([0, 1, 0, 0], 4)),
+    ],
+)
+def test_a_scheme_that_spans_the_gates(init, key):
+    cell = nnx.OptimizedLSTMCell(3, 4, rngs=nnx.Rngs(0))
+    np.testing.assert_array_equal(
+        jinit.reinit(key, cell, {"**/bias": init}).dense_h.bias[...], init(key, (16,))
+    )
+    with pytest.raises(ValueError, match=r"holds 4 gates.*where\(gate="):
+        jinit.plan(cell, {"**/bias": jinit.blocks([init] * 2)})

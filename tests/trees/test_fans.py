@@ -260,3 +260,84 @@ def test_what_the_user_gave_wins(init, fan_in):
     assert [(part.fan_in, part.std) for part in parts] == [
         (fan_in, pytest.approx(fan_in**-0.5))
     ] * 3
+
+
+def test_axes_may_count_those_of_the_stored_stack(key):
+    model = nnx.eval_shape(lambda: NnxTransformer(key, scan=True))
+    rules = {
+        "**/out/kernel": jinit.xavier_normal((1, 2), -1),
+        "**/up/kernel": jinit.xavier_normal(1),
+    }
+    plan = jinit.plan(model, rules)
+    found = [
+        (part.fan_in, part.fan_out)
+        for path in ("attn/out", "up")
+        for part in plan[f"blocks/{path}/kernel"]
+    ]
+    assert found == [(64, 64)] * 3 + [(64, 128)] * 3
+    ambiguous = {"w": np.zeros((256, 64, 12), "f4")}
+    assert (
+        jinit.plan(ambiguous, {"w": jinit.lecun_normal(batch_axis=-1)})["w"][0].fan_in
+        == 256
+    )
+
+
+@pytest.mark.parametrize("name", ["depthwise", "transposed"])
+def test_restating_the_axes_keeps_groups_and_strides(name):
+    layer = nnx.eval_shape(lambda: LAYERS[name][2](nnx.Rngs(0)))
+    inits = (
+        jinit.xavier_normal(),
+        jinit.xavier_normal(-2, -1),
+        jinit.xavier_normal(layout="flax"),
+    )
+    assert (
+        len({jinit.plan(layer, {"kernel": init})["kernel"][0].std for init in inits})
+        == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("shapes", "fans"),
+    [
+        ({"query/kernel": (512, 8, 64)}, (512, 512)),
+        ({"query/kernel": (12, 64, 64)}, (None, None)),
+        ({"query/kernel": (64, 8, 8), "proj/kernel": (64, 8, 8)}, (None, None)),
+        (
+            {"ConvTranspose_0/kernel": (3, 4, 64), "ConvTranspose_0/bias": (4,)},
+            (192, 12),
+        ),
+        ({"ensemble/weight": (512, 8)}, (512, 8)),
+        ({"token_emb/weight": (512, 8)}, (8, 8)),
+        ({"converter/kernel": (12, 64, 64)}, (None, None)),
+    ],
+)
+def test_names_that_could_mislead(shapes, fans):
+    param = jinit.describe({path: np.zeros(shape) for path, shape in shapes.items()})[
+        next(iter(shapes))
+    ]
+    assert (param.fan_in, param.fan_out) == fans
+
+
+def test_a_router_beside_its_experts_is_no_stack(key):
+    experts = nnx.vmap(lambda key: nnx.Linear(16, 16, rngs=nnx.Rngs(key)))(
+        jax.random.split(key, 4)
+    )
+    mixture = nnx.Dict(
+        experts=experts, router=nnx.Param(jnp.zeros((4, 16))), init=jinit.normal()
+    )
+    assert jinit.describe(mixture)["router"].batch_axis == ()
+
+
+def test_blocks_follow_the_layer(key):
+    fused = nnx.LinearGeneral(4, (3, 2, 6), rngs=nnx.Rngs(0))
+    kernel = jinit.reinit(
+        key, fused, {"kernel": jinit.blocks(["ones", "zeros", "zeros"])}
+    ).kernel[...]
+    np.testing.assert_array_equal(kernel.mean((0, 2, 3)), [1, 0, 0])
+    grouped, x = (
+        nnx.Conv(4, 4, (1,), feature_group_count=2, rngs=nnx.Rngs(0)),
+        noise((1, 3, 4)),
+    )
+    np.testing.assert_allclose(
+        jinit.reinit(key, grouped, {"kernel": jinit.blocks(["identity"] * 2)})(x), x
+    )

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jinit
 from tests.helpers import TOKENS, Mlp, Tied, Transformer, by_path, compilations
 
+NUMPY_RNG = np.random.default_rng(0)
 EVERYTHING = {"**": jinit.normal(1.0)}
 X = np.ones((2, 4), "f4")
 
@@ -320,3 +321,62 @@ def test_bad_input(call, message, variables, key):
     with pytest.raises((ValueError, TypeError), match=message):
         call(key, variables)
     chex.assert_trees_all_equal(by_path(variables), before)
+
+
+@pytest.mark.parametrize("name", ["embed", "wte"])
+def test_a_tie_has_the_fans_of_its_known_layer(name):
+    embed = nnx.Embed(64, 4, rngs=nnx.Rngs(0))
+    model = nnx.Dict({name: embed, "lm_head": nnx.Dict(kernel=embed.embedding)})
+    assert jinit.plan(model, {"**": "lecun_normal"})["lm_head/kernel"][
+        0
+    ].std == pytest.approx(0.5)
+
+
+def test_a_bare_array_in_nnx_is_no_parameter(key):
+    model = nnx.Dict(table=jnp.ones(2), w=nnx.Param(jnp.ones(2)))
+    for tree in (model, nnx.state(model)):
+        assert jinit.reinit(key, tree, {"**": "zeros"})["table"].all()
+    with pytest.raises(ValueError, match="'table' exists, but is state"):
+        jinit.plan(model, {"table": "zeros"})
+
+
+def test_an_explicit_sharding_survives_jit_with_no_mesh_set(key):
+    mesh = jax.make_mesh((8,), ("a",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    tree = jax.device_put({"w": jnp.ones((8, 8))}, NamedSharding(mesh, P("a")))
+    rules = {"w": jinit.with_rows(jinit.he_normal(), {0: jinit.keep})}
+    result = jax.jit(lambda key, tree: jinit.reinit(key, tree, rules))(key, tree)
+    assert result["w"].sharding.is_equivalent_to(tree["w"].sharding, 2)
+
+
+def test_numpy_leaves_of_float64(key):
+    rules = {"a": "he_normal", "b": jinit.blend("orthogonal", 1, 1)}
+    wide, plain = (
+        jinit.reinit(key, dict.fromkeys("ab", np.ones((2, 2), d)), rules)
+        for d in ("f8", "f4")
+    )
+    chex.assert_trees_all_equal(wide, plain, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        (
+            {
+                "**": lambda key, shape, dtype, rng=np.random.default_rng(0): (
+                    rng.normal(size=shape)
+                )
+            },
+            "ignores its key",
+        ),
+        ({"head/bias": lambda key, shape, dtype: shape[5]}, "head/bias.*IndexError"),
+        ({"**": lambda param: jinit.zeros}, "per_param"),
+        ({"**": nn.initializers.zeros_init}, r"Write zeros_init\(\)"),
+        (
+            {(lambda path: "a" in path): "zeros"},
+            r"rules\[0\].*failed on Param\('Dense_0/bias'",
+        ),
+    ],
+)
+def test_faults_in_the_users_functions(rules, message, variables, key):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jinit.reinit(key, variables, rules)

@@ -17,7 +17,7 @@ TREE = {
     "norm": {"scale": np.ones(2, "f4")},
     "kernel": np.ones((2, 2), "f4"),
 }
-NAMES = st.text("ab.", min_size=1, max_size=2)
+NAMES = st.text("ab.[]?", min_size=1, max_size=2)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ NAMES = st.text("ab.", min_size=1, max_size=2)
         ("**/kernel", "encoder/a1/kernel encoder/b2/kernel kernel"),
         ("*/*", "norm/scale"),
         ("encoder/{a*,c}/**", "encoder/a1/bias encoder/a1/kernel"),
-        ("{norm/**,encoder/?[2-5]/{bias,x}}", "encoder/b2/bias norm/scale"),
+        ("{norm/**,encoder/*2/{bias,x}}", "encoder/b2/bias norm/scale"),
         (re.compile(r"1/b"), "encoder/a1/bias"),
         (lambda param: param.fan_in is None, "norm/scale"),
         (where(role="bias") & ~where("**/a1/*"), "encoder/b2/bias"),
