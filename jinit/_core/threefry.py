@@ -54,13 +54,23 @@ def _high_word_of_product(x: Any, factor: int) -> Any:
     return x1 * f1 + (middle >> half) + ((x0 * f1 + (middle & mask)) >> half)
 
 
-def flat_index(shape: Sequence[int]) -> tuple[jax.Array, jax.Array]:
-    """Each element's row-major index, as its high and low 32 bits."""
+def flat_index(
+    shape: Sequence[int],
+    block: Sequence[int] | None = None,
+    offsets: Sequence[int] = (),
+) -> tuple[jax.Array, jax.Array]:
+    """Each element's row-major index, as its high and low 32 bits.
+
+    With `block`, the index is that within such a block, which starts at `offsets`.
+    """
+    block = shape if block is None else block
     high = low = lax.full(shape, 0, u32)
-    is_wide = math.prod(shape) > _WORD
+    is_wide = math.prod(block) > _WORD
     for axis in range(len(shape)):
-        stride_high, stride_low = divmod(math.prod(shape[axis + 1 :]), _WORD)
+        stride_high, stride_low = divmod(math.prod(block[axis + 1 :]), _WORD)
         position = lax.broadcasted_iota(u32, shape, axis)
+        if offsets and offsets[axis]:
+            position = lax.sub(position, u32(offsets[axis]))
         term = lax.mul(position, u32(stride_low))
         low = lax.add(low, term)
         if is_wide:

@@ -55,6 +55,9 @@ class ModelCall:
             if isinstance(leaf, jax.ShapeDtypeStruct)
         ]
 
+    def with_arguments(self, change: Callable[[Any], Any]) -> "ModelCall":
+        return ModelCall(self._init, *jax.tree.map(change, self._arguments))
+
     def __call__(self, key: Any, *stand_ins: Any) -> Any:
         args, kwargs = self._arguments
         if stand_ins:

@@ -11,6 +11,7 @@ from jax.sharding import AxisType
 
 from jinit._core.keys import as_key, is_tracing, looks_like_key, params_key
 from jinit._core.progress import Progress
+from jinit._core.sharding import is_explicit, with_auto_axes
 from jinit._layers.tracing import ModelCall, Observed, is_built
 from jinit._tree import placement
 from jinit._tree.deciding import decide
@@ -29,7 +30,7 @@ class _UnsplittableError(Exception):
     pass
 
 
-def _trace(call: ModelCall, key: Any) -> Observed:
+def trace(call: ModelCall, key: Any) -> Observed:
     mesh = jax.sharding.get_abstract_mesh()
     try:
         return call.trace(key)
@@ -38,8 +39,18 @@ def _trace(call: ModelCall, key: Any) -> Observed:
             raise
     # Linen applies its metadata as a constraint, which Explicit axes refuse.
     auto = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+    on_auto_axes = call.with_arguments(_on_auto_axes)
+    key = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), key)
     with jax.sharding.use_abstract_mesh(auto):
-        return call.trace(key)
+        return on_auto_axes.trace(key)
+
+
+def _on_auto_axes(value: Any) -> Any:
+    if not is_explicit(getattr(value, "sharding", None)):
+        return value
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(value.shape, value.dtype)
+    return jax.device_put(value, with_auto_axes(value.sharding))
 
 
 class Initialization:
@@ -199,7 +210,7 @@ def init(
         if not is_tracing():
             try:
                 with _or_unsplittable():
-                    observed = _trace(call, key)
+                    observed = trace(call, key)
                 if observed.jaxpr.effects and not call.shape_only:
                     raise _UnsplittableError("It has side effects.")
                 return Initialization(

@@ -361,11 +361,7 @@ def test_numpy_leaves_of_float64(key):
     ("rules", "message"),
     [
         (
-            {
-                "**": lambda key, shape, dtype, rng=np.random.default_rng(0): (
-                    rng.normal(size=shape)
-                )
-            },
+            {"**": lambda key, shape, dtype: NUMPY_RNG.normal(size=shape)},
             "ignores its key",
         ),
         ({"head/bias": lambda key, shape, dtype: shape[5]}, "head/bias.*IndexError"),

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jinit._core.keys import is_key_dtype
 from jinit._tree.engine.jobs import Job, Kind, default_device
@@ -39,24 +38,9 @@ def _unpack(kind: Kind, arguments: Sequence[Any]) -> list[Any]:
 def _lower(job: Job) -> Any:
     kind = job.kind
     assert kind is not None
-    program = kind.program
-    takes_arrays = any(isinstance(each, jax.Array) for each in job.arguments)
-    joins_blocks = any(op.name == "concatenate" for op, _ in program.steps)
 
     def initialize(*arguments: Any) -> list[Any]:
-        results = program(*_unpack(kind, arguments))
-        sharding = kind.shardings[0]
-        if (
-            joins_blocks
-            and program.is_local
-            and not takes_arrays
-            and isinstance(sharding, NamedSharding)
-        ):
-            # Partitioned, a concatenation would communicate. Replicated and then
-            # sliced, it fuses with the slice, and only the shard is computed.
-            whole = NamedSharding(sharding.mesh, PartitionSpec())
-            results[0] = lax.with_sharding_constraint(results[0], whole)
-        return results
+        return kind.program(*_unpack(kind, arguments))
 
     try:
         return jax.jit(initialize, out_shardings=list(kind.shardings)).lower(

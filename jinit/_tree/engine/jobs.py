@@ -12,6 +12,7 @@ import numpy as np
 from jinit._core.geometry import Shape
 from jinit._core.keys import is_key_dtype
 from jinit._core.sharding import with_auto_axes
+from jinit._tree.engine.joining import without_concatenation
 from jinit._tree.engine.pointwise import chunk_of, repeated, simplified
 from jinit._tree.engine.values import Program, Value, cut
 
@@ -103,6 +104,17 @@ class Template:
                 values, self._chunk = [chunk], size if chunk.shape else value.size
                 placements = (jax.sharding.make_single_device_sharding(device),)
         program, self.sources = cut(values, limit)
+        is_sharded = any(
+            each is not None and not each.is_fully_replicated for each in shardings
+        )
+        if (
+            is_sharded
+            and program.is_local
+            and any(op.name == "concatenate" for op, _ in program.steps)
+        ):
+            program, self.sources = cut(
+                [without_concatenation(each) for each in values]
+            )
         packs: dict[Any, list[int]] = defaultdict(list)
         singles: list[int] = []
         for number, source in enumerate(self.sources):

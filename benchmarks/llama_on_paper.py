@@ -1,0 +1,89 @@
+"""What each of 64 devices needs to initialize Llama 70B. Compiled, but never run."""
+
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType
+
+import jinit
+from benchmarks.models import Llama70B
+from jinit._layers.tracing import ModelCall
+from jinit._tree.engine.compiler import start_compiling
+from jinit._tree.init import Initialization, trace
+
+COLLECTIVES = (
+    "all-reduce",
+    "all-gather",
+    "all-to-all",
+    "collective-permute",
+    "reduce-scatter",
+)
+
+
+def compile_only(
+    model: Any, *args: Any, rules: Any = (), shardings: Any = None
+) -> dict[str, Any]:
+    """Compiles the very programs that `jinit.init` runs, and adds up their memory.
+
+    The peak is a bound: every result, and the scratch of all programs at once.
+    """
+    key = jax.random.key(0)
+    observed = trace(ModelCall(model, args, None), key)
+    jobs = list(Initialization(key, observed, rules, shardings, "keep").jobs().values())
+    with ThreadPoolExecutor() as pool, jax.set_mesh(None):
+        programs = {
+            job: each.result() for job, each in start_compiling(jobs, pool).items()
+        }
+    outputs = [output for job in jobs for output in job.outputs]
+    peak = 0
+    for job in jobs:
+        if job in programs:
+            memory = programs[job].memory_analysis()
+            peak += (
+                memory.output_size_in_bytes
+                + memory.temp_size_in_bytes
+                + memory.argument_size_in_bytes
+            )
+        else:
+            peak += sum(output.size * output.dtype.itemsize for output in job.outputs)
+    texts = [program.as_text() for program in set(programs.values())]
+    return {
+        "parameters": sum(output.size for output in outputs),
+        "share": math.ceil(
+            sum(o.size * o.dtype.itemsize for o in outputs) / jax.device_count("cpu")
+        ),
+        "peak": peak,
+        "programs": len(texts),
+        "collectives": [
+            name for name in COLLECTIVES if any(name in text for text in texts)
+        ],
+    }
+
+
+def main() -> None:
+    jax.config.update("jax_num_cpu_devices", 64)
+    recipe = jinit.recipes.llama(residual="**/{wo,w2}/kernel", head="output/kernel")
+    results = {}
+    for scan, axes in (
+        (False, AxisType.Auto),
+        (True, AxisType.Auto),
+        (True, AxisType.Explicit),
+    ):
+        mesh = jax.make_mesh(
+            (8, 8), ("data", "model"), (axes, axes), devices=jax.devices("cpu")
+        )
+        for label, rules in (("its own init", []), ("recipes.llama", recipe)):
+            name = f"{'scanned' if scan else 'looped'}, {axes.name} axes, {label}"
+            with jax.set_mesh(mesh):
+                results[name] = compile_only(
+                    Llama70B(scan), np.zeros((1, 8), "i4"), rules=rules
+                )
+    print(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Compiled samplers side by side, and how rules scale: `python -m benchmarks.warm`."""
+
+import contextlib
+import functools
+import json
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jinit
+
+torch: Any = None
+with contextlib.suppress(ImportError):
+    import torch
+
+ON_CPU = jax.default_backend() == "cpu"
+ROUNDS = 15
+
+
+def race(
+    runners: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS
+) -> dict[str, float]:
+    """Median seconds. The runners take turns, so that all meet the same noise."""
+    times: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(rounds + 1):
+        for name, run in runners.items():
+            start = time.perf_counter()
+            result = jax.block_until_ready(run())
+            times[name].append(time.perf_counter() - start)
+            del result
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+def in_torch(scheme: str, shape: tuple[int, int]) -> Any:
+    name = {"truncated_normal": "trunc_normal"}.get(scheme, scheme)
+    tensor = getattr(torch.nn.init, f"{name}_")(
+        torch.empty(shape, device="cpu" if ON_CPU else "cuda")
+    )
+    if not ON_CPU:
+        torch.cuda.synchronize()
+    return tensor
+
+
+def sampler(scheme: str, size: int) -> dict[str, float]:
+    key, shape = jax.random.key(0), (size, size)
+    programs = {
+        name: jax.jit(functools.partial(getattr(library, scheme)(1.0), shape=shape))
+        .lower(key)
+        .compile()
+        for name, library in (("jinit", jinit), ("jax", jax.nn.initializers))
+    }
+    runners = {
+        name: functools.partial(program, key) for name, program in programs.items()
+    }
+    runners["fill"] = functools.partial(jnp.full, shape, 1.0)
+    if torch is not None and (ON_CPU or torch.cuda.is_available()):
+        runners["torch"] = functools.partial(in_torch, scheme, shape)
+    return race(runners) | {
+        "scratch": programs["jinit"].memory_analysis().temp_size_in_bytes
+    }
+
+
+def scaling() -> dict[str, float]:
+    key, rules = (
+        jax.random.key(0),
+        {"**/kernel": jinit.he_normal(), "**/bias": jinit.zeros},
+    )
+    layer = {
+        "kernel": jax.device_put(np.ones((8, 8), "f4")),
+        "bias": jax.device_put(np.ones(8, "f4")),
+    }
+    runners = {}
+    for leaves in (1000, 10000):
+        tree = {f"layer_{index}": layer for index in range(leaves // 2)}
+        runners[f"plan {leaves}"] = functools.partial(jinit.plan, tree, rules)
+        runners[f"reinit {leaves}"] = functools.partial(jinit.reinit, key, tree, rules)
+    return race(runners, 7)
+
+
+if __name__ == "__main__":
+    sizes = dict.fromkeys(
+        ("normal", "truncated_normal", "uniform"), 4096 if ON_CPU else 32768
+    )
+    sizes["orthogonal"] = 2048 if ON_CPU else 4096
+    trees = scaling()
+    samplers = {
+        f"{scheme} {size}²": sampler(scheme, size) for scheme, size in sizes.items()
+    }
+    print(
+        json.dumps(
+            {
+                "backend": jax.default_backend(),
+                "device": jax.devices()[0].device_kind,
+                "samplers": samplers,
+                "trees": trees,
+            }
+        )
+    )
