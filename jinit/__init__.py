@@ -5,6 +5,10 @@ from jinit._config.files import load_rules, save_rules
 from jinit._config.schemes import from_config, to_config
 from jinit._core.axes import fans
 from jinit._core.scheme import Initializer
+from jinit._diagnostics.criticality import critical_point
+from jinit._diagnostics.diagnose import diagnose
+from jinit._diagnostics.lsuv import lsuv
+from jinit._diagnostics.report import Report, compare
 from jinit._layers.param import Param
 from jinit._layers.tracing import describe
 from jinit._schemes.basic import (
@@ -44,15 +48,19 @@ __all__ = [
     "Initializer",
     "Param",
     "Plan",
+    "Report",
     "Rule",
     "bilinear",
     "blend",
     "blocks",
+    "compare",
     "compat",
     "constant",
     "copy_from",
+    "critical_point",
     "delta_orthogonal",
     "describe",
+    "diagnose",
     "fans",
     "for_haiku",
     "from_config",
@@ -69,6 +77,7 @@ __all__ = [
     "lecun_normal",
     "lecun_uniform",
     "load_rules",
+    "lsuv",
     "normal",
     "ones",
     "orthogonal",

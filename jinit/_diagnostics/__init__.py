@@ -1,0 +1,1 @@
+"""Seeing whether a model will train, and rescaling it so that it does."""

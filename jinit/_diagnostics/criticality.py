@@ -1,0 +1,60 @@
+"""The edge of chaos in the mean-field theory of deep networks."""
+
+import itertools
+import math
+
+import jax
+import numpy as np
+
+from jinit._core.errors import check_number
+from jinit._schemes.gains import Activation, as_activation, mean_square
+
+_VARIANCES = np.logspace(-10, 4, 57)
+
+
+def critical_point(activation: Activation, bias_variance: float) -> float:
+    """The weight variance, times fan in, at which gradients neither grow nor shrink.
+
+    It solves `weight_variance * E[f'(x)²] = 1`, where x has the variance q that a deep
+    network settles at: `q = weight_variance * E[f(x)²] + bias_variance`. Use it as
+    `orthogonal(sqrt(result))` or `variance_scaling(result, "fan_in", "normal")`.
+
+    >>> round(jinit.critical_point("tanh", 0.05), 3), round(jinit.critical_point("relu", 0), 3)
+    (1.761, 2.0)
+
+    Reference: Schoenholz, Gilmer, Ganguli and Sohl-Dickstein, 2017.
+    """
+    function = as_activation(activation)
+    bias_variance = float(bias_variance)
+    check_number("bias_variance", bias_variance, at_least=0)
+
+    def slope(x: jax.Array) -> jax.Array:
+        tangent: jax.Array = jax.jvp(function, (x,), (jax.numpy.ones_like(x),))[1]
+        return tangent
+
+    def weight_variance(q: float) -> float:
+        energy = mean_square(slope, math.sqrt(q))
+        return 1 / energy if energy else math.inf
+
+    def excess(q: float) -> float:
+        """How far q is above the variance that the next layer gets, at criticality."""
+        return (
+            q - weight_variance(q) * mean_square(function, math.sqrt(q)) - bias_variance
+        )
+
+    with jax.enable_x64(True):
+        weights = [weight_variance(q) for q in _VARIANCES]
+        # For ReLU and its kin the answer is the same at every q.
+        is_scale_free = max(weights) <= min(weights) * (1 + 1e-9) < math.inf
+        if is_scale_free or (not bias_variance and abs(excess(_VARIANCES[0])) < 1e-14):
+            return weights[0]
+        for low, high in itertools.pairwise(_VARIANCES):
+            if excess(low) < 0 <= excess(high):
+                for _ in range(40):
+                    middle = math.sqrt(low * high)
+                    low, high = (middle, high) if excess(middle) < 0 else (low, middle)
+                return weight_variance(high)
+    raise ValueError(
+        f"{activation!r} has no edge of chaos at bias_variance={bias_variance}: no finite "
+        "variance is both stable and critical. Try another bias variance, or jinit.gain."
+    )

@@ -1,0 +1,224 @@
+"""Layer-sequential unit-variance initialization (Mishkin and Matas, 2016)."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jinit._core.errors import bullets
+from jinit._core.progress import Progress
+from jinit._diagnostics.diagnose import region_of
+from jinit._diagnostics.probing import evaluate
+from jinit._diagnostics.rows import Row, rows_of
+from jinit._diagnostics.subject import Subject
+from jinit._layers.kinds import PARAMETER
+from jinit._layers.param import Param, parts, stack_sizes
+from jinit._tree.actions import keep
+from jinit._tree.deciding import decide
+from jinit._tree.rules import Rule
+from jinit._tree.selectors import Required, as_selector, where
+
+_TOLERANCE = 0.1
+_TRIES = 10
+_LAYERS = ("dense", "conv", "conv_transpose", "attention")
+
+
+def _factor_shape(kernel: Param, count: int) -> tuple[int, ...]:
+    """The shape of one factor for each of the `count` layers that a scan runs."""
+    axes, sizes = kernel._stack_axes, stack_sizes(kernel)
+    choices = [axes[:n] for n in range(len(axes) + 1)] + [(axis,) for axis in axes]
+    chosen = next(
+        (c for c in choices if math.prod(sizes[axes.index(a)] for a in c) == count), ()
+    )
+    return tuple(
+        size if axis in chosen else 1 for axis, size in enumerate(kernel.shape)
+    )
+
+
+def _times(kernel: Any, factor: Any) -> Any:
+    return (kernel * factor).astype(kernel.dtype)
+
+
+class _Rescaler:
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        jaxpr = subject.trace(lambda output: ())
+        self._region = region = region_of(jaxpr)
+        self._probes = region.probes()
+        self._arrays = jax.device_put(subject.arrays)
+        leaves = subject.tree.leaves
+        self._slots = {
+            path: n
+            for n, leaf in enumerate(leaves)
+            if leaf.kind == PARAMETER
+            for path in leaf.paths
+        }
+
+        def measure(arrays: list[Any], factors: dict[int, Any]) -> Any:
+            scaled = [
+                _times(x, factors[n]) if n in factors else x
+                for n, x in enumerate(arrays)
+            ]
+            return evaluate(jaxpr, region, scaled, self._probes)[1]
+
+        shapes = jax.eval_shape(measure, self._arrays, {})
+        self.rows = self._as_rows(
+            jax.tree.map(lambda each: np.zeros(each.shape), shapes)
+        )
+        self._factors = {
+            self._slots[kernel.path]: np.ones(
+                _factor_shape(kernel, row.stack), np.float32
+            )
+            for row in self.rows
+            if (kernel := self.kernel(row))
+        }
+        # The factors are arguments, so one compiled program serves every layer.
+        self._measure = jax.jit(measure)
+
+    def _as_rows(self, statistics: Any) -> list[Row]:
+        return rows_of(self._region, self._subject.layers, statistics, self._probes)
+
+    def kernel(self, row: Row) -> Param | None:
+        param = self._subject.layers[row.path]
+        return param if param.role == "kernel" and param.layer in _LAYERS else None
+
+    def factor(self, row: Row) -> tuple[int, int]:
+        """Which leaf's factors scale this layer, and which one of them."""
+        slot = self._slots[self._subject.layers[row.path].path]
+        return slot, (row.index or 0) % self._factors[slot].size
+
+    def is_tied(self, row: Row) -> bool:
+        return len(self._subject.tree.leaves[self.factor(row)[0]].paths) > 1
+
+    def measure(self) -> None:
+        self.rows = self._as_rows(
+            jax.device_get(self._measure(self._arrays, self._factors))
+        )
+
+    def fix(self, position: int) -> None:
+        """Rescales one layer, or leaves it as it was if no scale gives unit variance."""
+        slot, entry = self.factor(self.rows[position])
+        factors = self._factors[slot].reshape(-1)
+        for _ in range(_TRIES):
+            row = self.rows[position]
+            if (
+                _is_unit(row, _TOLERANCE / 2)
+                or row.nonfinite
+                or row.std < 1e-30 * factors[entry]
+            ):
+                break
+            factors[entry] /= row.std
+            self.measure()
+        if not _is_unit(self.rows[position], _TOLERANCE) and factors[entry] != 1:
+            factors[entry] = 1
+            self.measure()
+
+    def result(self) -> Any:
+        values = [leaf.value for leaf in self._subject.tree.leaves]
+        for slot, factor in self._factors.items():
+            if (factor != 1).any():
+                values[slot] = _times(self._arrays[slot], factor)
+        return self._subject.tree.skeleton.fill(values)
+
+
+def _is_unit(row: Row, tolerance: float) -> bool:
+    return not row.nonfinite and abs(row.std - 1) < tolerance
+
+
+def _complaint(row: Row, is_shared: bool) -> str:
+    if row.nonfinite:
+        return f"{row.name}: its output is not finite"
+    if not row.std:
+        return f"{row.name}: its output is constant, as from a zero kernel or input"
+    cause = (
+        "its kernel is shared"
+        if is_shared
+        else "its bias dominates, or it normalizes its kernel"
+    )
+    return f"{row.name}: its std stays at {row.std:.3g}, since {cause}"
+
+
+def lsuv(
+    model: Any,
+    /,
+    *args: Any,
+    model_kwargs: Mapping[str, Any] | None = None,
+    rngs: Any = None,
+    skip: Any = None,
+    progress: bool | None = None,
+) -> Any:
+    """Rescales kernels in running order, until each output's std is within 0.1 of 1.
+
+    Call it as `lsuv(model, variables, *args)` for Linen, which returns new variables,
+    and as `lsuv(model, *args)` for NNX, which returns a new model. It covers dense
+    and convolutional layers and attention's projections. A layer that no scale can
+    fix stays as it was, and a warning names it.
+
+    Args:
+        model: A Linen or an NNX module.
+        *args: For Linen the variables, then one batch of the model's inputs.
+        model_kwargs: Keyword arguments for the model.
+        rngs: As for `diagnose`.
+        skip: A selector for the kernels to leave alone, such as "head/**".
+        progress: As for `init`.
+
+    >>> net, x = nn.Dense(64), 5 * jax.random.normal(key, (32, 16))
+    >>> variables = jinit.lsuv(net, jinit.init(key, net, x), x)
+    >>> round(float(net.apply(variables, x).std()), 2)
+    1.0
+
+    Reference: Mishkin and Matas, 2016.
+    """
+    is_skipped = as_selector(skip) if skip is not None else None
+    with Progress("jinit.lsuv", progress) as bar:
+        bar.stage("compiling")
+        subject = Subject(model, args, model_kwargs, rngs, "lsuv")
+        if is_skipped is not None:
+            # Raises, with the nearest paths, if the selector matches nothing.
+            rule = Rule(Required(is_skipped, where(role="kernel"), "skip="), keep)
+            decide(
+                subject.tree,
+                {
+                    p: dataclasses.replace(v, _owners=())
+                    for p, v in subject.params.items()
+                },
+                [rule],
+                "keep",
+            )
+        rescaler = _Rescaler(subject)
+
+        def is_wanted(row: Row) -> bool:
+            if (kernel := rescaler.kernel(row)) is None:
+                return False
+            own = parts(kernel)
+            part = own[(row.index or 0) * len(own) // row.stack]
+            return is_skipped is None or not is_skipped(part)
+
+        wanted = [n for n, row in enumerate(rescaler.rows) if is_wanted(row)]
+        rescaler.measure()
+        bar.stage("rescaling", len(wanted))
+        done, shared = set(), set()
+        for position in wanted:
+            row = rescaler.rows[position]
+            if rescaler.factor(row) in done or rescaler.is_tied(row):
+                shared.add(position)
+            else:
+                done.add(rescaler.factor(row))
+                rescaler.fix(position)
+            bar.advance()
+    rows = rescaler.rows
+    if failed := [
+        _complaint(rows[n], n in shared)
+        for n in wanted
+        if not _is_unit(rows[n], _TOLERANCE)
+    ]:
+        warnings.warn(
+            "lsuv could not bring these layers to unit variance. To leave them alone, "
+            "pass skip=." + bullets(failed),
+            stacklevel=2,
+        )
+    return rescaler.result()

@@ -1,0 +1,121 @@
+"""Reports as Matplotlib figures."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jinit._diagnostics.measuring import BINS, REACH
+from jinit._diagnostics.rows import Row
+from jinit._diagnostics.verdict import Problem
+
+_HISTOGRAMS = 5
+
+
+def _figure(**options: Any) -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("Plots need Matplotlib: pip install matplotlib") from error
+    figure = pyplot.figure(layout="constrained", **options)
+    if "inline" in pyplot.get_backend():
+        # A notebook shows the returned figure, and would show an open one again.
+        pyplot.close(figure)
+    return figure
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def _depth_plots(
+    panels: Sequence[Any], runs: Mapping[str, tuple[Sequence[Row], Sequence[Problem]]]
+) -> None:
+    titles = (
+        ("std", "Forward signal", "std of the layer's output"),
+        ("grad_std", "Backward signal", "std of the output's gradient"),
+    )
+    for panel, (field, title, label) in zip(panels, titles, strict=True):
+        lines, drawn = [], []
+        for rows, _ in runs.values():
+            values = np.array([getattr(row, field) for row in rows])
+            depth, size = np.arange(1, len(rows) + 1), 4 if len(rows) < 50 else 2
+            (line,) = panel.plot(
+                depth,
+                np.where(values > 0, values, np.nan),
+                "o-",
+                markersize=size,
+                linewidth=1.3,
+            )
+            lines.append(line)
+            drawn += list(values[values > 0])
+            # A log axis has no zero, so exact zeros sit on its lower edge.
+            zeros = depth[values == 0]
+            panel.plot(
+                zeros,
+                0 * zeros,
+                "v",
+                color=line.get_color(),
+                transform=panel.get_xaxis_transform(),
+                clip_on=not zeros.size,
+                markersize=5,
+            )
+        low, high = min(drawn, default=1), max(drawn, default=1)
+        # At least two decades, so that a steady signal looks steady.
+        margin = max(2, (100 * low / high) ** 0.5)
+        panel.set(
+            yscale="log",
+            ylim=(low / margin, high * margin),
+            title=title,
+            xlabel="layer, in running order",
+            ylabel=label,
+        )
+        panel.xaxis.get_major_locator().set_params(integer=True)
+        panel.grid(alpha=0.3)
+        labels = []
+        for line, (name, (_, problems)) in zip(lines, runs.items(), strict=True):
+            notes = [
+                f"{each.kind} at layer {each.position + 1}" for each in problems[:1]
+            ]
+            for each in problems[:1]:
+                panel.axvline(
+                    each.position + 1,
+                    color=line.get_color(),
+                    linestyle=":",
+                    linewidth=1,
+                )
+            labels.append(_literal(": ".join(filter(None, [name, *notes]))))
+        if panel is panels[0] and any(labels):
+            panel.legend(lines, labels)
+
+
+def _histogram(panel: Any, row: Row, position: int) -> None:
+    edges = np.nan_to_num(row.mean) + (np.nan_to_num(row.std) or 1) * np.linspace(
+        -REACH, REACH, BINS + 1
+    )
+    panel.stairs(row.histogram, edges, fill=True)
+    name = row.name if len(row.name) <= 22 else f"…{row.name[-21:]}"
+    panel.set_title(_literal(f"{position + 1}: {name}"), fontsize="small")
+    panel.ticklabel_format(axis="x", scilimits=(-2, 3))
+    panel.tick_params(labelsize="small")
+    panel.xaxis.get_offset_text().set_fontsize("small")
+    panel.locator_params(nbins=3)
+    panel.set_xlabel("output")
+
+
+def plot_one(rows: Sequence[Row], problems: Sequence[Problem]) -> Any:
+    figure = _figure(figsize=(10, 5.6))
+    top, bottom = figure.add_gridspec(2, 1, height_ratios=(2.2, 1))
+    _depth_plots(list(top.subgridspec(1, 2).subplots()), {"": (rows, problems)})
+    chosen = np.unique(np.linspace(0, len(rows) - 1, _HISTOGRAMS).round().astype(int))
+    panels = bottom.subgridspec(1, len(chosen)).subplots(squeeze=False)[0]
+    for panel, position in zip(panels, chosen, strict=True):
+        _histogram(panel, rows[position], position)
+    panels[0].set_ylabel("share of values")
+    return figure
+
+
+def plot_many(runs: Mapping[str, tuple[Sequence[Row], Sequence[Problem]]]) -> Any:
+    figure = _figure(figsize=(10, 3.8))
+    _depth_plots(list(figure.subplots(1, 2)), runs)
+    return figure

@@ -1,0 +1,96 @@
+"""What `diagnose` returns, and several of them side by side."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinit._core.table import Table, Tabular
+from jinit._diagnostics import plots
+from jinit._diagnostics.rows import Row
+from jinit._diagnostics.verdict import problems
+
+_RECORD = "name path index layer mean std grad_std dead saturated nonfinite grad_nonfinite".split()
+
+
+def _share(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.005 else ""
+
+
+class Report(Tabular):
+    """Each layer's statistics for one batch, and a verdict. It prints as a table."""
+
+    def __init__(self, rows: Sequence[Row], unseen: Sequence[str]) -> None:
+        self._rows = rows
+        self._unseen = unseen
+        self._problems = problems(rows)
+
+    @property
+    def ok(self) -> bool:
+        """Whether no signal vanishes, explodes or turns NaN."""
+        return not self._problems
+
+    @property
+    def verdict(self) -> str:
+        """In words: where things first go wrong, and what to try."""
+        healthy = f"No signal vanishes, explodes or turns NaN in these {len(self._rows)} layers."
+        return "\n".join(each.message for each in self._problems) or healthy
+
+    def records(self) -> list[dict[str, Any]]:
+        """One dict of plain values for each layer, in the order in which they ran."""
+        return [{name: getattr(row, name) for name in _RECORD} for row in self._rows]
+
+    def plot(self) -> Any:
+        """A Matplotlib figure: signal and gradient against depth, and histograms."""
+        return plots.plot_one(self._rows, self._problems)
+
+    def _table(self) -> Table:
+        flags = {each.position: each.kind for each in reversed(self._problems)}
+        cells = [
+            [
+                row.name,
+                row.layer,
+                *(f"{value:.3g}" for value in (row.mean, row.std, row.grad_std)),
+                _share(row.dead),
+                _share(row.saturated),
+                f"{row.nonfinite or row.grad_nonfinite or ''}{' grad' * (not row.nonfinite and bool(row.grad_nonfinite))}",
+                f"<- {flags[position]}" if position in flags else "",
+            ]
+            for position, row in enumerate(self._rows)
+        ]
+        notes = self.verdict.splitlines()
+        if self._unseen:
+            more = f" and {len(self._unseen) - 3} more" * (len(self._unseen) > 3)
+            notes.append(
+                f"Not measured, being unused or inside a cond or while: {', '.join(self._unseen[:3])}{more}."
+            )
+        headers = (
+            "layer",
+            "kind",
+            "mean",
+            "std",
+            "grad std",
+            "dead",
+            "saturated",
+            "non-finite",
+            "",
+        )
+        return Table(headers, headers[2:-1], cells, notes)
+
+
+def compare(reports: Mapping[str, Report]) -> Any:
+    """A Matplotlib figure that overlays the signal and gradient of named reports.
+
+    >>> net, x = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(8)]), jnp.eye(8)
+    >>> report = jinit.diagnose(net, jinit.init(key, net, x), x)
+    >>> jinit.compare({"default": report}).savefig("signal.png")
+    """
+    if (
+        not isinstance(reports, Mapping)
+        or not reports
+        or not all(isinstance(each, Report) for each in reports.values())
+    ):
+        raise TypeError(
+            'compare needs reports by name: compare({"he": a, "xavier": b}).'
+        )
+    return plots.plot_many(
+        {str(name): (each._rows, each._problems) for name, each in reports.items()}
+    )
