@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import math
+import re
 import typing
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -72,6 +73,11 @@ class Fields(dict[str, Any]):
         names = {canonical(name): name for name in allowed}
         for key, value, line in entries(data):
             name = key if key in list(allowed) else names.get(canonical(str(key)))
+            if name is None and value is None and str(key).isdigit():
+                raise PlacedError(
+                    f"Stray digits {key}. Write decimals with a point, as 0.{key}.",
+                    line=line,
+                )
             if name is None:
                 raise PlacedError(
                     f"Unknown key {key!r}.{did_you_mean(key, allowed)} "
@@ -125,8 +131,8 @@ def as_number(value: Any) -> Any:
     if is_list(value):
         return [as_number(item) for item in value]
     if isinstance(value, str):
-        text = (
-            value.strip().lower().replace(".inf", "inf").replace("\N{MINUS SIGN}", "-")
+        text = re.sub(r"\.(inf|nan)", r"\1", value.strip().lower()).replace(
+            "\N{MINUS SIGN}", "-"
         )
         for kind in (int, float, complex) if text != "j" else ():
             with contextlib.suppress(ValueError):
@@ -147,6 +153,10 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.dtype):
         return value.name
     if isinstance(value, np.ndarray):
+        if not value.size:
+            raise TypeError(
+                "An empty array would lose its shape, so it can't be saved."
+            )
         return plain(value.tolist())
     if is_list(value):
         return [plain(item) for item in value]

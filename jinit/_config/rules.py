@@ -86,7 +86,10 @@ def read_rules(data: Any) -> list[Rule]:
     # A later format may have other keys, so its version is the thing to report.
     for key, version, line in entries(data) if is_mapping(data) else ():
         with at(".version", line):
-            if canonical(str(key)) == "version" and as_number(version) != VERSION:
+            if canonical(str(key)) == "version" and as_number(version) not in (
+                VERSION,
+                None,
+            ):
                 raise ValueError(
                     f"This release reads format version {VERSION}, and the file has "
                     f"{brief(version)}. For a later version, upgrade jinit."
@@ -100,8 +103,8 @@ def read_rules(data: Any) -> list[Rule]:
     with fields.at("rules"):
         if not is_list(listed):
             raise ValueError(
-                f"Expected a list of rules, but found {brief(listed)}. In YAML each "
-                'starts with a dash: - {match: "**/bias", init: zeros}'
+                f"Expected a list of rules, but found {brief(listed)}. Each starts "
+                "with a dash in YAML, and with [[rules]] in TOML."
             )
         for number, item in enumerate(listed or ()):
             with at(f"[{number}]", first_line(item)):

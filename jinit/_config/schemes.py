@@ -1,6 +1,7 @@
 """`from_config` and `to_config`."""
 
 import inspect
+import re
 from typing import Any
 
 from jinit._config.fields import (
@@ -28,8 +29,13 @@ def read_argument(value: Any, parameter: inspect.Parameter, is_built_in: bool) -
     if isinstance(value, str) and (
         expects(parameter, str) or parameter.name == "dtype"
     ):
-        return value.strip().lower() if is_built_in else value
-    if expects(parameter, bool):
+        if not is_built_in:
+            return value
+        # FanOut, FAN_OUT and fan-out all mean fan_out.
+        return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|[ -]", "_", value.strip()).lower()
+    if expects(parameter, bool) or (
+        isinstance(value, str) and value.lower() in ("true", "false")
+    ):
         return as_flag(value)
     return _read_value(value)
 
@@ -56,6 +62,8 @@ def _read_value(value: Any) -> Any:
 
 def read_scheme(data: Any) -> Scheme:
     name, data = named(data, "a scheme")
+    if registry.canonical(name) in ("copyfrom", "perparam"):
+        raise ValueError(f"{name} needs arrays or code, so add that rule in Python.")
     make = registry.lookup(name)
     parameters = make._definition.signature.parameters  # type: ignore[attr-defined]
     fields = Fields(data, ["name", *parameters], "{name: normal, stddev: 0.02}")

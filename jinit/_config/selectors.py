@@ -25,7 +25,15 @@ KEYS = ("match", "regex", "where", "all", "any", "not")
 def _text(data: Any, what: str) -> str:
     if not isinstance(data, str) and not is_integer(data):
         raise ValueError(f"Expected {what}, but found {brief(data)}. Put it in quotes.")
-    return str(data)
+    text = str(data)
+    if not text.isprintable() and "\n" not in text:
+        raise ValueError(
+            f"{text!r} has an invisible character, as from a backslash between double "
+            "quotes. Double the backslash, or in YAML and TOML use single quotes."
+        )
+    if text.startswith(tuple("“”„‘’«`")):
+        raise ValueError(f"{text} is in typographic quotes. Use straight ones.")
+    return text
 
 
 def _each(data: Any) -> tuple[Selector, ...]:

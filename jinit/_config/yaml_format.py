@@ -1,5 +1,6 @@
 """YAML through PyYAML's safe loader, with limits and with lines for messages."""
 
+import re
 from typing import Any
 
 import yaml
@@ -63,10 +64,18 @@ class _Loader(yaml.SafeLoader):
         return pairs
 
 
+def _flag(loader: _Loader, node: Any) -> Any:
+    return loader.bool_values.get(loader.construct_scalar(node).lower(), node.value)
+
+
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_pairs_with_lines)
+_Loader.add_constructor("tag:yaml.org,2002:bool", _flag)
+# Kept as text until their use is known: YAML 1.1 reads 010 as 8, and 1:30 as 90.
+for _kind in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_scalar)
 
 
-def _advice(error: yaml.MarkedYAMLError) -> str:
+def _advice(error: yaml.MarkedYAMLError, content: bytes) -> str:
     text = f"{error.context} {error.problem}"
     if "constructor" in text:
         return "Tags are not supported: a rules file holds only data."
@@ -76,7 +85,13 @@ def _advice(error: yaml.MarkedYAMLError) -> str:
         return "Put a regex in single quotes."
     if "single document" in text:
         return "Remove the --- that starts another."
-    return 'A glob with * or braces needs quotes, as in match: "**/kernel".'
+    mark = error.problem_mark or error.context_mark
+    line = content.splitlines()[mark.line : mark.line + 1] if mark else []
+    if "alias" in text or any(
+        re.search(rb"/[{*]|[}*]/", re.sub(rb'".*?"', b"", each)) for each in line
+    ):
+        return 'A glob with * or braces needs quotes, as in match: "**/kernel".'
+    return "Check the indentation, the brackets, and the space after each colon."
 
 
 def parse(content: bytes) -> Any:
@@ -86,7 +101,7 @@ def parse(content: bytes) -> Any:
         mark = error.problem_mark or error.context_mark
         problem = ", ".join(filter(None, (error.context, error.problem)))
         raise PlacedError(
-            f"Invalid YAML: {problem}. {_advice(error)}",
+            f"Invalid YAML: {problem}. {_advice(error, content)}",
             f"column {mark.column + 1}" if mark else "",
             mark.line + 1 if mark else None,
         ) from None

@@ -25,6 +25,7 @@ _NORM_KINDS = {
     "group": r"group|(^|_)gn",
     "instance": r"instance",
     "rms": r"rms",
+    "layer": r"layer|(^|_)ln",
 }
 
 
@@ -56,9 +57,9 @@ def _without(shape: Shape, axes: Shape) -> Shape:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
-def _norm_kind(name: str, has_statistics: bool) -> str:
+def _norm_kind(name: str, has_statistics: bool, has_offset: bool) -> str:
     named = (kind for kind, word in _NORM_KINDS.items() if re.search(word, name, re.I))
-    return "batch" if has_statistics else next(named, "layer")
+    return "batch" if has_statistics else next(named, "layer" if has_offset else "rms")
 
 
 def _norm(module: _Module) -> dict[str, Spec]:
@@ -68,7 +69,7 @@ def _norm(module: _Module) -> dict[str, Spec]:
         return {}
     if not is_named and not all(name in _SCALES + _OFFSETS for name in module.shapes):
         return {}
-    kind = _norm_kind(module.name, module.has_statistics)
+    kind = _norm_kind(module.name, module.has_statistics, bool(module.find(_OFFSETS)))
     specs = {}
     for name, role in ((scale, "scale"), (module.find(_OFFSETS), "bias")):
         if name is not None and (shape := module.shapes[name]):
@@ -250,7 +251,9 @@ def _custom(
                 standard.plain(layer[name]), stack_axes=spec.weight.stack_axes
             )
             role = "scale" if name in _SCALES else "bias"
-            specs[name] = Spec("norm", role, weight, norm=_norm_kind(class_name, False))
+            specs[name] = Spec(
+                "norm", role, weight, norm=_norm_kind(class_name, False, True)
+            )
         elif name in _BIASES and kernel is not None and kernel.has_axes:
             specs[name] = dataclasses.replace(
                 spec.with_weight(kernel=kernel), layer="dense"

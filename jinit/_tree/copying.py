@@ -2,7 +2,9 @@
 
 import dataclasses
 import difflib
-from collections.abc import Mapping
+import math
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +13,8 @@ import numpy as np
 from jax import lax
 
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, draw_type
-from jinit._core.precision import kind_of
+from jinit._core.errors import is_traced
+from jinit._core.precision import DType, float_info, kind_of
 from jinit._core.scheme import Scheme, resolve
 from jinit._layers.kinds import OTHER
 from jinit._layers.param import Param, stack_sizes
@@ -19,6 +22,9 @@ from jinit._layers.paths import join, path_of
 from jinit._layers.tree import Tree
 from jinit._schemes.foreign import as_scheme
 from jinit._tree.actions import Action
+
+# A flattened dict of variables has the collection in each of its keys.
+_COLLECTION = re.compile("^(params|batch_stats)/")
 
 
 @draw_type
@@ -68,6 +74,10 @@ class CopyFrom(Action):
             return f"{leaf.path}: the source has only its shape, and no values"
         if kind_of(source.dtype) != kind_of(leaf.dtype):
             return f"{leaf.path}: {leaf.dtype} here, {source.dtype} in the source"
+        if _overflows(source, leaf.dtype):
+            return (
+                f"{leaf.path}: the source has values beyond the range of {leaf.dtype}"
+            )
         if source.shape == leaf.shape:
             return None
         is_smaller = len(source.shape) == len(leaf.shape) and all(
@@ -79,6 +89,15 @@ class CopyFrom(Action):
             " (grow= would fill the rest)" if is_smaller and self.grow is None else ""
         )
         return f"{leaf.path}: {leaf.shape} here, {source.shape} in the source{advice}"
+
+    def untied(self, paths: Sequence[str]) -> str | None:
+        """The mismatch, if the source has different values under one tie's paths."""
+        first, *rest = [self.arrays[path] for path in paths if path in self.arrays]
+        if is_traced(first, *rest) or all(
+            each is first or np.array_equal(each, first) for each in rest
+        ):
+            return None
+        return f"{' = '.join(paths)}: tied here, but different in the source (drop one there)"
 
     def draw(self, leaf: Param, part: Param, region: tuple[slice, ...]) -> Draw:
         """The draw for one part of a leaf that has no mismatch."""
@@ -108,6 +127,15 @@ class CopyFrom(Action):
         at = f", at={self.at!r}" if self.at else ""
         grow = f", grow={self.grow!r}" if self.grow else ""
         return f"copy_from(...{at}{grow})"
+
+
+def _overflows(source: Any, dtype: DType) -> bool:
+    if kind_of(dtype) != "f" or is_traced(source) or not source.size:
+        return False
+    largest = float(float_info(dtype).max)
+    # bfloat16 has float32's range, to rounding.
+    may_overflow = largest < min(float(float_info(source.dtype).max), 1e38)
+    return may_overflow and largest < float(abs(source).max()) < math.inf
 
 
 def _can_grow(leaf: Param, source: tuple[int, ...]) -> bool:
@@ -141,12 +169,16 @@ def copy_from(source: Any, *, at: str = "", grow: Any = None) -> Action:
     if not leaves:
         raise TypeError(
             f"The source, a {type(source).__name__}, holds no arrays. Pass the "
-            "restored tree of a checkpoint, not its path."
+            "restored tree of a checkpoint, not its path, and tensors as NumPy arrays."
         )
-    root = path_of([at])
+    root = f"{path_of([at])}/".removeprefix("params/").rstrip("/")
     # Parameters come last, so that they win over other state at the same path.
     leaves.sort(key=lambda leaf: leaf.kind != OTHER)
-    arrays = {join(root, path): leaf.value for leaf in leaves for path in leaf.paths}
+    arrays = {
+        join(root, _COLLECTION.sub("", path)): leaf.value
+        for leaf in leaves
+        for path in leaf.paths
+    }
     # Restored without a target, a checkpoint has {"value": array} for each box.
     unboxed = {path.removesuffix("/value"): array for path, array in arrays.items()}
     return CopyFrom(unboxed | arrays, at, None if grow is None else as_scheme(grow))

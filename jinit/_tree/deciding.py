@@ -1,5 +1,6 @@
 """From rules to a draw for every part. Nothing is allocated here."""
 
+import contextlib
 import dataclasses
 import functools
 from collections import defaultdict
@@ -156,7 +157,7 @@ class _Decider:
     def _draw(self, action: Any, leaf: Leaf, part: Param, number: int) -> Draw:
         if isinstance(action, CopyFrom):
             whole = self._source_view(action, leaf, part.path)
-            if mismatch := action.mismatch(whole):
+            if mismatch := action.mismatch(whole) or action.untied(leaf.paths):
                 self.mismatches[mismatch] = None
                 return _KEEP
             regions = [piece.region for piece in pieces(whole._spec)]
@@ -199,7 +200,14 @@ class _Decider:
             sizes = dict(enumerate(leaf.shape))
             if tuple(sizes.pop(axis, None) for axis in axes) == beside[0].param._stack:
                 weight = Geometry(tuple(sizes.values()), stack_axes=axes)
-        whole = Param(leaf.path, leaf.shape, leaf.dtype, Spec("norm", "other", weight))
+        owners = self.matcher.owners_above(leaf.path)
+        whole = Param(
+            leaf.path,
+            leaf.shape,
+            leaf.dtype,
+            Spec("norm", "other", weight),
+            _owners=owners,
+        )
         decided = []
         for part in parts(whole):
             claims = [
@@ -208,13 +216,21 @@ class _Decider:
                 if part.index in (None, p.param.index)
             ]
             if not beside and (entry := self.matcher.winner(part)):
-                claims = [(entry.rule, entry.rule.action)]
-                entry.has_won |= isinstance(entry.rule.action, CopyFrom)
+                claims = [(entry.rule, self._copy_for_statistic(entry, part))]
             decided.append(self._follow(whole, part, claims))
         if not any(part.changes for part in decided):
             return None
         draw = assemble(whole, [part._draw for part in decided])
         return Decision(whole, leaf.paths, tuple(decided), draw, is_statistic=True)
+
+    def _copy_for_statistic(self, entry: Entry, part: Param) -> CopyFrom | None:
+        """What a rule copies into a norm that has no parameter to go by."""
+        # A function written for parameters may fail on this, and then it is no copy.
+        with contextlib.suppress(Exception):
+            if isinstance(action := self._action(entry, part), CopyFrom):
+                entry.has_won = True
+                return action
+        return None
 
     def _follow(
         self, whole: Param, part: Param, claims: Sequence[tuple[Any, Any]]

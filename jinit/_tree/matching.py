@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jinit._core.errors import bullets, in_context
 from jinit._layers.param import Param
+from jinit._layers.paths import ancestors
 from jinit._layers.spec import ModuleRules
 from jinit._tree.globs import compile_glob
 from jinit._tree.rules import Rule, as_rules
-from jinit._tree.selectors import Required, globs_in
+from jinit._tree.selectors import Required, Selector, globs_in
 
 _ORDINARY, _MODULE, _FALLBACK = range(3)
 
@@ -63,6 +64,10 @@ class Matcher:
         owners = {owner: None for each in parts.values() for owner in each[0]._owners}
         self._modules = {owner: _module_entries(owner) for owner in owners}
 
+    def owners_above(self, path: str) -> tuple[ModuleRules, ...]:
+        by_path = {owner.path: owner for owner in self._modules}
+        return tuple(by_path[each] for each in ancestors(path) if each in by_path)
+
     def winner(self, part: Param) -> Entry | None:
         own = (entry for owner in part._owners for entry in self._modules[owner])
         for entry in (*self._ordinary, *own, *self._fallback):
@@ -112,37 +117,42 @@ class Matcher:
 
     def _complaint(self, entry: Entry) -> str | None:
         selector = entry.rule.selector
-        is_required = isinstance(selector, Required)
-        if entry.has_won or (entry.rule.optional and not is_required):
+        if isinstance(selector, Required):
+            for each in selector.alternatives:
+                if not any(each(entry.view(part)) for part in self._scope(entry)):
+                    advice = self._advice(entry, each)
+                    return f"{selector.argument} matches no parameter with {each!r}. {advice}"
+        elif entry.rule.optional:
+            return None
+        if entry.has_won:
             return None
         matched = self.matched_by(entry)
         if not matched:
-            advice = _advice(entry, [entry.view(part) for part in self._scope(entry)])
-            globs = [compile_glob(glob) for glob in globs_in(selector)]
-            if other := next(
-                (p for p in self._others if any(g(p) for g in globs)), None
-            ):
-                advice = f"{other!r} exists, but is state rather than a parameter."
-            if is_required:
-                return (
-                    f"{selector.argument} matches no parameter of its kind: "
-                    f"{selector!r}. {advice}"
-                )
             return (
-                f"{entry} matches no parameter. {advice} "
+                f"{entry} matches no parameter. {self._advice(entry, selector)} "
                 "If that is fine, mark it optional=True."
             )
         shadows = [winner for part in matched if (winner := self.winner(part))]
-        # Overriding a module's own rules from outside is what the order is for.
-        is_overridden = entry.owner is not None and any(
-            s.owner is not entry.owner for s in shadows
-        )
-        if is_required or is_overridden:
+        # Overriding a module's or a recipe's rule from outside is what the order is for.
+        if any(
+            each.owner is not entry.owner or each.rank[0] < entry.rank[0]
+            for each in shadows
+        ) and (entry.owner is not None or isinstance(selector, Required)):
             return None
         return (
             f"{entry} wins nothing: it is shadowed by {shadows[0]}, which takes "
             f"{matched[0].path!r} first. Move it before that rule, or remove it."
         )
+
+    def _advice(self, entry: Entry, selector: Selector) -> str:
+        globs = [compile_glob(glob) for glob in globs_in(selector)]
+        parts = [entry.view(part) for part in self._scope(entry)]
+        for path in self._others:
+            if any(
+                glob(path) and not any(glob(p.path) for p in parts) for glob in globs
+            ):
+                return f"{path!r} exists, but is state rather than a parameter."
+        return _nearest(selector, parts)
 
 
 def _module_entries(owner: ModuleRules) -> list[Entry]:
@@ -161,11 +171,11 @@ def _module_entries(owner: ModuleRules) -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.rank)
 
 
-def _advice(entry: Entry, parts: Sequence[Param]) -> str:
+def _nearest(selector: Selector, parts: Sequence[Param]) -> str:
     paths = list(dict.fromkeys(part.path for part in parts))
     if not paths:
         return "The tree has no parameters."
-    for glob in globs_in(entry.rule.selector):
+    for glob in globs_in(selector):
         if any(map(compile_glob(glob), paths)):
             continue
         unwrapped = glob.removeprefix("params/").removesuffix("/value").strip("/")

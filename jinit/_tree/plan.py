@@ -232,6 +232,9 @@ def reinit(
     Dtypes, shardings, metadata boxes and ties survive. A leaf's values depend on the
     key and on its own path, and on no other leaf.
 
+    A module's own `init_rules()` apply wherever `rules` leave off. To hold a trained
+    part still, give it a rule: `("encoder/**", jinit.keep)`.
+
     Args:
         key: A PRNG key, or a dict of keys with the entry "params".
         tree: Linen variables or params, a `TrainState`, an NNX module or `State`, an

@@ -133,16 +133,26 @@ class Not(Selector):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Required(Selector):
-    """What the user passed to a recipe. It must match, even where it doesn't win."""
+    """What the user passed to a recipe, among one kind of parameter.
+
+    It must match, even where it doesn't win, and so must each selector of a list.
+    """
 
     selector: Selector
+    kind: Selector
     argument: str
 
+    @property
+    def alternatives(self) -> list[Selector]:
+        given = self.selector
+        listed = given.selectors if isinstance(given, AnyOf) else [given]
+        return [each & self.kind for each in listed]
+
     def __call__(self, param: Param) -> bool:
-        return self.selector(param)
+        return self.selector(param) and self.kind(param)
 
     def __repr__(self) -> str:
-        return repr(self.selector)
+        return repr(self.selector & self.kind)
 
 
 def _with_inline_flags(regex: re.Pattern[str]) -> re.Pattern[str]:
@@ -187,8 +197,6 @@ def globs_in(selector: Selector | None) -> list[str]:
         return [selector.pattern]
     if isinstance(selector, Where):
         return globs_in(selector.path)
-    if isinstance(selector, Required):
-        return globs_in(selector.selector)
     if isinstance(selector, AllOf | AnyOf):
         return [glob for each in selector.selectors for glob in globs_in(each)]
     return []

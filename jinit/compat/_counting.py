@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jinit._core.axes import Axes
+from jinit._core.axes import Axes, UnknownAxesError
 from jinit._core.geometry import Fans, Geometry
 
 
@@ -38,7 +38,11 @@ class Counting:
     def axes(self, weight: Geometry) -> Geometry:
         if len(weight.shape) < 2 or weight.kernel is not None:
             flat = (math.prod(weight.shape),) if weight.shape else ()
-            return Axes(layout=self.framework).apply(Geometry(flat))
+            try:
+                return Axes(layout=self.framework).apply(Geometry(flat))
+            except UnknownAxesError as error:
+                # These presets take no fans, so none may be suggested further up.
+                raise ValueError(*error.args) from None
         return Axes(layout=self.layout).apply(weight)
 
     def __call__(self, weight: Geometry) -> Fans:

@@ -60,7 +60,8 @@ def _message_class() -> Any:
 
 def _in_any_case(conf: Mapping[str, Any]) -> dict[str, Any]:
     fields = {}
-    for name, value in conf.items():
+    for key, value in conf.items():
+        name = str(key).lower()
         if isinstance(value, Mapping):
             value = _in_any_case(value)
         elif name == "variance_norm" and isinstance(value, str):
@@ -98,6 +99,10 @@ def _parse(conf: Any) -> Any:
             f"This is not a filler message: {error}. Pass its binary form as bytes, or "
             "its text as a str, such as 'type: \"gaussian\" std: 0.01'."
         ) from None
+    return _unwrapped(filler)
+
+
+def _unwrapped(filler: Any) -> Any:
     present = [field.name for field, _ in filler.ListFields()]
     if not any(name in _WRAPPERS for name in present):
         return filler
@@ -105,7 +110,7 @@ def _parse(conf: Any) -> Any:
         raise ValueError(
             f"This holds {' and '.join(present)}. Pass one filler at a time."
         )
-    return getattr(filler, present[0])
+    return _unwrapped(getattr(filler, present[0]))
 
 
 def from_message(

@@ -8,6 +8,7 @@ from jinit._core.axes import Axes
 from jinit._core.errors import Scalar, check_flag, check_number, did_you_mean
 from jinit._core.scheme import Resolver, Scheme, factory
 from jinit._schemes import basic
+from jinit._schemes.foreign import checked
 from jinit._schemes.scaling import by_fans
 
 __all__ = [
@@ -131,6 +132,12 @@ _VARIANTS: dict[str, tuple[Callable[..., Scheme], tuple[str, ...]]] = {
 }
 
 
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError("a key is a duplicate")
+    return fields
+
+
 def from_json(text: str | bytes) -> Scheme:
     """The initializer that Burn saved as `text`.
 
@@ -140,10 +147,11 @@ def from_json(text: str | bytes) -> Scheme:
     example = 'Burn saves \'"Zeros"\' or \'{"XavierNormal": {"gain": 1.0}}\'.'
     try:
         data = json.loads(
-            text.removeprefix("\ufeff") if isinstance(text, str) else text
+            text.removeprefix("\ufeff") if isinstance(text, str) else text,
+            object_pairs_hook=_without_duplicates,
         )
     except (TypeError, ValueError) as error:
-        raise ValueError(f"This is not JSON text: {error}. {example}") from None
+        raise ValueError(f"This is not valid JSON: {error}. {example}") from None
     entries = (
         [(data, {})]
         if isinstance(data, str)
@@ -173,6 +181,7 @@ def to_json(init: Any) -> str:
     >>> jinit.compat.burn.to_json(jinit.compat.burn.kaiming_uniform(1))
     '{"KaimingUniform": {"gain": 1.0, "fan_out_only": false}}'
     """
+    init = checked(init)
     for variant, (preset, names) in _VARIANTS.items():
         if (
             not isinstance(init, Scheme)

@@ -102,6 +102,8 @@ def llama(*, residual: Any, head: Any) -> Pairs:
 def resnet(*, last_norm: Any = None) -> Pairs:
     """Convolutions from N(sqrt(2 / fan_out)). Dense kernels stay as they are.
 
+    The fan out is the true one. torchvision's ignores groups, and so is larger.
+
     `last_norm` selects the last norm of each residual branch, whose scale starts at 0
     so that the block starts as the identity (Goyal et al., 2017).
     """

@@ -48,7 +48,7 @@ def kernel_of(part: Param) -> Geometry:
 
 
 def chosen(argument: str, selector: Selector, kind: Selector) -> Required:
-    return Required(selector & kind, f"{argument}=")
+    return Required(selector, kind, f"{argument}=")
 
 
 def optional_selector(selector: Any) -> Selector | None:

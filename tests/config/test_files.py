@@ -74,6 +74,7 @@ def test_round_trip(rules, name, tmp_path):
     [
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
+        TEXT.replace("xavier_uniform", "XavierUniform"),
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("version: 1\n", ""),
         TEXT.replace("1e-3", '"0.001"')
@@ -113,6 +114,11 @@ def test_files_as_people_save_them(content, load):
         (TEXT.replace(", init: keep", ""), "'init' is missing"),
         (TEXT.replace("espnet", "espnett"), "Did you mean 'espnet'"),
         ("version: 2\nnew_key: 1", "upgrade jinit"),
+        ('rules: [{regex: "\\bhead", init: zeros}]', "single quotes"),
+        ("rules: [{match: “head”, init: zeros}]", "typographic"),
+        (TEXT.replace("1e-3", "0,02"), "line 4.*with a point"),
+        (TEXT.replace("1e-3", "1:30"), "line 4.*real number"),
+        (TEXT.replace("  - {where", " - {where"), "line 5.*indentation"),
         ("", "Expected a mapping"),
         ("rules: !!python/object/apply:os.getcwd []", "Tags are not supported"),
         ("rules: [{match: a, init: jax.nn.initializers.zeros}]", "no scheme named"),
@@ -200,3 +206,9 @@ def test_saving_keeps_a_link_and_permissions(tmp_path):
     jinit.save_rules(RULES, link)
     assert jinit.load_rules(file) == RULES
     assert file.stat().st_mode & 0o777 == 0o640
+
+
+def test_leading_zeros_are_not_octal(load):
+    assert load("- {match: 010, init: {name: constant, value: 010}}") == [
+        Rule("010", jinit.constant(10))
+    ]

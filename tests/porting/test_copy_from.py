@@ -178,3 +178,29 @@ def test_donating_the_copy_leaves_the_source_whole(key):
     source = {"w": jnp.arange(4.0)}
     jinit.reinit(key, {"w": jnp.zeros(4)}, {"w": jinit.copy_from(source)})["w"].delete()
     assert source["w"].sum() == 6
+
+
+def test_statistics_of_a_norm_without_parameters(key):
+    class Encoder(nnx.Module):
+        def __init__(self):
+            self.bn = nnx.BatchNorm(
+                2, use_scale=False, use_bias=False, rngs=nnx.Rngs(0)
+            )
+            self.w = nnx.Param(jnp.ones(2))
+
+        def init_rules(self):
+            return {"bn/*": jinit.copy_from({"batch_stats/bn/mean": np.full(2, 7.0)})}
+
+    assert (
+        jinit.reinit(key, {"encoder": Encoder()}, [])["encoder"].bn.mean[...] == 7
+    ).all()
+
+
+def test_a_copy_that_would_lose_something_is_an_error(key):
+    untied = {"embed/embedding": np.ones((16, 16)), "head/kernel": np.zeros((16, 16))}
+    with pytest.raises(ValueError, match="tied here, but different"):
+        jinit.plan(Tied(key), {"embed/*": jinit.copy_from(untied)})
+    with pytest.raises(ValueError, match="range of float16"):
+        jinit.plan(
+            {"w": np.ones(1, "f2")}, {"w": jinit.copy_from({"w": np.array([1e6])})}
+        )

@@ -165,8 +165,8 @@ def test_llama_scales_each_layer_of_a_stack(key):
     [
         ("Model_0/Block_{}/Mlp_0/Dense_1", ()),
         ("h/{}/fc2", ()),
-        ("out_{}", ()),
-        ("layers_{}/experts", (5,)),
+        ("w2_{}", ()),
+        ("llama3/downs/{}", ()),
         ("ScanBlock_0/Dense_1", (3,)),
         ("layers/experts", (3, 5)),
     ],
@@ -198,6 +198,7 @@ def test_a_selector_given_to_a_recipe_must_match(forms):
     for rules in (
         recipes.gpt2(3, residual="**/c_proj/kernel"),
         recipes.gpt2(3, residual="**/down/bias"),
+        recipes.gpt2(3, residual=["**/out/kernel", "**/dwn/kernel"]),
         recipes.llama(residual=RESIDUAL, head="lm_head/*"),
         recipes.resnet(last_norm="**/bn3/*"),
         recipes.mup(tree, readout="logits/*"),
@@ -425,3 +426,44 @@ def test_mup_stds_and_an_nnx_optimizer(key):
     }
     with pytest.raises(ValueError, match="base model has no such parameter"):
         jinit.plan(nnx.eval_shape(NnxTransformer, key), rules)
+
+
+def layers_at(**stacks):
+    shapes = {"kernel": (2, 7), "bias": (7,)}
+    return {
+        path.replace("__", "/"): {n: np.zeros(stack + s) for n, s in shapes.items()}
+        for path, stack in stacks.items()
+    }
+
+
+def test_llama_among_experts_and_where_the_depth_is_unclear():
+    rules = recipes.llama(residual="**", head=None)
+    tree = layers_at(
+        h__0__experts__0=(), h__0__experts__1=(), h__1__mlp=(), h__2__moe=(3,)
+    )
+    stds = [
+        part.std
+        for path, parts in jinit.plan(tree, rules).items()
+        for part in parts
+        if "kernel" in path
+    ]
+    np.testing.assert_allclose(stds, 0.02 / np.sqrt([2, 2, 4, 6, 6, 6]))
+    for tree in (
+        layers_at(h_0__down=(), rest__down=(3,)),
+        layers_at(s_0__down=(3,), s_1__down=(3,)),
+        layers_at(llama3__w2=()),
+    ):
+        with pytest.raises(ValueError, match="per_param"):
+            jinit.plan(tree, rules)
+
+
+def test_a_selector_that_another_recipe_shadows_is_an_error(forms):
+    tree, layers = forms[0]
+    with pytest.raises(ValueError, match="shadowed by"):
+        jinit.plan(tree, [*RECIPES["torch"], *RECIPES["resnet"]], layers=layers)
+    assert (
+        jinit.plan(tree, [*RECIPES["resnet"], *RECIPES["torch"]], layers=layers)[
+            "blocks_0/norm2/scale"
+        ][0].action
+        is jinit.zeros
+    )
