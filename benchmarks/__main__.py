@@ -32,7 +32,8 @@ def row(
 ) -> None:
     is_met = ratio <= target if at_most else ratio >= target
     goal = f"{'≤ ' * at_most}{target:g}×{'' if is_met else ', **missed**'}"
-    print(f"| {work} | {ours} | {theirs} | {ratio:.2f}× | {goal} |", flush=True)
+    cells = (work, ours, theirs, f"{ratio:.2f}×", goal if target else "none")
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def duration(seconds: float) -> str:

@@ -57,7 +57,7 @@ def sampler(scheme: str, size: int) -> dict[str, float]:
     runners = {
         name: functools.partial(program, key) for name, program in programs.items()
     }
-    runners["fill"] = functools.partial(jnp.full, shape, 1.0)
+    runners["fill"] = functools.partial(jax.jit(lambda x: jnp.full(shape, x)), 1.0)
     if torch is not None and (ON_CPU or torch.cuda.is_available()):
         runners["torch"] = functools.partial(in_torch, scheme, shape)
     return race(runners) | {

@@ -15,20 +15,12 @@ from jinit._core.threefry import unrolled
 
 SQRT2 = math.sqrt(2)
 
-# Giles, "Approximating the erfinv function": erfinv(x) / x as a polynomial in
-# w - 2.5, where w = -log(1 - x²) is below 5. That covers a normal out to 2.9 sigma.
-CENTRAL_LIMIT = 2.9
-_CENTRAL = (
-    1.50140941,
-    0.246640727,
-    -0.00417768164,
-    -0.00125372503,
-    0.00021858087,
-    -4.39150654e-06,
-    -3.5233877e-06,
-    3.43273939e-07,
-    2.81022636e-08,
-)
+# Within this many sigmas, erfinv(x) / x is a ratio of these polynomials in 1 - x², so
+# it needs neither a logarithm nor a tail branch. They are a minimax fit of the
+# relative error, which is 7e-8.
+CENTRAL_LIMIT = 2.0
+_NUMERATOR = (2.19949077, 93.0078223, 534.237264, 523.393746, 47.9536943)
+_DENOMINATOR = (1.0, 57.4014006, 451.587116, 686.905465, 158.054623)
 
 
 def random_bits(key: jax.Array, shape: Shape, width: int = 32) -> jax.Array:
@@ -74,7 +66,8 @@ def _polynomial(coefficients: Sequence[float], x: jax.Array) -> Any:
 
 
 def erf_inv(x: jax.Array, *, central: bool = False) -> jax.Array:
-    """The inverse error function. `central` promises |result|·√2 < CENTRAL_LIMIT."""
+    """The inverse error function. `central` promises |result|·√2 ≤ CENTRAL_LIMIT."""
     if not central or x.dtype != np.float32:
         return lax.erf_inv(x)
-    return lax.mul(x, _polynomial(_CENTRAL, -2.5 - lax.log(1 - x * x)))
+    t = 1 - x * x
+    return lax.div(lax.mul(x, _polynomial(_NUMERATOR, t)), _polynomial(_DENOMINATOR, t))

@@ -99,10 +99,11 @@ class Scheme:
     It is immutable, equal by value, and prints as the call that built it.
     """
 
-    __slots__ = ("__weakref__", "_arguments", "_definition", "_resolver")
+    __slots__ = ("__weakref__", "_arguments", "_definition", "_hash", "_resolver")
     _definition: Definition
     _arguments: dict[str, Any]
     _resolver: Resolver
+    _hash: int
 
     def __init__(
         self, definition: Definition, arguments: dict[str, Any], resolver: Resolver
@@ -153,7 +154,9 @@ class Scheme:
             return False
 
     def __hash__(self) -> int:
-        return hash(self._identity())
+        if not hasattr(self, "_hash"):
+            object.__setattr__(self, "_hash", hash(self._identity()))
+        return self._hash
 
     def __repr__(self) -> str:
         definition = self._definition

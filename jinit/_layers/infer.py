@@ -207,6 +207,8 @@ def _linear(module: _Module) -> dict[str, Spec]:
         specs = standard.fused_lstm(specs)
     else:
         specs = standard.in_flax_parent(specs, _flax_cell(module), module.name)
+    if not stack:
+        return specs
     return {each: spec.with_weight(stack_axes=stack) for each, spec in specs.items()}
 
 

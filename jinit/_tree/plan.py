@@ -1,5 +1,7 @@
 """`plan` and `reinit`."""
 
+import contextlib
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -64,8 +66,9 @@ class Plan(Tabular, Mapping[str, tuple[Part, ...]]):
     def apply(self, key: Any, tree: Any, *, shardings: Any = None) -> Any:
         """A new tree with this plan carried out. See `reinit`."""
         key = params_key(key)
-        flat = _flatten(tree)
-        return _carry_out(key, flat, self._aligned(flat), shardings)
+        with _paused_collector():
+            flat = _flatten(tree)
+            return _carry_out(key, flat, self._aligned(flat), shardings)
 
     def _aligned(self, tree: Tree) -> dict[int, Decision]:
         """The decisions by the leaf numbers of `tree`, which must match the plan."""
@@ -95,6 +98,19 @@ class Plan(Tabular, Mapping[str, tuple[Part, ...]]):
                 + bullets(problems, 10)
             )
         return found
+
+
+@contextlib.contextmanager
+def _paused_collector() -> Iterator[None]:
+    """Each leaf adds a few objects and no garbage, so on a large tree Python's cycle
+    collector would only scan the whole process, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _flatten(tree: Any) -> Tree:
@@ -214,8 +230,9 @@ def plan(
     >>> part.fan_in, round(part.std, 6)
     (8, 0.5)
     """
-    flat = _flatten(tree)
-    return Plan(flat, _decide(flat, rules, layers, unmatched))
+    with _paused_collector():
+        flat = _flatten(tree)
+        return Plan(flat, _decide(flat, rules, layers, unmatched))
 
 
 def reinit(
@@ -251,5 +268,6 @@ def reinit(
     if not looks_like_key(key) and looks_like_key(tree):
         raise TypeError("The key comes first: reinit(key, tree, rules).")
     key = params_key(key)
-    flat = _flatten(tree)
-    return _carry_out(key, flat, _decide(flat, rules, layers, unmatched), shardings)
+    with _paused_collector():
+        flat = _flatten(tree)
+        return _carry_out(key, flat, _decide(flat, rules, layers, unmatched), shardings)

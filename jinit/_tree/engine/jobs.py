@@ -18,7 +18,7 @@ from jinit._tree.engine.values import Program, Value, cut
 
 # Up to this size, sending an array to a device is quicker than compiling its fill.
 _SMALL = 2**16
-_SMALL_CHUNK, _LARGE_CHUNK = 2**12, 2**17
+_SMALL_CHUNK, _LARGE_CHUNK = 2**12, 2**18
 
 
 @dataclasses.dataclass(frozen=True)
