@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ def critical_point(activation: Activation, bias_variance: float) -> float:
     It solves `weight_variance * E[f'(x)²] = 1`, where x has the variance q that a deep
     network settles at: `q = weight_variance * E[f(x)²] + bias_variance`. Use it as
     `orthogonal(sqrt(result))` or `variance_scaling(result, "fan_in", "normal")`.
+    It warns if signals move away from that q, as they do for GELU and SiLU.
 
     >>> round(jinit.critical_point("tanh", 0.05), 3), round(jinit.critical_point("relu", 0), 3)
     (1.761, 2.0)
@@ -42,19 +44,32 @@ def critical_point(activation: Activation, bias_variance: float) -> float:
             q - weight_variance(q) * mean_square(function, math.sqrt(q)) - bias_variance
         )
 
+    def at(q: float) -> float:
+        weight, nearby = weight_variance(q), max(q, 1e-3)
+        low, high = (mean_square(function, math.sqrt(nearby * n)) for n in (1, 1.01))
+        if weight * (high - low) / (0.01 * nearby) > 1 + 1e-4:
+            warnings.warn(
+                f"This critical point is unstable: it holds at a variance of {q:.3g}, "
+                "and a larger signal grows with depth. Without normalization, use "
+                "jinit.gain or jinit.lsuv.",
+                stacklevel=3,
+            )
+        return weight
+
     with jax.enable_x64(True):
         weights = [weight_variance(q) for q in _VARIANCES]
         # For ReLU and its kin the answer is the same at every q.
-        is_scale_free = max(weights) <= min(weights) * (1 + 1e-9) < math.inf
-        if is_scale_free or (not bias_variance and abs(excess(_VARIANCES[0])) < 1e-14):
+        if max(weights) <= min(weights) * (1 + 1e-9) < math.inf:
             return weights[0]
+        if not bias_variance and abs(excess(_VARIANCES[0])) < 1e-14:
+            return at(_VARIANCES[0])
         for low, high in itertools.pairwise(_VARIANCES):
             if excess(low) < 0 <= excess(high):
                 for _ in range(40):
                     middle = math.sqrt(low * high)
                     low, high = (middle, high) if excess(middle) < 0 else (low, middle)
-                return weight_variance(high)
+                return at(high)
     raise ValueError(
         f"{activation!r} has no edge of chaos at bias_variance={bias_variance}: no finite "
-        "variance is both stable and critical. Try another bias variance, or jinit.gain."
+        "variance is both fixed and critical. Try another bias variance, or jinit.gain."
     )

@@ -1,5 +1,6 @@
 """`diagnose`: one batch forward and back."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from jinit._diagnostics.probing import Region, evaluate, survey
 from jinit._diagnostics.report import Report
-from jinit._diagnostics.rows import rows_of
+from jinit._diagnostics.rows import Row, rows_of
 from jinit._diagnostics.subject import Subject, is_float
 from jinit._schemes.basic import normal
 
@@ -20,7 +21,8 @@ def _projection(output: Any) -> jax.Array:
     for number, leaf in enumerate(filter(is_float, jax.tree.leaves(output))):
         # Not key(0), which the user's input may well have come from.
         noise = normal(1.0)(jax.random.key(0x6A696E69 + number), leaf.shape, np.float32)
-        total += (leaf.astype(np.float32) * noise).sum()
+        # Infinities mask logits, so only NaN may spoil the sum.
+        total += (jnp.where(jnp.isinf(leaf), 0, leaf).astype(np.float32) * noise).sum()
     return total
 
 
@@ -34,13 +36,35 @@ def region_of(jaxpr: Any) -> Region:
 
 
 def gradient_program(jaxpr: Any, region: Region) -> Any:
-    """(probes, arrays) -> (backward statistics, forward statistics)."""
+    """(probes, arrays) -> ((loss, forward statistics), backward statistics)."""
 
     def run(probes: Any, arrays: list[Any]) -> tuple[Any, Any]:
         (value,), statistics = evaluate(jaxpr, region, arrays, probes)
         return value, statistics
 
-    return jax.jit(jax.grad(run, has_aux=True))
+    return jax.jit(jax.value_and_grad(run, has_aux=True))
+
+
+def _annotated(rows: list[Row], subject: Subject) -> list[Row]:
+    # An output that the loss ignores is not dead.
+    if rows[-1].activation is None:
+        rows[-1] = dataclasses.replace(rows[-1], dead=0.0)
+    if all(row.std and row.has_gradient for row in rows):
+        return rows
+    values = {
+        path: leaf.value for leaf in subject.tree.parameters for path in leaf.paths
+    }
+
+    def is_zeroed(row: Row) -> bool:
+        param = subject.layers[row.path]
+        axes = param._stack_axes
+        layers = np.moveaxis(np.asarray(values[param.path]), axes, range(len(axes)))
+        own = layers.reshape(row.stack if axes else 1, -1)[
+            (row.index or 0) * bool(axes)
+        ]
+        return param.role != "bias" and not own.any()
+
+    return [dataclasses.replace(row, is_zeroed=is_zeroed(row)) for row in rows]
 
 
 def diagnose(
@@ -80,8 +104,11 @@ def diagnose(
 
     jaxpr = subject.trace(scalar_loss)
     region = region_of(jaxpr)
-    backward, forward = jax.device_get(
-        gradient_program(jaxpr, region)(region.probes(), subject.arrays)
+    program = gradient_program(jaxpr, region)
+    (value, forward), backward = jax.device_get(
+        program(region.probes(), subject.arrays)
     )
-    rows = rows_of(region, subject.layers, forward, backward)
-    return Report(rows, sorted(subject.layers.keys() - {row.path for row in rows}))
+    rows = _annotated(rows_of(region, subject.layers, forward, backward), subject)
+    return Report(
+        rows, float(value), sorted(subject.layers.keys() - {row.path for row in rows})
+    )

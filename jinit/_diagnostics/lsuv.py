@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -37,6 +37,10 @@ def _factor_shape(kernel: Param, count: int) -> tuple[int, ...]:
     return tuple(
         size if axis in chosen else 1 for axis, size in enumerate(kernel.shape)
     )
+
+
+def _is_kernel(param: Param) -> bool:
+    return param.role == "kernel" and param.layer in _LAYERS
 
 
 def _times(kernel: Any, factor: Any) -> Any:
@@ -84,7 +88,7 @@ class _Rescaler:
 
     def kernel(self, row: Row) -> Param | None:
         param = self._subject.layers[row.path]
-        return param if param.role == "kernel" and param.layer in _LAYERS else None
+        return param if _is_kernel(param) else None
 
     def factor(self, row: Row) -> tuple[int, int]:
         """Which leaf's factors scale this layer, and which one of them."""
@@ -103,15 +107,17 @@ class _Rescaler:
         """Rescales one layer, or leaves it as it was if no scale gives unit variance."""
         slot, entry = self.factor(self.rows[position])
         factors = self._factors[slot].reshape(-1)
+        tried: list[tuple[float, float]] = []
         for _ in range(_TRIES):
-            row = self.rows[position]
+            row, factor = self.rows[position], float(factors[entry])
             if (
                 _is_unit(row, _TOLERANCE / 2)
                 or row.nonfinite
-                or row.std < 1e-30 * factors[entry]
+                or row.std <= 1e-30 * factor
             ):
                 break
-            factors[entry] /= row.std
+            tried.append((factor, row.std))
+            factors[entry] = _next_factor(tried)
             self.measure()
         if not _is_unit(self.rows[position], _TOLERANCE) and factors[entry] != 1:
             factors[entry] = 1
@@ -123,6 +129,19 @@ class _Rescaler:
             if (factor != 1).any():
                 values[slot] = _times(self._arrays[slot], factor)
         return self._subject.tree.skeleton.fill(values)
+
+
+def _next_factor(tried: Sequence[tuple[float, float]]) -> float:
+    """Solves `variance = a * factor² + b` for 1, where b is the bias's share."""
+    factor, std = tried[-1]
+    if len(tried) > 1:
+        before, std_before = tried[-2]
+        if abs(std / std_before - 1) < 1e-3 and std < 1:
+            return 100 * factor  # the kernel doesn't show beside the bias yet
+        slope = (std**2 - std_before**2) / (factor**2 - before**2)
+        if slope > 0 and (squared := factor**2 + (1 - std**2) / slope) > 0:
+            return math.sqrt(squared)
+    return factor / std
 
 
 def _is_unit(row: Row, tolerance: float) -> bool:
@@ -211,11 +230,20 @@ def lsuv(
                 rescaler.fix(position)
             bar.advance()
     rows = rescaler.rows
-    if failed := [
+    failed = [
         _complaint(rows[n], n in shared)
         for n in wanted
         if not _is_unit(rows[n], _TOLERANCE)
-    ]:
+    ]
+    measured = {kernel.path for row in rows if (kernel := rescaler.kernel(row))}
+    failed += [
+        f"{path}: no layer's output shows its effect (unused, used directly, or in a cond)"
+        for path, param in subject.params.items()
+        if path not in measured
+        and (_is_kernel(param) or (not measured and len(param.shape) > 1))
+        and not (is_skipped is not None and all(map(is_skipped, parts(param))))
+    ]
+    if failed:
         warnings.warn(
             "lsuv could not bring these layers to unit variance. To leave them alone, "
             "pass skip=." + bullets(failed),

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-FIELDS = ("low", "high", "nonfinite", "saturated", "total", "squares")
+FIELDS = ("low", "high", "nonfinite", "saturated", "total", "squares", "ran")
 BINS = 41
 REACH = 4.0  # a histogram covers the mean ± this many stds
 # Beyond these, the slope is under a fiftieth of its peak.
@@ -50,7 +50,7 @@ def summarize(x: jax.Array, activation: str | None = None) -> jax.Array:
     middle, half = (high / 2 + low / 2)[None], (high / 2 - low / 2)[None]
     unit = jnp.where(is_finite & (half > 0), (x - middle) / half, 0)
     sums = _over_rows((unit, 0, lax.add), (unit * unit, 0, lax.add))
-    return jnp.stack([low, high, nonfinite, saturated, *sums])
+    return jnp.stack([low, high, nonfinite, saturated, *sums, jnp.ones_like(low)])
 
 
 def observe(x: jax.Array, activation: str | None) -> tuple[jax.Array, jax.Array]:
@@ -78,7 +78,9 @@ class Pooled:
 
     def __init__(self, summaries: np.ndarray, size: int) -> None:
         summaries = summaries.astype(float).reshape(-1, *summaries.shape[-2:])
-        low, high, nonfinite, saturated, total, squares = summaries.swapaxes(0, 1)
+        low, high, nonfinite, saturated, total, squares, ran = summaries.swapaxes(0, 1)
+        # Where no gradient can flow, JAX skips the tap and leaves plain zeros.
+        self.ran = bool(ran.any())
         self.size = size * len(summaries)
         self.nonfinite = int(nonfinite.sum())
         self.saturated = float(saturated.sum() / self.size)

@@ -28,6 +28,10 @@ def _literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
+def _short(row: Row) -> str:
+    return row.name if len(row.name) <= 22 else f"…{row.name[-21:]}"
+
+
 def _depth_plots(
     panels: Sequence[Any], runs: Mapping[str, tuple[Sequence[Row], Sequence[Problem]]]
 ) -> None:
@@ -49,17 +53,19 @@ def _depth_plots(
             )
             lines.append(line)
             drawn += list(values[values > 0])
-            # A log axis has no zero, so exact zeros sit on its lower edge.
-            zeros = depth[values == 0]
-            panel.plot(
-                zeros,
-                0 * zeros,
-                "v",
-                color=line.get_color(),
-                transform=panel.get_xaxis_transform(),
-                clip_on=not zeros.size,
-                markersize=5,
-            )
+            # A log axis has neither zero nor NaN, so those sit on its two edges.
+            edges = {"v": (values == 0, 0), "x": (np.isnan(values), 1)}
+            for marker, (chosen, edge) in edges.items():
+                if chosen.any():
+                    style = {
+                        "color": line.get_color(),
+                        "markersize": 5,
+                        "clip_on": False,
+                    }
+                    where = (depth[chosen], np.full(chosen.sum(), edge))
+                    panel.plot(
+                        *where, marker, transform=panel.get_xaxis_transform(), **style
+                    )
         low, high = min(drawn, default=1), max(drawn, default=1)
         # At least two decades, so that a steady signal looks steady.
         margin = max(2, (100 * low / high) ** 0.5)
@@ -72,10 +78,12 @@ def _depth_plots(
         )
         panel.xaxis.get_major_locator().set_params(integer=True)
         panel.grid(alpha=0.3)
+        deepest = max(len(rows) for rows, _ in runs.values())
+        panel.set_xlim(0.5 - deepest / 50, 0.5 + deepest * 1.02)
         labels = []
-        for line, (name, (_, problems)) in zip(lines, runs.items(), strict=True):
+        for line, (name, (rows, problems)) in zip(lines, runs.items(), strict=True):
             notes = [
-                f"{each.kind} at layer {each.position + 1}" for each in problems[:1]
+                f"{each.kind} at {_short(rows[each.position])}" for each in problems[:1]
             ]
             for each in problems[:1]:
                 panel.axvline(
@@ -94,8 +102,13 @@ def _histogram(panel: Any, row: Row, position: int) -> None:
         -REACH, REACH, BINS + 1
     )
     panel.stairs(row.histogram, edges, fill=True)
-    name = row.name if len(row.name) <= 22 else f"…{row.name[-21:]}"
-    panel.set_title(_literal(f"{position + 1}: {name}"), fontsize="small")
+    panel.set_title(_literal(f"{position + 1}: {_short(row)}"), fontsize="small")
+    panel.set_ylim(0, 1.05 * row.histogram.max() or 1)
+    if row.nonfinite:
+        note = f"{row.nonfinite / row.size:.0%} not finite"
+        panel.text(
+            0.5, 0.85, note, transform=panel.transAxes, ha="center", fontsize="small"
+        )
     panel.ticklabel_format(axis="x", scilimits=(-2, 3))
     panel.tick_params(labelsize="small")
     panel.xaxis.get_offset_text().set_fontsize("small")

@@ -18,10 +18,10 @@ def _share(share: float) -> str:
 class Report(Tabular):
     """Each layer's statistics for one batch, and a verdict. It prints as a table."""
 
-    def __init__(self, rows: Sequence[Row], unseen: Sequence[str]) -> None:
+    def __init__(self, rows: Sequence[Row], loss: float, unseen: Sequence[str]) -> None:
         self._rows = rows
         self._unseen = unseen
-        self._problems = problems(rows)
+        self._problems = problems(rows, loss)
 
     @property
     def ok(self) -> bool:
@@ -31,8 +31,17 @@ class Report(Tabular):
     @property
     def verdict(self) -> str:
         """In words: where things first go wrong, and what to try."""
-        healthy = f"No signal vanishes, explodes or turns NaN in these {len(self._rows)} layers."
-        return "\n".join(each.message for each in self._problems) or healthy
+        if self._problems:
+            return "\n".join(each.message for each in self._problems)
+        count = len(self._rows)
+        layers = f"these {count} layers" if count > 1 else "this layer"
+        verdict = f"No signal vanishes, explodes or turns NaN in {layers}."
+        if unchecked := sum(not row.has_gradient for row in self._rows):
+            verdict += (
+                f" The gradient of {unchecked} of them could not be checked, being "
+                "behind zero weights, frozen, or unused by the loss."
+            )
+        return verdict
 
     def records(self) -> list[dict[str, Any]]:
         """One dict of plain values for each layer, in the order in which they ran."""

@@ -29,6 +29,9 @@ class Row:
     grad_std: float
     grad_nonfinite: int
     histogram: np.ndarray
+    is_trained: bool  # the loss depends on it differentiably
+    has_gradient: bool
+    is_zeroed: bool = False  # its kernel or scale is all zeros
 
     @property
     def name(self) -> str:
@@ -72,6 +75,8 @@ def _row(
         saturated=signal.saturated,
         grad_std=gradient.std,
         grad_nonfinite=gradient.nonfinite,
+        is_trained=gradient.ran,
+        has_gradient=bool(gradient.largest.any() or gradient.nonfinite),
         histogram=signal.histogram(forward[1][place]),
     )
 

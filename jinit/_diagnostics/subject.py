@@ -37,6 +37,8 @@ def _marking_subclass(cls: Any) -> Any:
     """NNX has no interceptors, but a class survives `split`, `merge` and `scan`."""
 
     def marking(name: str) -> Callable[..., Any]:
+        # With its signature, which nnx.Sequential reads.
+        @functools.wraps(getattr(cls, name))
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             return _mark(getattr(cls, name)(self, *args, **kwargs), self._jinit_path)
 
@@ -50,6 +52,10 @@ def _owner(param: Param) -> str:
     """The module whose output a parameter shapes. A cell counts as one layer."""
     levels = 2 if param._spec.cell else 1
     return "/".join(param.path.split("/")[:-levels])
+
+
+def _last_if_bias(param: Param) -> tuple[bool, bool]:
+    return param.role != "kernel", param.role == "bias"
 
 
 class Subject:
@@ -81,6 +87,10 @@ class Subject:
             layers = describe(model, *args, model_kwargs=kwargs, rngs=rngs)
         elif is_a(model, "flax.nnx", "Module"):
             root = model
+            if args and is_a(args[0], "flax.nnx", "State"):
+                raise TypeError(
+                    f"An NNX model holds its own state: jinit.{caller}(model, x)."
+                )
         else:
             raise TypeError(
                 f"jinit.{caller} supports Flax Linen and NNX modules, and "
@@ -92,8 +102,10 @@ class Subject:
         self._inputs = Tree((tuple(args), kwargs, rngs))
         # What is reported, by module path: one parameter stands for each layer.
         self.layers: dict[str, Param] = {}
-        for param in sorted(self.params.values(), key=lambda p: p.role != "kernel"):
-            self.layers.setdefault(_owner(param), param)
+        for param in sorted(self.params.values(), key=_last_if_bias):
+            # WeightNorm's scale belongs to the layer that it wraps.
+            if (param.layer, param.role) != ("other", "scale"):
+                self.layers.setdefault(_owner(param), param)
         if (
             len(self.layers) > 1
             and "" in self.layers

@@ -1,18 +1,22 @@
-"""Finding where a signal first goes wrong."""
+"""Finding where a signal first goes wrong.
+
+Heads and residual branches often start small or at zero on purpose. What tells a
+fault from those is that it compounds, so most checks look at runs of layers.
+"""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jinit._diagnostics.rows import Row
 
+LARGEST_SIGNAL = 100.0
+SMALLEST_SIGNAL = 1e-5
 SIGNAL_RANGE = 100.0
-GRADIENT_RANGE = 1e4
+GRADIENT_RANGE = 1000.0
 MOST_DEAD = 0.9
 MOST_SATURATED = 0.5
-
-_RESCALE = "or rescale the weights with jinit.lsuv."
 
 
 class Problem(NamedTuple):
@@ -21,118 +25,180 @@ class Problem(NamedTuple):
     message: str
 
 
-def _scheme_for(rows: Sequence[Row]) -> str:
+def _advice(rows: Sequence[Row]) -> str:
     activations = {row.activation for row in rows}
+    scheme = "jinit.lecun_normal(gain=jinit.gain(activation))"
     if "relu" in activations:
-        return "jinit.he_normal(), which makes up for ReLU"
-    if activations & {"tanh", "sigmoid"}:
-        return (
-            "jinit.orthogonal() at the scale sqrt(jinit.critical_point(activation, 0))"
-        )
-    return "jinit.lecun_normal(gain=jinit.gain(activation))"
+        scheme = "jinit.he_normal()"
+    elif activations & {"tanh", "sigmoid"}:
+        scheme = "jinit.orthogonal(jinit.critical_point(activation, 0) ** 0.5)"
+    return f"Try {scheme} with zero biases, or rescale the weights with jinit.lsuv."
 
 
-def _signal(rows: Sequence[Row]) -> Iterator[Problem]:
-    """Too large anywhere, or too small for good. A small residual branch is fine."""
-    advice = f"Try {_scheme_for(rows)}, {_RESCALE}"
-    first = next((row.std for row in rows if row.std > 0), 0.0)
-    ceiling, floor, low_since = SIGNAL_RANGE * max(first, 1), first / SIGNAL_RANGE, None
+def _runs(
+    sizes: Mapping[int, float], test: Callable[[float], bool]
+) -> Iterator[tuple[list[int], float]]:
+    """Each run of positions whose sizes pass, with its largest size over its smallest."""
+    for passes, group in itertools.groupby(
+        sizes, lambda position: test(sizes[position])
+    ):
+        if passes:
+            values = {position: sizes[position] for position in group}
+            yield list(values), max(values.values()) / min(values.values())
+
+
+def _magnitude(row: Row) -> float:
+    return row.std if row.size > 1 else abs(row.mean)
+
+
+def _exploding(rows: Sequence[Row]) -> Iterator[Problem]:
     for position, row in enumerate(rows):
-        if row.std > ceiling:
+        if not row.std > LARGEST_SIGNAL:
+            continue
+        found = f"The signal explodes at {row.name}: its std is {row.std:.3g}"
+        if position:
+            origin = f"{rows[0].std:.3g} at the first layer"
             yield Problem(
-                position,
-                "explodes",
-                f"The signal explodes at {row.name}: its std is {row.std:.3g}, from "
-                f"{first:.3g} at the first layer. {advice}",
+                position, "explodes", f"{found}, from {origin}. {_advice(rows)}"
             )
-        if row.layer == "norm":
-            floor = min(floor, 1 / SIGNAL_RANGE)
-        is_low = row.std <= floor and not row.nonfinite
-        low_since = (position if low_since is None else low_since) if is_low else None
-    # One last layer may start at zero on purpose.
-    if low_since is not None and low_since < len(rows) - 1:
-        row = rows[low_since]
-        yield Problem(
-            low_since,
-            "vanishes",
-            f"The signal vanishes at {row.name}: its std is {row.std:.3g}, from "
-            f"{first:.3g} at the first layer, and it never recovers. {advice}",
+        elif len(rows) < 2 or rows[1].layer != "norm":
+            yield Problem(0, "explodes", f"{found}. Scale the input to unit variance.")
+
+
+def _vanishing(rows: Sequence[Row]) -> Iterator[Problem]:
+    sizes = {n: size for n, row in enumerate(rows) if (size := _magnitude(row)) > 0}
+    first = next(iter(sizes.values()), 0.0)
+    floor = max(min(first, 1) / SIGNAL_RANGE, SMALLEST_SIGNAL)
+    for run, spread in _runs(sizes, lambda size: size < floor):
+        is_falling = sizes[run[-1]] < sizes[run[0]]
+        if run[-1] == max(sizes):
+            compounds = len(run) >= 5 or (
+                is_falling and spread >= (1.5 if len(run) > 2 else 100)
+            )
+        else:
+            compounds = len(run) >= 4 and is_falling and spread >= 10
+        if compounds:
+            row = rows[run[0]]
+            yield Problem(
+                run[0],
+                "vanishes",
+                f"The signal vanishes at {row.name}: its std is {row.std:.3g}, from "
+                f"{first:.3g} at the first layer, and falls to "
+                f"{min(map(sizes.__getitem__, run)):.3g}. {_advice(rows)}",
+            )
+
+
+def _zeros(rows: Sequence[Row]) -> Iterator[Problem]:
+    tail = list(
+        itertools.takewhile(
+            lambda row: row.is_zeroed or not _magnitude(row), rows[::-1]
         )
+    )
+    start = len(rows) - len(tail)
+    is_starved = any(not row.is_zeroed and row.layer != "norm" for row in tail)
+    is_chain = len(tail) > (2 if start else 1) and not tail[-1].has_gradient
+    if tail and (is_starved or is_chain):
+        row = rows[start]
+        if row.is_zeroed:
+            cause = f"its weights are zero, and nothing gets past. {_advice(rows)}"
+        else:
+            cause = "its input is zero. " + (
+                _advice(rows) if start else "Pass a real batch."
+            )
+        yield Problem(start, "vanishes", f"The signal vanishes at {row.name}: {cause}")
 
 
 def _units(rows: Sequence[Row]) -> Iterator[Problem]:
     for position, row in enumerate(rows):
         if row.nonfinite:
-            cause = (
-                "the input and this layer's weights"
-                if not position
-                else "this layer's weights and what feeds it"
-            )
+            source = "what feeds it" if position else "the input"
             yield Problem(
                 position,
-                "nonfinite",
+                "turns NaN",
                 f"The signal turns NaN or infinite at {row.name}, in {row.nonfinite:,} "
-                f"of {row.size:,} values. Check {cause}, or try a wider dtype.",
+                f"of {row.size:,} values. Check {source} and this layer's weights, or "
+                "try a wider dtype.",
             )
         elif row.activation == "relu" and row.std and row.dead > MOST_DEAD:
             yield Problem(
                 position,
-                "dead",
+                "vanishes",
                 f"The signal vanishes after {row.name}: {row.dead:.0%} of its units are "
                 "dead for the whole batch. Try zero biases and centred inputs.",
             )
-        elif row.saturated > MOST_SATURATED and position < len(rows) - 1:
+        # With a small std it is a bias that saturates, as for a prior on rare classes.
+        elif row.saturated > MOST_SATURATED and row.std > 2:
             yield Problem(
                 position,
-                "saturated",
-                f"The {row.activation} after {row.name} saturates for {row.saturated:.0%} "
-                f"of its inputs, so gradients vanish. Try {_scheme_for(rows)}, {_RESCALE}",
+                "saturates",
+                f"The {row.activation} after {row.name} saturates for "
+                f"{row.saturated:.0%} of its inputs, so gradients vanish. {_advice(rows)}",
             )
 
 
-def _gradient(rows: Sequence[Row]) -> Iterator[Problem]:
-    """Against the last two layers, since either alone may be small on purpose."""
+def _broken_gradient(rows: Sequence[Row]) -> Iterator[Problem]:
     if broken := [n for n, row in enumerate(rows) if row.grad_nonfinite]:
         yield Problem(
             broken[-1],
-            "nonfinite",
-            f"The gradient turns NaN or infinite on its way back to {rows[broken[-1]].name}. "
-            "Check what follows it, and the loss, for a sqrt, a log or a division at 0.",
+            "gradient turns NaN",
+            f"The gradient turns NaN or infinite on its way back to "
+            f"{rows[broken[-1]].name}. Check what follows it, and the loss, for a "
+            "sqrt, a log or a division at 0.",
         )
-        return
+    # A layer behind stop_gradient is frozen on purpose, unless they all are.
+    trained = [n for n, row in enumerate(rows) if row.is_trained] or range(len(rows))
+    blocked = list(itertools.takewhile(lambda n: not rows[n].has_gradient, trained))
+    if blocked and not any(row.is_zeroed for row in rows[blocked[-1] + 1 :]):
+        yield Problem(
+            blocked[-1],
+            "gradient vanishes",
+            f"The gradient vanishes on its way back: at {rows[blocked[-1]].name} it is "
+            "exactly zero. Check what follows it for dead units, or for a step such as "
+            "round or argmax.",
+        )
+
+
+def _drifting_gradient(rows: Sequence[Row]) -> Iterator[Problem]:
     # Norms, unlike stds, don't shrink just because a layer has more positions.
     norms = {
         n: row.grad_std * math.sqrt(row.size)
         for n, row in enumerate(rows)
-        if row.grad_std
+        if row.grad_std > 0
     }
-    positions, sizes = list(norms), list(norms.values())
-    if len(sizes) < 3:
-        return
-    small, large = sorted(sizes[-2:])
-    vanished = list(
-        itertools.takewhile(lambda n: norms[n] < small / GRADIENT_RANGE, positions)
-    )
-    exploded = list(
-        itertools.takewhile(lambda n: norms[n] > large * GRADIENT_RANGE, positions)
-    )
-    for kind, found, advice in (
-        ("vanishes", vanished, f"Try {_scheme_for(rows)} and zero biases, {_RESCALE}"),
-        ("explodes", exploded, "Try residual connections whose branches start small."),
+    # Either of the last two layers may be small on purpose.
+    last = list(norms.values())[-2:]
+    for verb, test, advice in (
+        ("vanishes", lambda norm: norm < min(last) / GRADIENT_RANGE, _advice(rows)),
+        (
+            "explodes",
+            lambda norm: norm > max(last) * GRADIENT_RANGE,
+            "Try smaller weights, or residual connections whose branches start small.",
+        ),
     ):
-        if found:
-            yield Problem(
-                found[-1],
-                kind,
-                f"The gradient {kind} on its way back: at {rows[found[-1]].name} it is "
-                f"{norms[found[-1]] / sizes[-1]:.1e} times that at the output. {advice}",
-            )
+        for run, spread in _runs(norms, test):
+            if len(run) >= 3 and spread >= 30:
+                yield Problem(
+                    run[-1],
+                    f"gradient {verb}",
+                    f"The gradient {verb} on its way back: at {rows[run[-1]].name} it is "
+                    f"{norms[run[-1]] / last[-1]:.1e} times that at the output, and at "
+                    f"{rows[run[0]].name} {norms[run[0]] / last[-1]:.1e} times. {advice}",
+                )
 
 
-def problems(rows: Sequence[Row]) -> list[Problem]:
+def problems(rows: Sequence[Row], loss: float) -> list[Problem]:
     """The first problem of each kind. Those of the forward pass explain the others."""
-    forward = sorted([*_signal(rows), *_units(rows)], key=lambda each: each.position)
+    checks = (_units, _exploding, _vanishing, _zeros)
+    found = sorted(
+        (each for check in checks for each in check(rows)), key=lambda p: p.position
+    )
+    if not found and not math.isfinite(loss):
+        message = (
+            f"The signal turns NaN or infinite after {rows[-1].name}, the last layer. "
+            "Check the model's final steps, and the loss, for a log, a sqrt or a division."
+        )
+        found = [Problem(len(rows) - 1, "turns NaN", message)]
     first_of_kind: dict[str, Problem] = {}
-    for problem in forward or _gradient(rows):
+    for problem in found or list(_broken_gradient(rows)) or _drifting_gradient(rows):
         first_of_kind.setdefault(problem.kind, problem)
     return list(first_of_kind.values())

@@ -82,7 +82,7 @@ def test_xavier_vanishes_and_he_passes(xavier):
     first = next(
         record
         for record in xavier.records()
-        if record["std"] < column(xavier, "std")[0] / 100
+        if record["std"] < min(column(xavier, "std")[0], 1) / 100
     )
     assert 11 <= first["index"] <= 16
     assert f"vanishes at {first['name']}" in xavier.verdict
@@ -93,8 +93,8 @@ def test_xavier_vanishes_and_he_passes(xavier):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        # Each layer multiplies the std by 8, which passes 100 times the first at 8³.
-        ({"kernel": jinit.normal(1.0)}, r"explodes at Dense_0\[3\]"),
+        # Each layer multiplies the std by 8, so from 11 it passes 100 in the third.
+        ({"kernel": jinit.normal(1.0)}, r"explodes at Dense_0\[2\]"),
         (
             {"kernel": jinit.normal(10.0)},
             r"(?s)explodes at.*turns NaN or infinite at Dense_0\[(19|20)\]",
@@ -304,3 +304,86 @@ def test_bad_input(key):
         jinit.diagnose(Mlp(), jinit.init(key, Mlp(), X), X, loss=lambda y: y)
     with pytest.raises(TypeError, match="by name"):
         jinit.compare([])
+
+
+def dense(width=32, kernel=None, bias=jinit.zeros):
+    return nn.Dense(width, kernel_init=kernel or jinit.he_normal(), bias_init=bias)
+
+
+def chain(x, depth, activation=nn.relu, **options):
+    for _ in range(depth):
+        x = activation(dense(**options)(x))
+    return x
+
+
+def verdict_of(forward, x=X, **options):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return forward(x)
+
+    return jinit.diagnose(Net(), jinit.init(jax.random.key(0), Net(), x), x, **options)
+
+
+def branches(x, last):
+    for _ in range(3):
+        x = x + last(chain(x, 1))
+    return x
+
+
+SMALL, ZERO = jinit.normal(1e-4), jinit.zeros
+# Linen numbers layers as they are built, so the outermost call is Dense_0.
+HEALTHY = {
+    "zero branches and head": lambda x: dense(2, ZERO)(
+        branches(x, lambda h: dense(128, ZERO)(h))
+    ),
+    "layer scale": lambda x: dense(2)(branches(x, lambda h: 1e-6 * dense(128)(h))),
+    "small heads": lambda x: (dense(2, SMALL)(h := chain(x, 1)), dense(2, SMALL)(h)),
+    "one value a head": lambda x: (dense(1)(h := chain(x[:1], 1)), dense(1)(h)),
+    "rare-class prior": lambda x: (
+        nn.sigmoid(dense(2, SMALL, jinit.constant(-6))(h := chain(x, 1))),
+        dense(2)(h),
+    ),
+    "frozen backbone": lambda x: dense(2)(jax.lax.stop_gradient(chain(x, 2))),
+    "masked logits": lambda x: jnp.where(np.arange(2) > 0, -np.inf, dense(2)(x)),
+    "raw input, then a norm": lambda x: nn.LayerNorm()(dense()(255 * x)),
+}
+BROKEN = {
+    "after Dense_0, the last layer": lambda x: jnp.log(dense()(x)),
+    "weights are zero": lambda x: chain(x, 3, kernel=ZERO, bias=jinit.normal(0.1)),
+    "Pass a real batch": lambda x: chain(0 * x, 2),
+    "at Dense_1 it is exactly zero. Check": lambda x: dense(bias=jinit.normal(1.0))(
+        chain(x, 1, nn.relu6, bias=jinit.constant(-20))
+    ),
+    "at Dense_0 it is exactly zero": lambda x: dense()(chain(x, 1)).round(),
+    "signal vanishes at Dense_4": lambda x: dense()(
+        nn.LayerNorm()(chain(x, 7, kernel=jinit.normal(0.03)))
+    ),
+    "gradient vanishes": lambda x: (
+        dense()(x),
+        chain(x, 12, nn.sigmoid, kernel=jinit.lecun_normal()),
+    ),
+    "explodes at Dense_2": lambda x: chain(x, 3, kernel=jinit.normal(1.0)),
+    "Scale the input": lambda x: chain(1e6 * x, 2),
+    "signal vanishes at Dense_0": lambda x: chain(x, 2, kernel=jinit.normal(1e-7)),
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_what_starts_small_on_purpose_passes(name):
+    report = verdict_of(HEALTHY[name])
+    assert report.ok, report.verdict
+
+
+@pytest.mark.parametrize("message", BROKEN)
+def test_what_is_broken_is_flagged(message):
+    report = verdict_of(BROKEN[message])
+    assert not report.ok
+    assert re.search(message, report.verdict), report.verdict
+
+
+def test_sequential_still_sees_which_layers_take_rngs(key):
+    model = nnx.Sequential(nnx.Linear(128, 8, rngs=nnx.Rngs(0)), nnx.Dropout(0.5))
+    assert jinit.diagnose(model, X, rngs=key).ok
+    with pytest.raises(TypeError, match="holds its own state"):
+        jinit.diagnose(model, nnx.state(model), X)

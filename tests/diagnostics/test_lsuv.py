@@ -138,3 +138,31 @@ def test_a_critical_point_against_scipy():
     )
     with pytest.raises(ValueError, match="no edge of chaos"):
         jinit.critical_point("softplus", 0.1)
+
+
+def test_an_unstable_critical_point_warns():
+    with pytest.warns(UserWarning, match="unstable"):
+        assert jinit.critical_point("silu", 0) == pytest.approx(4)
+
+
+@pytest.mark.parametrize("stddev", [1e-3, 1e-7])
+def test_a_small_kernel_beside_a_bias(stddev, key):
+    net = nn.Dense(16, kernel_init=jinit.normal(stddev), bias_init=jinit.uniform(2.0))
+    assert net.apply(
+        jinit.lsuv(net, jinit.init(key, net, X), X), X
+    ).std() == pytest.approx(1, abs=0.1)
+
+
+def test_a_kernel_that_is_used_directly_is_named():
+    class Direct(nnx.Module):
+        def __init__(self):
+            self.a, self.b = (
+                nnx.Linear(16, 16, rngs=nnx.Rngs(seed)) for seed in (0, 1)
+            )
+
+        def __call__(self, x):
+            return self.a(x) @ self.b.kernel[...]
+
+    with pytest.warns(UserWarning, match="b/kernel: no layer's output"):
+        jinit.lsuv(Direct(), X)
+    assert isinstance(jinit.lsuv(Direct(), X, skip="b/*"), Direct)
