@@ -11,9 +11,10 @@ from jax.sharding import AxisType
 
 import jinit
 from benchmarks.models import Llama70B
-from jinit._layers.tracing import ModelCall
+from jinit._layers.calling import ModelCall
+from jinit._layers.tracing import trace
 from jinit._tree.engine.compiler import start_compiling
-from jinit._tree.init import Initialization, trace
+from jinit._tree.init import Initialization
 
 COLLECTIVES = (
     "all-reduce",
@@ -32,7 +33,7 @@ def compile_only(
     The peak is a bound: every result, and the scratch of all programs at once.
     """
     key = jax.random.key(0)
-    observed = trace(ModelCall(model, args, None), key)
+    observed = trace(ModelCall(model, key, args, None))
     jobs = list(Initialization(key, observed, rules, shardings, "keep").jobs().values())
     with ThreadPoolExecutor() as pool, jax.set_mesh(None):
         programs = {

@@ -4,14 +4,16 @@ import contextlib
 import dataclasses
 import importlib
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jinit._core.errors import is_traced
-from jinit._core.keys import looks_like_key
+from jinit._core.keys import is_tracing, looks_like_key
+from jinit._layers.calling import ModelCall
+from jinit._layers.leaks import holds_tracer
 from jinit._layers.param import Param
 from jinit._layers.paths import is_a
 from jinit._layers.reading import parameter_shapes, read_params
@@ -36,100 +38,93 @@ def is_built(model: Any) -> bool:
     return not callable(model) and not hasattr(model, "init")
 
 
-class ModelCall:
-    """A model's init with its arguments, as a function of the key."""
+def _first_that_works(
+    observe: Callable[[ModelCall], Observed], calls: Iterable[ModelCall]
+) -> Observed:
+    errors = []
+    for call in calls:
+        try:
+            with call.mesh_context():
+                return observe(call)
+        except Exception as error:
+            errors.append(error)
+    raise errors[-1]
 
-    def __init__(
-        self, model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
-    ) -> None:
-        if isinstance(model, type) and hasattr(model, "init"):
-            raise TypeError(
-                f"{model.__name__} is a class. Pass an instance: {model.__name__}(...)."
-            )
-        self._init: Callable[..., Any] = getattr(model, "init", model)
-        self._arguments = (args, dict(kwargs or {}))
-        # Real arrays stay closed over, so that the model may still branch on them.
-        self.shape_only = [
-            leaf
-            for leaf in jax.tree.leaves(self._arguments)
-            if isinstance(leaf, jax.ShapeDtypeStruct)
-        ]
 
-    def with_arguments(self, change: Callable[[Any], Any]) -> "ModelCall":
-        return ModelCall(self._init, *jax.tree.map(change, self._arguments))
+def trace(call: ModelCall) -> Observed:
+    plain = list(call.on_each_mesh())
+    return _first_that_works(
+        _trace, [*plain, *(each.evaluating_constants() for each in plain)]
+    )
 
-    def __call__(self, key: Any, *stand_ins: Any) -> Any:
-        args, kwargs = self._arguments
-        if stand_ins:
-            supply = iter(stand_ins)
-            args, kwargs = jax.tree.map(
-                lambda x: next(supply) if isinstance(x, jax.ShapeDtypeStruct) else x,
-                self._arguments,
-            )
-        return self._init(key, *args, **kwargs)
 
-    def trace(self, key: Any) -> Observed:
-        record, trees = Record(), []
-        outputs: list[int] = []
+def run(call: ModelCall) -> Observed:
+    """The init as it is, with everything computed."""
+    return _first_that_works(_run, call.on_each_mesh())
 
-        def flat(key: Any, *stand_ins: Any) -> list[Any]:
-            with _recording(record):
-                result = self(key, *stand_ins)
-            tree = Tree(result, is_haiku=record.is_haiku)
-            trees.append(tree)
-            outputs.extend(
-                n for n, leaf in enumerate(tree.leaves) if is_traced(leaf.value)
-            )
-            return [tree.leaves[number].value for number in outputs]
 
-        jaxpr = jax.make_jaxpr(flat)(key, *self.shape_only)
-        (tree,) = trees
-        for number, aval in zip(outputs, jaxpr.out_avals, strict=True):
-            tree.leaves[number].value = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
-        return Observed(tree, self._layers(key, tree, record), jaxpr, tuple(outputs))
+def _trace(call: ModelCall) -> Observed:
+    record, trees = Record(), []
+    outputs: list[int] = []
 
-    def run(self, key: Any) -> Observed:
-        record = Record()
+    def flat(key: Any, *stand_ins: Any) -> list[Any]:
         with _recording(record):
-            # Only a caller's own trace gets here with shapes, and there zeros drop out.
-            result = self(key, *(jnp.zeros(x.shape, x.dtype) for x in self.shape_only))
+            result = call(key, *stand_ins)
         tree = Tree(result, is_haiku=record.is_haiku)
-        return Observed(tree, self._layers(key, tree, record), None)
+        trees.append(tree)
+        outputs.extend(n for n, leaf in enumerate(tree.leaves) if is_traced(leaf.value))
+        return [tree.leaves[number].value for number in outputs]
 
-    def _layers(self, key: Any, tree: Tree, record: Record) -> dict[str, Param]:
-        if "flax.linen" in sys.modules and not tree.sites and not record.is_haiku:
-            self._look_again(key, tree, record)
-        layers = read_params(tree, record=record)
-        tree.sites.clear()
-        return layers
+    jaxpr = jax.make_jaxpr(flat)(call.key, *call.shape_only)
+    (tree,) = trees
+    if not is_tracing() and holds_tracer(tree.skeleton):
+        raise ValueError("The model keeps a computed array outside its leaves.")
+    for number, aval in zip(outputs, jaxpr.out_avals, strict=True):
+        tree.leaves[number].value = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+    return Observed(tree, _layers(call, tree, record), jaxpr, tuple(outputs))
 
-    def _look_again(self, key: Any, tree: Tree, record: Record) -> None:
-        """More traces of a Linen model, for what the first could not see."""
-        from jinit._layers import linen
 
-        shapes = parameter_shapes(tree)
-        is_linen = is_a(getattr(self._init, "__self__", None), "flax.linen", "Module")
-        is_hidden = (
-            is_linen or record.seen
-        ) and not shapes.keys() <= record.seen.keys()
+def _run(call: ModelCall) -> Observed:
+    record = Record()
+    with _recording(record):
+        # Only a caller's own trace gets here with shapes, and there zeros drop out.
+        result = call(call.key, *(jnp.zeros(x.shape, x.dtype) for x in call.shape_only))
+    tree = Tree(result, is_haiku=record.is_haiku)
+    return Observed(tree, _layers(call, tree, record))
 
-        def retrace(probed: Collection[str]) -> Any:
-            # A warm nn.jit cache skips its module's code, and nothing is intercepted.
-            with linen.recording(record, probed), jax.disable_jit(bool(is_hidden)):
-                return jax.eval_shape(
-                    lambda *inputs: self(*inputs), key, *self.shape_only
-                )
 
-        # The first pass has run, so a failure here only leaves more to be inferred.
-        if is_hidden:
-            with contextlib.suppress(Exception):
-                retrace(())
-        unsure = {
-            p for p, shape in shapes.items() if len(record.candidates(p, shape)) > 1
-        }
-        if unsure:
-            with contextlib.suppress(Exception):
-                record.stack_axes |= linen.probed_axes(retrace(unsure))
+def _layers(call: ModelCall, tree: Tree, record: Record) -> dict[str, Param]:
+    if "flax.linen" in sys.modules and not tree.sites and not record.is_haiku:
+        _look_again(call, tree, record)
+    layers = read_params(tree, record=record)
+    tree.sites.clear()
+    return layers
+
+
+def _look_again(call: ModelCall, tree: Tree, record: Record) -> None:
+    """More traces of a Linen model, for what the first could not see."""
+    from jinit._layers import linen
+
+    shapes = parameter_shapes(tree)
+    is_hidden = (
+        call.is_linen or bool(record.seen)
+    ) and not shapes.keys() <= record.seen.keys()
+
+    def retrace(probed: Collection[str]) -> Any:
+        # A warm nn.jit cache skips its module's code, and nothing is intercepted.
+        with linen.recording(record, probed), jax.disable_jit(is_hidden):
+            return jax.eval_shape(
+                lambda *inputs: call(*inputs), call.key, *call.shape_only
+            )
+
+    # The first pass has run, so a failure here only leaves more to be inferred.
+    if is_hidden:
+        with contextlib.suppress(Exception):
+            retrace(())
+    unsure = {p for p, shape in shapes.items() if len(record.candidates(p, shape)) > 1}
+    if unsure:
+        with contextlib.suppress(Exception):
+            record.stack_axes |= linen.probed_axes(retrace(unsure))
 
 
 @contextlib.contextmanager
@@ -168,14 +163,14 @@ def describe(
         raise TypeError(f"The first argument is {given}. Write describe(model, x).")
     if is_built(model):
         return read_params(Tree(model))
-    call = ModelCall(model, args, model_kwargs)
     key = jax.random.key(0) if rngs is None else rngs
     if isinstance(key, Mapping) and "params" not in key:
         key = {"params": jax.random.key(0), **key}
+    call = ModelCall(model, key, args, model_kwargs)
     try:
-        return call.trace(key).layers
+        return trace(call).layers
     except Exception:
         if call.shape_only:
             raise
     # What can't be traced may still run. A fault of the model's own recurs here.
-    return call.run(key).layers
+    return run(call).layers

@@ -101,6 +101,7 @@ class Tree:
     def __init__(self, root: Any, *, is_haiku: bool = False) -> None:
         self.leaves: list[Leaf] = []
         self.sites: list[Site] = []
+        self.python_leaves: set[Keys] = set()  # the addresses of what is no array
         self._is_haiku = is_haiku
         self._shared: dict[object, int] = {}
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
@@ -170,6 +171,7 @@ class Tree:
         )
         if entries and not entries[0][0]:
             is_blank = node is None
+            self.python_leaves.add(place.address)
             return lambda f: f.default if f.is_overlay and not is_blank else node
         children = {key_name(path[0]): child for path, child in entries}
         if is_a(node, "flax.core.meta", "AxisMetadata"):

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 from jax.extend.core import primitives
-from jax.sharding import AxisType
 
 from jinit._core.keys import as_key, is_tracing, looks_like_key, params_key
 from jinit._core.progress import Progress
-from jinit._core.sharding import is_explicit, with_auto_axes
-from jinit._layers.tracing import ModelCall, Observed, is_built
+from jinit._core.sharding import current_mesh
+from jinit._layers import tracing
+from jinit._layers.calling import ModelCall
+from jinit._layers.tracing import Observed, is_built
 from jinit._tree import placement
 from jinit._tree.deciding import decide
 from jinit._tree.drawing import draw_jobs
@@ -28,29 +29,6 @@ _log = logging.getLogger("jinit")
 
 class _UnsplittableError(Exception):
     pass
-
-
-def trace(call: ModelCall, key: Any) -> Observed:
-    mesh = jax.sharding.get_abstract_mesh()
-    try:
-        return call.trace(key)
-    except Exception:
-        if AxisType.Explicit not in mesh.axis_types:
-            raise
-    # Linen applies its metadata as a constraint, which Explicit axes refuse.
-    auto = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
-    on_auto_axes = call.with_arguments(_on_auto_axes)
-    key = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), key)
-    with jax.sharding.use_abstract_mesh(auto):
-        return on_auto_axes.trace(key)
-
-
-def _on_auto_axes(value: Any) -> Any:
-    if not is_explicit(getattr(value, "sharding", None)):
-        return value
-    if isinstance(value, jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct(value.shape, value.dtype)
-    return jax.device_put(value, with_auto_axes(value.sharding))
 
 
 class Initialization:
@@ -83,13 +61,14 @@ class Initialization:
         for number, leaf in enumerate(self._tree.leaves):
             options = [self._requested[number]]
             if options[0] is None:
-                options.append(placement.declared(leaf))
+                own = (
+                    traced[number]
+                    if number in traced
+                    else placement.on_devices(placement.own_sharding(leaf.value))
+                )
+                options += [placement.declared(leaf, own), own]
                 if number in traced:
-                    options += [traced[number], placement.replicated(), key_device]
-                elif number in self._decisions:
-                    options.append(
-                        placement.on_devices(placement.own_sharding(leaf.value))
-                    )
+                    options += [placement.replicated(), key_device]
             targets.append(placement.first_given(leaf, *options))
         return targets
 
@@ -204,13 +183,13 @@ def init(
     True
     """
     _check_arguments(key, model)
-    call, rules = ModelCall(model, args, model_kwargs), as_rules(rules)
+    call, rules = ModelCall(model, key, args, model_kwargs), as_rules(rules)
     with Progress("jinit.init", progress) as bar:
         bar.stage("tracing")
         if not is_tracing():
             try:
                 with _or_unsplittable():
-                    observed = trace(call, key)
+                    observed = tracing.trace(call)
                 if observed.jaxpr.effects and not call.shape_only:
                     raise _UnsplittableError("It has side effects.")
                 return Initialization(
@@ -219,9 +198,15 @@ def init(
             except _UnsplittableError as error:
                 reason = error.__cause__ or error
                 if call.shape_only:
+                    reason.add_note(
+                        "With arrays in place of shapes, the init needs no trace."
+                    )
                     raise reason from None
-                _log.info("Running the model's init as it is: %r", reason)
+                # On a mesh that may need much more memory than the user has planned for.
+                is_sharded = shardings is not None or current_mesh() is not None
+                level = logging.WARNING if is_sharded else logging.INFO
+                _log.log(level, "Running the model's init as it is: %r", reason)
         bar.stage("running", 1)
-        observed = call.run(key)
+        observed = tracing.run(call)
         bar.advance()
         return Initialization(key, observed, rules, shardings, unmatched).as_run(bar)

@@ -40,7 +40,7 @@ def _entries(shardings: Any, address: Keys = ()) -> dict[Keys, Any]:
 def requested(tree: Tree, shardings: Any) -> list[Any]:
     """For each leaf, what `shardings=` says: a tree, a prefix of one, or None."""
     entries = _entries(shardings)
-    unused = dict.fromkeys(entries)
+    unused = dict.fromkeys(each for each in entries if each not in tree.python_leaves)
 
     def find(leaf: Leaf) -> Any:
         stored = leaf.addresses
@@ -79,7 +79,15 @@ def own_sharding(value: Any) -> Any:
 
 def on_devices(sharding: Any) -> Any:
     """A sharding from a trace, on the mesh in force. Without one, only a trace can use it."""
-    if not isinstance(getattr(sharding, "mesh", None), AbstractMesh):
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    if PartitionSpec.UNCONSTRAINED in sharding.spec:
+        axes = (
+            None if each is PartitionSpec.UNCONSTRAINED else each
+            for each in sharding.spec
+        )
+        sharding = NamedSharding(sharding.mesh, PartitionSpec(*axes))
+    if not isinstance(sharding.mesh, AbstractMesh):
         return sharding
     mesh = current_mesh()
     if mesh is None:
@@ -87,14 +95,19 @@ def on_devices(sharding: Any) -> Any:
     return NamedSharding(mesh, sharding.spec)
 
 
-def declared(leaf: Leaf) -> Any:
+def declared(leaf: Leaf, own: Any = None) -> Any:
     """What Flax's partitioning metadata asks for, under the mesh in force."""
     if leaf.partitioning is None:
         return None
     try:
-        return leaf.partitioning.sharding(current_mesh())
+        sharding = leaf.partitioning.sharding(current_mesh())
     except ValueError as error:
         raise in_context(error, f"The partitioning metadata of {leaf.path!r}") from None
+    # nnx.vmap adds an axis without naming it. The array's own sharding has it right.
+    is_short = isinstance(sharding, NamedSharding) and len(sharding.spec) < len(
+        leaf.shape
+    )
+    return own if is_short and isinstance(own, NamedSharding) else sharding
 
 
 def replicated(mesh: Any = None) -> Any:

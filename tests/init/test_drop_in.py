@@ -299,3 +299,37 @@ def test_progress(is_terminal, is_slow, option, is_shown, key, monkeypatch):
     monkeypatch.setattr(progress, "_DELAY_SECONDS", 0 if is_slow else 3600)
     jinit.init(key, Mlp(), X, progress=option)
     assert "100%" in screen.getvalue() if is_shown else not screen.getvalue()
+
+
+def test_constants_that_become_python_numbers_or_static(key):
+    def build(key):
+        rates = [float(rate) for rate in jnp.linspace(0, 0.5, 2)]
+        scale = jnp.sqrt(4.0)
+        return nnx.Sequential(
+            nnx.Linear(6, 2, rngs=nnx.Rngs(key)), lambda x: x * scale + rates[1]
+        )
+
+    np.testing.assert_allclose(jinit.init(key, build)(X), build(key)(X), rtol=1e-6)
+
+
+@pytest.mark.runs_as_is
+def test_a_random_array_in_a_closure(key):
+    def build(key):
+        features = jax.random.normal(key, (6, 2))
+        return nnx.Sequential(lambda x: x @ features)
+
+    np.testing.assert_array_equal(jinit.init(key, build)(X), build(key)(X))
+
+
+@pytest.mark.runs_as_is
+def test_a_failed_trace_uses_up_no_global_randomness(key):
+    def init(key):
+        return {
+            "a": np.random.normal(size=4),
+            "b": jnp.ones(2) * float(jax.random.normal(key)),
+        }
+
+    np.random.seed(0)
+    ours = jinit.init(key, init)
+    np.random.seed(0)
+    assert_same_tree(ours, init(key))

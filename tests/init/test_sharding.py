@@ -273,3 +273,72 @@ def test_two_processes(unsharded, tmp_path):
         for number, expected in enumerate(unsharded):
             with np.load(tmp_path / f"{rank}_{number}.npz") as saved:
                 chex.assert_trees_all_close(dict(saved), expected, rtol=0, atol=2e-7)
+
+
+@AXIS_TYPES
+def test_an_nnx_stack_whose_metadata_names_one_layers_axes(axes, key):
+    init = nnx.with_partitioning(nnx.initializers.lecun_normal(), ("a", "b"))
+    stack = nnx.vmap(lambda key: nnx.Linear(8, 8, kernel_init=init, rngs=nnx.Rngs(key)))
+    with jax.set_mesh(mesh_of((2, 4), axes)):
+        model = jinit.init(key, lambda key: stack(jax.random.split(key, 3)))
+    assert model.kernel[...].sharding.spec == P(None, "a", "b")
+
+
+def test_a_requested_sharding_is_followed_to_its_leaf(key):
+    mesh = mesh_of((2, 4))
+    rows, columns = (
+        jax.device_put(np.ones((8, 16), "f4"), NamedSharding(mesh, spec))
+        for spec in (P("a"), P(None, "b"))
+    )
+
+    def drawn(key):
+        return jax.lax.with_sharding_constraint(
+            jax.random.normal(key, (8, 16)), rows.sharding
+        )
+
+    def init(key):
+        return [
+            0.02 * drawn(key).astype("bfloat16").T,
+            jax.lax.map(drawn, jax.random.split(key, 3)),
+            jax.jit(
+                lambda key: jax.random.normal(key, (8, 16)),
+                out_shardings=columns.sharding,
+            )(key),
+            rows.astype("bfloat16"),
+            columns.astype("bfloat16"),
+            jax.device_put(jax.random.normal(key, (3,)), jax.devices("cpu")[3]),
+        ]
+
+    for ours, theirs in zip(jinit.init(key, init), init(key), strict=True):
+        assert ours.sharding.is_equivalent_to(theirs.sharding, theirs.ndim)
+        np.testing.assert_allclose(
+            np.asarray(ours, "f4"), np.asarray(theirs, "f4"), rtol=0.01
+        )
+
+
+def test_shardings_with_entries_for_python_leaves(key):
+    def init(key):
+        return {"w": jax.random.normal(key, (8,)), "activation": jax.nn.relu}
+
+    rows = NamedSharding(mesh_of((2, 4)), P("a"))
+    assert (
+        jinit.init(key, init, shardings={"w": rows, "activation": rows})["w"].sharding
+        == rows
+    )
+
+
+@pytest.mark.runs_as_is
+def test_linen_on_explicit_axes_when_it_cannot_be_split(unsharded, key, caplog):
+    def init(key):
+        jax.debug.callback(lambda: None)
+        return Partitioned().init(key, X)
+
+    with (
+        jax.set_mesh(mesh_of((2, 4), AxisType.Explicit)),
+        nn.logical_axis_rules([("hidden", "b")]),
+    ):
+        assert jinit.describe(Partitioned(), X)["plain/kernel"].fan_in == 16
+        variables = jinit.init(key, init)
+    assert specs(variables)["plain/kernel"] == P("a", "b")
+    assert caplog.records[-1].levelname == "WARNING"
+    chex.assert_trees_all_close(by_path(variables), unsharded[0], atol=1e-6)

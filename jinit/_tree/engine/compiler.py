@@ -72,7 +72,10 @@ def start_compiling(jobs: Sequence[Job], pool: Executor) -> dict[Job, Future[Any
     for job in jobs:
         if job.kind is None:
             continue
-        placed = tuple(isinstance(each, jax.Array) for each in job.arguments)
+        placed = tuple(
+            (each.sharding, each.committed) if isinstance(each, jax.Array) else None
+            for each in job.arguments
+        )
         identity = (job.kind, placed, settings)
         if identity not in started:
             started[identity] = Future()

@@ -14,6 +14,11 @@ from jinit._core.threefry import is_partitionable
 from jinit._tree.engine import ops
 from jinit._tree.engine.folding import fold
 from jinit._tree.engine.pointwise import repeated, simplified
+from jinit._tree.engine.requests import (
+    stacked_sharding,
+    with_requested_shardings,
+    with_sharding,
+)
 from jinit._tree.engine.values import Node, Value, cut
 
 # These change no value. Placement is settled once, for the finished leaf.
@@ -29,11 +34,14 @@ _PASSED_THROUGH = {
 
 
 def known(array: Any, aval: Any) -> Value:
+    sharding = None
     if is_key_dtype(aval.dtype):
         array = to_host(array)
     elif not isinstance(array, jax.Array):
         array = np.asarray(getattr(array, "val", array), aval.dtype)
-    return Value(tuple(aval.shape), aval.dtype, data=array)
+    elif array.committed and array.ndim:
+        sharding = array.sharding
+    return Value(tuple(aval.shape), aval.dtype, data=array, sharding=sharding)
 
 
 def unknown(aval: Any) -> Value:
@@ -74,22 +82,18 @@ def read(closed: Any, arguments: Sequence[Any], wanted: Sequence[bool]) -> list[
 def _apply(equation: Any, inputs: list[Value], used: list[bool]) -> list[Any]:
     name = equation.primitive.name
     if (inner := callee(equation)) is not None:
-        return read(inner, inputs, used)
-    if name == "scan":
-        return _scan(equation, inputs, used)
-    if name in _PASSED_THROUGH:
-        params = equation.params
-        targets = params.get("devices") or [
-            params.get("sharding", params.get("dst_sharding"))
-        ]
-        return [
-            dataclasses.replace(value, sharding=target)
-            # A placeholder must stay the same object, since it is found by identity.
-            if isinstance(target, jax.sharding.Sharding)
-            and (value.node or value.data is not None)
-            else value
-            for value, target in zip(inputs, targets, strict=True)
-        ]
+        results = read(inner, inputs, used)
+    elif name == "scan":
+        results = _scan(equation, inputs, used)
+    elif name in _PASSED_THROUGH:
+        results = inputs
+    else:
+        results = _compute(equation, inputs)
+    return with_requested_shardings(equation, inputs, results)
+
+
+def _compute(equation: Any, inputs: list[Value]) -> list[Value]:
+    name = equation.primitive.name
     op = _primitive(equation, inputs)
     avals = [var.aval for var in equation.outvars]
     if (folded := fold(op, inputs, avals)) is not None:
@@ -169,4 +173,9 @@ def _scan(equation: Any, inputs: list[Value], used: list[bool]) -> list[Any]:
             aval.shape, aval.dtype, Node(op, [outside.get(v, v) for v in sources])
         )
 
-    return [loop(number) if is_used else None for number, is_used in enumerate(used)]
+    def placed(number: int) -> Value:
+        sharding = results[number].sharding
+        sharding = sharding if number < carry_count else stacked_sharding(sharding)
+        return with_sharding(loop(number), sharding)
+
+    return [placed(number) if is_used else None for number, is_used in enumerate(used)]
