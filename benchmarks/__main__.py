@@ -53,7 +53,10 @@ def cold(model: str, title: str, target: float, on_cpu: bool) -> None:
         }
         for what in ("seconds", "memory")
     )
-    flax = f"`init` {duration(seconds['flax'])}, `jit(init)` {duration(seconds['flax_jit'])}"
+    flax = (
+        f"`init` {duration(seconds['flax'])}, "
+        f"`jit(init)` {duration(seconds['flax_jit'])}"
+    )
     for method, label in (("jinit", "no rules"), ("jinit_rules", "its recipe")):
         ratio = min(seconds["flax"], seconds["flax_jit"]) / seconds[method]
         row(
@@ -124,9 +127,8 @@ def main() -> None:
     named = (
         re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     )
-    print(
-        f"{os.cpu_count()} cores of {named[1] if named else platform.machine()}, device {results['device']}."
-    )
+    processor = named[1] if named else platform.machine()
+    print(f"{os.cpu_count()} cores of {processor}, device {results['device']}.")
     print(f"Python {platform.python_version()}, {', '.join(versions)}.\n")
     print("| Work | jinit | Against | Ratio | Target |\n|---|---|---|---|---|")
     cold("gpt2", "GPT-2 124M", 3 if on_cpu else 8, on_cpu)

@@ -6,6 +6,8 @@ import jax
 import pytest
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+# At LLVM's default level, each small draw of JAX's own takes seconds to compile.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 hypothesis.settings.register_profile(

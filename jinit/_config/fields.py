@@ -1,4 +1,4 @@
-"""Reading mappings and values as people write them, and saying where they went wrong."""
+"""Reading mappings and values as people write them, and placing their faults."""
 
 import contextlib
 import inspect

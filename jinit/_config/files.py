@@ -25,7 +25,8 @@ def _suffix(path: Any, allowed: tuple[str, ...]) -> str:
     suffix = pathlib.Path(path).suffix.lower()
     if suffix not in allowed:
         raise ValueError(
-            f"{path}: The name must end in one of {', '.join(allowed)}, which says its format."
+            f"{path}: The name must end in one of {', '.join(allowed)}, "
+            "which says its format."
         )
     return suffix
 
@@ -40,7 +41,8 @@ def _parse(content: bytes, suffix: str) -> Any:
         raise ValueError(f"{error}. Save the file as UTF-8.") from None
     except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
         raise ValueError(
-            f"Invalid {suffix[1:].upper()}: {error}. Check the quotes and commas there, "
+            f"Invalid {suffix[1:].upper()}: {error}. "
+            "Check the quotes and commas there, "
             "and that no key is a duplicate."
         ) from None
     from jinit._config import yaml_format
@@ -114,6 +116,7 @@ def save_rules(rules: Any, path: str | os.PathLike[str]) -> None:
     content = text.encode()
     if _read(content, suffix) != rules:
         raise ValueError(
-            f"{os.fspath(path)}: These rules would not read back the same, so nothing was written."
+            f"{os.fspath(path)}: These rules would not read back the same, "
+            "so nothing was written."
         )
     _replace(pathlib.Path(path).resolve(), content)

@@ -141,8 +141,10 @@ def _write_rule(rule: Rule) -> dict[str, Any]:
         if rule._origin is None:
             raise
         raise TypeError(
-            f"This rule of recipes.{rule._origin.recipe.__name__} can be saved only with "
-            "all of its recipe. Keep the recipe whole, and override it with earlier rules."
+            f"This rule of recipes.{rule._origin.recipe.__name__} can be "
+            "saved only with "
+            "all of its recipe. Keep the recipe whole, "
+            "and override it with earlier rules."
         ) from None
     flags = {name: True for name in _FLAGS if getattr(rule, name)}
     return selector | {"init": init if len(init) > 1 else init["name"]} | flags

@@ -64,6 +64,10 @@ class _Loader(yaml.SafeLoader):
         return pairs
 
 
+def _as_text(loader: _Loader, node: Any) -> Any:
+    return loader.construct_scalar(node)
+
+
 def _flag(loader: _Loader, node: Any) -> Any:
     return loader.bool_values.get(loader.construct_scalar(node).lower(), node.value)
 
@@ -72,7 +76,7 @@ _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_pairs_with_li
 _Loader.add_constructor("tag:yaml.org,2002:bool", _flag)
 # Kept as text until their use is known: YAML 1.1 reads 010 as 8, and 1:30 as 90.
 for _kind in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_scalar)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_text)
 
 
 def _advice(error: yaml.MarkedYAMLError, content: bytes) -> str:

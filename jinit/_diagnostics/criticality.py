@@ -5,12 +5,11 @@ import math
 import warnings
 
 import jax
-import numpy as np
 
 from jinit._core.errors import check_number
 from jinit._schemes.gains import Activation, as_activation, mean_square
 
-_VARIANCES = np.logspace(-10, 4, 57)
+_VARIANCES = [10 ** (step / 4) for step in range(-40, 17)]
 
 
 def critical_point(activation: Activation, bias_variance: float) -> float:
@@ -21,8 +20,8 @@ def critical_point(activation: Activation, bias_variance: float) -> float:
     `orthogonal(sqrt(result))` or `variance_scaling(result, "fan_in", "normal")`.
     It warns if signals move away from that q, as they do for GELU and SiLU.
 
-    >>> round(jinit.critical_point("tanh", 0.05), 3), round(jinit.critical_point("relu", 0), 3)
-    (1.761, 2.0)
+    >>> round(jinit.critical_point("tanh", 0.05), 3)
+    1.761
 
     Reference: Schoenholz, Gilmer, Ganguli and Sohl-Dickstein, 2017.
     """
@@ -70,6 +69,7 @@ def critical_point(activation: Activation, bias_variance: float) -> float:
                     low, high = (middle, high) if excess(middle) < 0 else (low, middle)
                 return at(high)
     raise ValueError(
-        f"{activation!r} has no edge of chaos at bias_variance={bias_variance}: no finite "
+        f"{activation!r} has no edge of chaos at "
+        f"bias_variance={bias_variance}: no finite "
         "variance is both fixed and critical. Try another bias variance, or jinit.gain."
     )

@@ -30,7 +30,8 @@ def region_of(jaxpr: Any) -> Region:
     region = survey(jaxpr)
     if not region.contents:
         raise ValueError(
-            "No layer with parameters ran, so there is nothing to measure. Check the model's arguments."
+            "No layer with parameters ran, so there is nothing to measure. "
+            "Check the model's arguments."
         )
     return region
 
@@ -98,7 +99,8 @@ def diagnose(
         value = (loss or _projection)(output)
         if not is_float(value) or value.shape:
             raise TypeError(
-                "loss must map the model's output to one float. Take the mean over the batch."
+                "loss must map the model's output to one float. "
+                "Take the mean over the batch."
             )
         return value
 

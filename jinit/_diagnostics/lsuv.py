@@ -104,7 +104,7 @@ class _Rescaler:
         )
 
     def fix(self, position: int) -> None:
-        """Rescales one layer, or leaves it as it was if no scale gives unit variance."""
+        """Rescales one layer, or leaves it be if no scale gives unit variance."""
         slot, entry = self.factor(self.rows[position])
         factors = self._factors[slot].reshape(-1)
         tried: list[tuple[float, float]] = []
@@ -237,7 +237,8 @@ def lsuv(
     ]
     measured = {kernel.path for row in rows if (kernel := rescaler.kernel(row))}
     failed += [
-        f"{path}: no layer's output shows its effect (unused, used directly, or in a cond)"
+        f"{path}: no layer's output shows its effect (unused, used directly, "
+        "or in a cond)"
         for path, param in subject.params.items()
         if path not in measured
         and (_is_kernel(param) or (not measured and len(param.shape) > 1))

@@ -8,11 +8,19 @@ from jinit._diagnostics import plots
 from jinit._diagnostics.rows import Row
 from jinit._diagnostics.verdict import problems
 
-_RECORD = "name path index layer mean std grad_std dead saturated nonfinite grad_nonfinite".split()
+_RECORD = (
+    "name path index layer mean std grad_std dead saturated nonfinite grad_nonfinite"
+).split()
 
 
 def _share(share: float) -> str:
     return f"{share:.0%}" if share >= 0.005 else ""
+
+
+def _nonfinite(row: Row) -> str:
+    if row.nonfinite:
+        return f"{row.nonfinite:,}"
+    return f"{row.grad_nonfinite:,} in grad" if row.grad_nonfinite else ""
 
 
 class Report(Tabular):
@@ -60,7 +68,7 @@ class Report(Tabular):
                 *(f"{value:.3g}" for value in (row.mean, row.std, row.grad_std)),
                 _share(row.dead),
                 _share(row.saturated),
-                f"{row.nonfinite or row.grad_nonfinite or ''}{' grad' * (not row.nonfinite and bool(row.grad_nonfinite))}",
+                _nonfinite(row),
                 f"<- {flags[position]}" if position in flags else "",
             ]
             for position, row in enumerate(self._rows)
@@ -69,7 +77,8 @@ class Report(Tabular):
         if self._unseen:
             more = f" and {len(self._unseen) - 3} more" * (len(self._unseen) > 3)
             notes.append(
-                f"Not measured, being unused or inside a cond or while: {', '.join(self._unseen[:3])}{more}."
+                "Not measured, being unused or inside a cond or while: "
+                f"{', '.join(self._unseen[:3])}{more}."
             )
         headers = (
             "layer",

@@ -55,6 +55,9 @@ def _row(
     picked = [
         (at, n) for at, n in zip(place, lengths, strict=True) if isinstance(at, int)
     ]
+    index = 0
+    for position, length in picked:
+        index = index * length + position
     if mark.activation is None:
         is_dead = gradient.largest < 1e-6 * gradient.largest.max()
     else:
@@ -63,7 +66,7 @@ def _row(
         )
     return Row(
         path=mark.path,
-        index=int(np.ravel_multi_index(*zip(*picked, strict=True))) if picked else None,
+        index=index if picked else None,
         stack=math.prod(length for _, length in picked),
         layer=layer,
         activation=mark.activation,

@@ -72,7 +72,8 @@ class Subject:
         if self._is_linen:
             if not args or not isinstance(args[0], Mapping):
                 raise TypeError(
-                    f"A Linen model needs its variables: jinit.{caller}(model, variables, x)."
+                    f"A Linen model needs its variables: jinit.{caller}(model, "
+                    "variables, x)."
                 )
             self._module, (root, *args) = model, args
             rngs = (
@@ -181,7 +182,8 @@ class Subject:
         for path, module, _ in Tree(model).sites:
             if path in self.layers and "_jinit_path" not in vars(module):
                 vars(module)["_jinit_path"] = path
-                object.__setattr__(module, "__class__", _marking_subclass(type(module)))
+                marking = _marking_subclass(module.__class__)
+                object.__setattr__(module, "__class__", marking)
         if rngs is not None:
             if not isinstance(rngs, nnx.Rngs):
                 rngs = nnx.Rngs(**rngs) if isinstance(rngs, Mapping) else nnx.Rngs(rngs)

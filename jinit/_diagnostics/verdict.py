@@ -38,7 +38,7 @@ def _advice(rows: Sequence[Row]) -> str:
 def _runs(
     sizes: Mapping[int, float], test: Callable[[float], bool]
 ) -> Iterator[tuple[list[int], float]]:
-    """Each run of positions whose sizes pass, with its largest size over its smallest."""
+    """Each run of positions whose sizes pass, with its largest over its smallest."""
     for passes, group in itertools.groupby(
         sizes, lambda position: test(sizes[position])
     ):
@@ -123,7 +123,8 @@ def _units(rows: Sequence[Row]) -> Iterator[Problem]:
             yield Problem(
                 position,
                 "vanishes",
-                f"The signal vanishes after {row.name}: {row.dead:.0%} of its units are "
+                f"The signal vanishes after {row.name}: "
+                f"{row.dead:.0%} of its units are "
                 "dead for the whole batch. Try zero biases and centred inputs.",
             )
         # With a small std it is a bias that saturates, as for a prior on rare classes.
@@ -132,7 +133,8 @@ def _units(rows: Sequence[Row]) -> Iterator[Problem]:
                 position,
                 "saturates",
                 f"The {row.activation} after {row.name} saturates for "
-                f"{row.saturated:.0%} of its inputs, so gradients vanish. {_advice(rows)}",
+                f"{row.saturated:.0%} of its inputs, so gradients vanish. "
+                f"{_advice(rows)}",
             )
 
 
@@ -180,9 +182,11 @@ def _drifting_gradient(rows: Sequence[Row]) -> Iterator[Problem]:
                 yield Problem(
                     run[-1],
                     f"gradient {verb}",
-                    f"The gradient {verb} on its way back: at {rows[run[-1]].name} it is "
+                    f"The gradient {verb} on its way back: "
+                    f"at {rows[run[-1]].name} it is "
                     f"{norms[run[-1]] / last[-1]:.1e} times that at the output, and at "
-                    f"{rows[run[0]].name} {norms[run[0]] / last[-1]:.1e} times. {advice}",
+                    f"{rows[run[0]].name} {norms[run[0]] / last[-1]:.1e} "
+                    f"times. {advice}",
                 )
 
 
@@ -195,7 +199,8 @@ def problems(rows: Sequence[Row], loss: float) -> list[Problem]:
     if not found and not math.isfinite(loss):
         message = (
             f"The signal turns NaN or infinite after {rows[-1].name}, the last layer. "
-            "Check the model's final steps, and the loss, for a log, a sqrt or a division."
+            "Check the model's final steps, and the loss, for a log, "
+            "a sqrt or a division."
         )
         found = [Problem(len(rows) - 1, "turns NaN", message)]
     first_of_kind: dict[str, Problem] = {}

@@ -96,7 +96,8 @@ def _check_signature(function: Callable[..., Any]) -> None:
         if not signature.parameters:
             raise uncalled_factory(show(function)) from None
         raise TypeError(
-            f"{show(function)} takes {signature}, but an initializer takes (key, shape, "
+            f"{show(function)} takes {signature}, "
+            "but an initializer takes (key, shape, "
             "dtype). For a function of a Param, write jinit.per_param(f)."
         ) from None
 

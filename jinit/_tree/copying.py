@@ -97,7 +97,10 @@ class CopyFrom(Action):
             each is first or np.array_equal(each, first) for each in rest
         ):
             return None
-        return f"{' = '.join(paths)}: tied here, but different in the source (drop one there)"
+        return (
+            f"{' = '.join(paths)}: tied here, "
+            "but different in the source (drop one there)"
+        )
 
     def draw(self, leaf: Param, part: Param, region: tuple[slice, ...]) -> Draw:
         """The draw for one part of a leaf that has no mismatch."""

@@ -81,7 +81,8 @@ def _check_repeats(first: Sequence[Any], second: Sequence[Any]) -> None:
         if a is not b and to_host(a).tobytes() != to_host(b).tobytes():
             raise ValueError(
                 "The initializer is random but ignores its key, as with np.random, so "
-                "all leaves of a shape would be equal. Draw from the key with jax.random."
+                "all leaves of a shape would be equal. "
+                "Draw from the key with jax.random."
             )
 
 

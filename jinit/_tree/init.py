@@ -202,7 +202,7 @@ def init(
                         "With arrays in place of shapes, the init needs no trace."
                     )
                     raise reason from None
-                # On a mesh that may need much more memory than the user has planned for.
+                # On a mesh that may need much more memory than was planned for.
                 is_sharded = shardings is not None or current_mesh() is not None
                 level = logging.WARNING if is_sharded else logging.INFO
                 _log.log(level, "Running the model's init as it is: %r", reason)

@@ -121,7 +121,10 @@ class Matcher:
             for each in selector.alternatives:
                 if not any(each(entry.view(part)) for part in self._scope(entry)):
                     advice = self._advice(entry, each)
-                    return f"{selector.argument} matches no parameter with {each!r}. {advice}"
+                    return (
+                        f"{selector.argument} matches no parameter with "
+                        f"{each!r}. {advice}"
+                    )
         elif entry.rule.optional:
             return None
         if entry.has_won:
@@ -133,7 +136,7 @@ class Matcher:
                 "If that is fine, mark it optional=True."
             )
         shadows = [winner for part in matched if (winner := self.winner(part))]
-        # Overriding a module's or a recipe's rule from outside is what the order is for.
+        # A module's or a recipe's rule may be overridden from outside.
         if any(
             each.owner is not entry.owner or each.rank[0] < entry.rank[0]
             for each in shadows

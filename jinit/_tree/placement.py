@@ -78,7 +78,7 @@ def own_sharding(value: Any) -> Any:
 
 
 def on_devices(sharding: Any) -> Any:
-    """A sharding from a trace, on the mesh in force. Without one, only a trace can use it."""
+    """A sharding from a trace, on the mesh in force. None if it can have no devices."""
     if not isinstance(sharding, NamedSharding):
         return sharding
     if PartitionSpec.UNCONSTRAINED in sharding.spec:

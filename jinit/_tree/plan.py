@@ -143,7 +143,8 @@ def _check_values(tree: Tree, decisions: Mapping[int, Decision]) -> None:
     if empty:
         raise ValueError(
             "These leaves have only a shape, and no rule gives them all their values. "
-            "Use jinit.init, which runs the model's own initializers, or for parameters "
+            "Use jinit.init, which runs the model's own initializers, "
+            "or for parameters "
             "add rules that draw them:" + bullets(empty, 30)
         )
 

@@ -88,7 +88,8 @@ def _parse(conf: Any) -> Any:
                 raise message.DecodeError("it has fields that a filler doesn't")
         else:
             raise TypeError(
-                f"A filler is protobuf bytes, protobuf text or a dict, not a {type(conf).__name__}."
+                "A filler is protobuf bytes, protobuf text or a dict, "
+                f"not a {type(conf).__name__}."
             )
     except (
         message.DecodeError,
@@ -116,7 +117,7 @@ def _unwrapped(filler: Any) -> Any:
 def from_message(
     conf: Any, types: Mapping[str, tuple[Callable[..., Scheme], str]], **extra: Any
 ) -> Scheme:
-    """The preset that `types` lists for the message's type, with the fields it takes."""
+    """The preset that `types` has for the message's type, with the fields it takes."""
     filler = _parse(conf)
     kind = str(filler.type).strip().lower()
     check_choice("type", kind, types)

@@ -202,6 +202,7 @@ def to_json(init: Any) -> str:
         }
         return json.dumps({variant: fields} if fields else variant, allow_nan=False)
     raise TypeError(
-        f"{init!r} is not a preset of jinit.compat.burn, and only those have Burn's form. "
+        f"{init!r} is not a preset of jinit.compat.burn, "
+        "and only those have Burn's form. "
         "For any other, use jinit.to_config."
     )

@@ -98,7 +98,8 @@ def bilinear(*, layout: str | None = None) -> Resolver:
         sizes = flax_shape(kernel)[:-2]
         if len(sizes) != 2 or sizes[0] != sizes[1]:
             raise ValueError(
-                f"Shape {weight.shape} is not a square 2-D kernel, which Caffe's filler "
+                f"Shape {weight.shape} is not a square 2-D kernel, "
+                "which Caffe's filler "
                 "needs. Check layout=, or use jinit.bilinear()."
             )
         taps = structured.bilinear_taps(sizes)[..., None, None]
@@ -118,7 +119,7 @@ def positive_unitball(*, layout: str | None = None) -> Resolver:
 def from_filler(conf: Any, *, layout: str | None = None) -> Scheme:
     """The initializer for a Caffe filler: protobuf bytes, protobuf text or a dict.
 
-    >>> jinit.compat.mnn.from_filler('weight_filler { type: "msra" variance_norm: FAN_OUT }')
+    >>> jinit.compat.mnn.from_filler('type: "msra" variance_norm: FAN_OUT')
     compat.mnn.msra(norm='fan_out')
     """
     types: dict[str, Any] = {

@@ -39,8 +39,10 @@ def _of_matrices(layout: str | None) -> FanCounter:
         is_vector = len(weight.shape) < 2 or weight.kernel is not None
         if is_vector or (matrix := axes.apply(weight)).spatial_axes:
             raise ValueError(
-                f"SINGA defines this for matrices only, and shape {weight.shape} is not "
-                "one. For a convolution use jinit.xavier_uniform() or jinit.he_normal()."
+                "SINGA defines this for matrices only, "
+                f"and shape {weight.shape} is not "
+                "one. For a convolution use jinit.xavier_uniform() or "
+                "jinit.he_normal()."
             )
         return matrix.plain_fans if matrix.is_lookup else stored_fans(matrix)
 

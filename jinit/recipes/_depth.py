@@ -21,7 +21,7 @@ def _loop_numbers(parts: Sequence[Param], segment: int = 0) -> dict[str, int]:
         if segment < len(names) - bool(part._stack):
             name, number = _NUMBERED.fullmatch(names[segment]).groups()  # type: ignore[union-attr]
             namesakes[name + "#" * bool(number)][part] = number
-    found = {}
+    found: dict[str, int] = {}
     for numbers in namesakes.values():
         if len(set(numbers.values())) == 1:
             found |= _loop_numbers(list(numbers), segment + 1)

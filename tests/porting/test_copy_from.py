@@ -126,7 +126,8 @@ def test_every_mismatch_is_listed(checkpoint, key):
     with pytest.raises(ValueError, match="copy_from cannot") as caught:
         jinit.reinit(key, target, {"**": jinit.copy_from(checkpoint)})
     assert str(caught.value).splitlines()[1:] == [
-        "  - encoder/embed/embedding: (12, 8) here, (10, 8) in the source (grow= would fill the rest)",
+        "  - encoder/embed/embedding: (12, 8) here, (10, "
+        "8) in the source (grow= would fill the rest)",
         "  - extra: not in the source",
         "  - head/bias: (1,) here, (2,) in the source",
         "  - head/kernel: (8, 1) here, (8, 2) in the source",

@@ -212,7 +212,8 @@ GAUSSIAN = (
     [
         GAUSSIAN,
         'type: "Gaussian" mean: 0.5 std: 0.1 value: 3',
-        "\ufeffweight_filler {\r\n type: 'gaussian' # a comment\r\n mean: .5 std: 1e-1 }",
+        "\ufeffweight_filler {\r\n type: 'gaussian' # a comment\r\n mean: "
+        ".5 std: 1e-1 }",
         {"type": "gaussian", "mean": 0.5, "std": "0.1"},
         {
             "bias_filler": {

@@ -136,7 +136,7 @@ def _as_selection(joined: Value, blocks: list[Value], axis: int) -> Value:
 
 
 def without_concatenation(root: Value) -> Value:
-    """`root`, with every concatenation of elementwise blocks turned into a selection."""
+    """`root`, with each concatenation of elementwise blocks made a selection."""
     nodes: dict[Node, Node] = {}
 
     @functools.cache

@@ -173,7 +173,7 @@ def _scan(equation: Any, inputs: list[Value], used: list[bool]) -> list[Any]:
             aval.shape, aval.dtype, Node(op, [outside.get(v, v) for v in sources])
         )
 
-    def placed(number: int) -> Value:
+    def placed(number: int) -> Any:
         sharding = results[number].sharding
         sharding = sharding if number < carry_count else stacked_sharding(sharding)
         return with_sharding(loop(number), sharding)
