@@ -16,7 +16,9 @@ def _figure(**options: Any) -> Any:
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("Plots need Matplotlib: pip install matplotlib") from error
+        raise ImportError(
+            "Plots need the extra jinit[plot]. To add it: pip install matplotlib"
+        ) from error
     figure = pyplot.figure(layout="constrained", **options)
     if "inline" in pyplot.get_backend():
         # A notebook shows the returned figure, and would show an open one again.
