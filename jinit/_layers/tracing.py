@@ -75,7 +75,9 @@ def _trace(call: ModelCall) -> Observed:
         outputs.extend(n for n, leaf in enumerate(tree.leaves) if is_traced(leaf.value))
         return [tree.leaves[number].value for number in outputs]
 
-    jaxpr = jax.make_jaxpr(flat)(call.key, *call.shape_only)
+    # The tree holds its tracers for a moment longer, which JAX would call a leak.
+    with jax.check_tracer_leaks(False):
+        jaxpr = jax.make_jaxpr(flat)(call.key, *call.shape_only)
     (tree,) = trees
     if not is_tracing() and holds_tracer(tree.skeleton):
         raise ValueError("The model keeps a computed array outside its leaves.")

@@ -20,7 +20,7 @@ from jinit._tree.drawing import draw_jobs
 from jinit._tree.engine.compiler import LoweringError
 from jinit._tree.engine.jobs import Job
 from jinit._tree.engine.runner import run
-from jinit._tree.plan import execute, needs_own_value
+from jinit._tree.execution import execute, needs_own_value
 from jinit._tree.rules import Rule, as_rules
 from jinit._tree.splitting import NeedsDataError, Split
 

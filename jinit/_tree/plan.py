@@ -2,25 +2,21 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 
-from jinit._core.errors import bullets, is_traced
-from jinit._core.keys import is_tracing, looks_like_key, params_key
-from jinit._core.progress import Progress
-from jinit._core.sharding import sharded_call
+from jinit._core.errors import bullets
+from jinit._core.keys import looks_like_key, params_key
 from jinit._core.table import Table, Tabular
 from jinit._layers.kinds import OTHER, PARAMETER
 from jinit._layers.param import Param
 from jinit._layers.paths import is_a
 from jinit._layers.reading import read_params
 from jinit._layers.tree import Tree
-from jinit._tree import placement
 from jinit._tree.deciding import Decision, Part, decide
-from jinit._tree.drawing import draw_in_trace, draw_jobs
-from jinit._tree.engine.runner import run
+from jinit._tree.execution import carry_out
 from jinit._tree.printing import plan_table
 from jinit._tree.rules import as_rules
 
@@ -68,7 +64,7 @@ class Plan(Tabular, Mapping[str, tuple[Part, ...]]):
         key = params_key(key)
         with _paused_collector():
             flat = _flatten(tree)
-            return _carry_out(key, flat, self._aligned(flat), shardings)
+            return carry_out(key, flat, self._aligned(flat), shardings)
 
     def _aligned(self, tree: Tree) -> dict[int, Decision]:
         """The decisions by the leaf numbers of `tree`, which must match the plan."""
@@ -133,84 +129,6 @@ def _flatten(tree: Any) -> Tree:
     return flat
 
 
-def _check_values(tree: Tree, decisions: Mapping[int, Decision]) -> None:
-    empty = [
-        leaf.path
-        for number, leaf in enumerate(tree.leaves)
-        if isinstance(leaf.value, jax.ShapeDtypeStruct)
-        and needs_own_value(decisions.get(number))
-    ]
-    if empty:
-        raise ValueError(
-            "These leaves have only a shape, and no rule gives them all their values. "
-            "Use jinit.init, which runs the model's own initializers, "
-            "or for parameters "
-            "add rules that draw them:" + bullets(empty, 30)
-        )
-
-
-def needs_own_value(decision: Decision | None) -> bool:
-    return decision is None or decision.draw is None or decision.draw.traits.reads_old
-
-
-def execute(
-    key: jax.Array | None,
-    decisions: Mapping[int, Decision],
-    values: Sequence[Any],
-    shardings: Sequence[Any],
-    progress: Progress,
-) -> list[Any]:
-    """`values` with the decisions carried out, and every leaf in its sharding."""
-    changing = {n: each for n, each in decisions.items() if each.draw is not None}
-    results, in_trace = list(values), is_tracing()
-    if changing:
-        assert key is not None
-        if in_trace:
-            for n, decision in changing.items():
-                results[n] = draw_in_trace(key, decision, values[n], shardings[n])
-        else:
-            jobs = draw_jobs(key, changing, values, shardings)
-            for n, (array,) in zip(
-                jobs, run(list(jobs.values()), progress), strict=True
-            ):
-                results[n] = array
-    for n, sharding in enumerate(shardings):
-        if (
-            n not in changing
-            and sharding is not None
-            and sharding != placement.own_sharding(values[n])
-        ):
-            is_abstract = is_traced(values[n]) or in_trace
-            results[n] = (
-                sharded_call(lambda x: x, sharding, values[n])
-                if is_abstract
-                else jax.device_put(values[n], sharding)
-            )
-    return results
-
-
-def _carry_out(
-    key: jax.Array, tree: Tree, decisions: Mapping[int, Decision], shardings: Any
-) -> Any:
-    _check_values(tree, decisions)
-    targets = []
-    for number, (leaf, given) in enumerate(
-        zip(tree.leaves, placement.requested(tree, shardings), strict=True)
-    ):
-        options = [given]
-        if number in decisions and decisions[number].draw is not None:
-            options.append(placement.on_devices(placement.own_sharding(leaf.value)))
-            if options == [None, None] and (
-                isinstance(leaf.value, jax.ShapeDtypeStruct) or is_traced(leaf.value)
-            ):
-                options.append(placement.declared(leaf))
-        targets.append(placement.first_given(leaf, *options))
-    values = [leaf.value for leaf in tree.leaves]
-    return tree.skeleton.fill(
-        execute(key, decisions, values, targets, Progress("", False))
-    )
-
-
 def _decide(
     tree: Tree, rules: Any, layers: Mapping[str, Param] | None, unmatched: str
 ) -> dict[int, Decision]:
@@ -271,4 +189,4 @@ def reinit(
     key = params_key(key)
     with _paused_collector():
         flat = _flatten(tree)
-        return _carry_out(key, flat, _decide(flat, rules, layers, unmatched), shardings)
+        return carry_out(key, flat, _decide(flat, rules, layers, unmatched), shardings)

@@ -113,7 +113,13 @@ def positive_unitball(*, layout: str | None = None) -> Resolver:
     """Uniform on (0, 1], with each output unit scaled to sum to 1."""
     counting = Counting("caffe", layout)
     core = structured.positive_unitball()
-    return lambda weight, dtype: resolve(core, counting.axes(weight), dtype)
+
+    def resolver(weight: Geometry, dtype: DType) -> Draw:
+        kernel = counting.axes(weight)
+        # Each entry of a vector is an output unit of its own.
+        return resolve(core if len(kernel.shape) > 1 else basic.ones, kernel, dtype)
+
+    return resolver
 
 
 def from_filler(conf: Any, *, layout: str | None = None) -> Scheme:

@@ -333,3 +333,8 @@ def test_a_failed_trace_uses_up_no_global_randomness(key):
     ours = jinit.init(key, init)
     np.random.seed(0)
     assert_same_tree(ours, init(key))
+
+
+def test_under_jaxs_leak_checker(key):
+    with jax.checking_leaks():
+        assert_same_tree(jinit.init(key, nn.Dense(2), X), nn.Dense(2).init(key, X))

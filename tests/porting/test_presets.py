@@ -124,6 +124,14 @@ def test_in_a_tree_a_preset_keeps_its_way_of_counting():
         assert (part.fan_out, part.std) == (fan, pytest.approx((2 / fan) ** 0.5))
 
 
+def test_a_bias_with_a_head_axis_counts_as_a_vector(key):
+    layer = nnx.LinearGeneral(4, (2, 3), rngs=nnx.Rngs(0))
+    assert (
+        jinit.reinit(key, layer, {"bias": mnn.positive_unitball()}).bias[...] == 1
+    ).all()
+    assert jinit.plan(layer, {"bias": paddle.xavier()})["bias"][0].fan_in == 6
+
+
 def test_caffe_patterns(key):
     taps = np.outer(*[[0.25, 0.75, 0.75, 0.25]] * 2)
     np.testing.assert_array_equal(
