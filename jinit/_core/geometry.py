@@ -12,6 +12,14 @@ def tidy(fan: float) -> float:
     return int(fan) if fan == int(fan) else fan
 
 
+def without_axes(shape: Shape, axes: Shape) -> Shape:
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 @dataclasses.dataclass(frozen=True)
 class Geometry:
     """A weight's shape, and as much as is known about the layer around it.
@@ -96,5 +104,4 @@ class Geometry:
         return (*self.batch_axes, *self.spatial_axes, *inputs, *outputs)
 
     def resized(self, axis: int, size: int) -> "Geometry":
-        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
-        return dataclasses.replace(self, shape=shape)
+        return dataclasses.replace(self, shape=with_size(self.shape, axis, size))

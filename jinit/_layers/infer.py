@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from jinit._core.geometry import Geometry, Shape
+from jinit._core.geometry import Geometry, Shape, without_axes
 from jinit._layers import standard
 from jinit._layers.paths import join
 from jinit._layers.spec import Spec
@@ -53,10 +53,6 @@ class _Module:
         return next((shapes[name] for name in _KERNELS if name in shapes), None)
 
 
-def _without(shape: Shape, axes: Shape) -> Shape:
-    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
-
-
 def _norm_kind(name: str, has_statistics: bool, has_offset: bool) -> str:
     named = (kind for kind, word in _NORM_KINDS.items() if re.search(word, name, re.I))
     return "batch" if has_statistics else next(named, "layer" if has_offset else "rms")
@@ -75,7 +71,9 @@ def _norm(module: _Module) -> dict[str, Spec]:
         if name is not None and (shape := module.shapes[name]):
             # Haiku pads a scale with axes of size 1, which are no stack.
             stack = (0,) if len(shape) > 1 and min(shape[0], shape[-1]) > 1 else ()
-            weight = Geometry(_without(shape, stack), stack_axes=stack, in_tree=True)
+            weight = Geometry(
+                without_axes(shape, stack), stack_axes=stack, in_tree=True
+            )
             specs[name] = Spec("norm", role, weight, norm=kind)
     return specs
 
@@ -182,7 +180,7 @@ def _linear(module: _Module) -> dict[str, Spec]:
     projection = _projection(module)
     heads = _heads(module, kernel, bias) if projection else None
     stack = tuple(range(heads[0])) if heads else _bias_stack(kernel, bias)
-    kernel, bias = _without(kernel, stack), bias and _without(bias, stack)
+    kernel, bias = without_axes(kernel, stack), bias and without_axes(bias, stack)
     if heads:
         layer, weight = "dense", standard.dense(kernel, heads[1])
     else:
@@ -218,7 +216,7 @@ def _lone(name: str, shape: Shape, custom: Custom | None) -> Spec:
     is_table = name in ("embedding", "embeddings")
     if is_table and not custom:
         stack = tuple(range(len(shape) - 2)) if shape[:1] != (1,) else ()
-    shape = _without(shape, stack)
+    shape = without_axes(shape, stack)
     if len(shape) != 2:
         is_bias = name in _BIASES or (len(shape) == 1 and name.endswith("bias"))
         role = "bias" if is_bias else "kernel" if name == "kernel" else "other"
@@ -242,7 +240,8 @@ def _custom(
 ) -> dict[str, Spec]:
     """Names alone say little in the user's own module, so only plain cases count."""
     layer = {
-        name: _without(shapes[name], each.stack_axes) for name, each in custom.items()
+        name: without_axes(shapes[name], each.stack_axes)
+        for name, each in custom.items()
     }
     class_name = next(iter(custom.values())).class_name
     specs = {name: _lone(name, shapes[name], each) for name, each in custom.items()}

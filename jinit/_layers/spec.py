@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jinit._core.geometry import Geometry, Shape
+from jinit._core.geometry import Geometry, Shape, without_axes
 
 LAYERS = (
     "dense",
@@ -112,11 +112,7 @@ def stack_candidates(stored: Shape, layer: Shape) -> list[Shape]:
     """Every choice of axes whose removal leaves one layer's shape, leading first."""
     axes = range(len(stored))
     choices = itertools.combinations(axes, max(len(stored) - len(layer), 0))
-    return [
-        choice
-        for choice in choices
-        if tuple(stored[axis] for axis in axes if axis not in choice) == layer
-    ]
+    return [choice for choice in choices if without_axes(stored, choice) == layer]
 
 
 def stacked(specs: Mapping[str, Spec], shapes: Mapping[str, Shape]) -> dict[str, Spec]:

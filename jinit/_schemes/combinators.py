@@ -23,7 +23,7 @@ from jinit._core.draws import (
     static,
 )
 from jinit._core.errors import Scalar, check_count, check_number, is_integer, is_traced
-from jinit._core.geometry import Geometry, Shape
+from jinit._core.geometry import Geometry, Shape, with_size
 from jinit._core.precision import DType, kind_of, working_dtype
 from jinit._core.scheme import Resolver, factory_with, resolve
 from jinit._schemes.basic import constant_draw
@@ -90,7 +90,7 @@ class Blocks(Draw):
         for number, (block, size, end) in enumerate(
             zip(self.blocks, self.sizes, ends, strict=True)
         ):
-            shape = (*slot.shape[:axis], size, *slot.shape[axis + 1 :])
+            shape = with_size(slot.shape, axis, size)
             old = slot.old
             if old is not None:
                 old = lax.slice_in_dim(old, end - size, end, axis=axis)

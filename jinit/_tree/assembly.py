@@ -11,8 +11,7 @@ import numpy as np
 from jax import lax
 
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, draw_type, sample, static
-from jinit._core.errors import is_traced
-from jinit._core.geometry import Shape
+from jinit._core.geometry import Shape, without_axes
 from jinit._layers.param import Param, stack_sizes
 from jinit._layers.spec import pieces
 from jinit._schemes.arranged import map_draws
@@ -65,9 +64,7 @@ class Stack(Draw):
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         front = tuple(range(len(self.axes)))
         sizes = tuple(slot.shape[axis] for axis in self.axes)
-        shape = tuple(
-            size for axis, size in enumerate(slot.shape) if axis not in self.axes
-        )
+        shape = without_axes(slot.shape, self.axes)
         every = np.arange(math.prod(sizes))
         old = slot.old
         if old is not None:
@@ -107,9 +104,7 @@ def structure_of(draw: Draw) -> tuple[Any, ...]:
 
 
 def _stack_numbers(*numbers: Any) -> Any:
-    is_on_device = any(isinstance(each, jax.Array) for each in numbers) or is_traced(
-        *numbers
-    )
+    is_on_device = any(isinstance(each, jax.Array) for each in numbers)
     return jnp.stack(numbers) if is_on_device else np.stack(numbers)
 
 

@@ -14,6 +14,7 @@ from jax import lax
 
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, draw_type
 from jinit._core.errors import is_traced
+from jinit._core.geometry import without_axes
 from jinit._core.precision import DType, float_info, kind_of
 from jinit._core.scheme import Scheme, resolve
 from jinit._layers.kinds import OTHER
@@ -144,9 +145,7 @@ def _overflows(source: Any, dtype: DType) -> bool:
 def _can_grow(leaf: Param, source: tuple[int, ...]) -> bool:
     """Gates grow one by one, so the source must show where each of its own ends."""
     spec = leaf._spec
-    layer = tuple(
-        size for axis, size in enumerate(source) if axis not in leaf._stack_axes
-    )
+    layer = without_axes(source, leaf._stack_axes)
     if spec.rows:
         return layer == spec.weight.shape
     return len(spec.gates) < 2 or layer[spec.weight.block_axis] % len(spec.gates) == 0

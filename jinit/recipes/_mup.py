@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jinit._core.errors import in_context, is_integer
-from jinit._core.geometry import Shape
+from jinit._core.geometry import Shape, without_axes
 from jinit._core.scheme import Scheme
 from jinit._layers.param import Param, parts
 from jinit._layers.reading import parameter_shapes, read_params
@@ -64,7 +64,7 @@ class _Base:
             raise ValueError(
                 f"The base model {found}. It must be the same model, only narrower."
             )
-        layer = [size for axis, size in enumerate(base) if axis not in stack]
+        layer = without_axes(base, stack)
         axes = (kernel.out_axes if kernel.is_lookup else kernel.in_axes) or ()
         narrow = math.prod(layer[axis] for axis in axes)
         if part._spec.cell and part._spec.cell.stacks_inputs:

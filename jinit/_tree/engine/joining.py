@@ -15,18 +15,14 @@ import numpy as np
 from jax import lax
 
 from jinit._core import threefry
-from jinit._core.geometry import Shape
+from jinit._core.geometry import Shape, with_size
 from jinit._tree.engine.ops import ELEMENTWISE, Broadcast, Primitive
-from jinit._tree.engine.pointwise import simplified
+from jinit._tree.engine.pointwise import repeated, simplified
 from jinit._tree.engine.values import Node, Value, computed
 
 
 class _NotElementwiseError(Exception):
     pass
-
-
-def _replaced(sizes: Shape, axis: int, size: int) -> Shape:
-    return (*sizes[:axis], size, *sizes[axis + 1 :])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,16 +74,16 @@ def _widened(block: Value, axis: int, offset: int, length: int) -> Value:
         if value.node is None:
             raise _NotElementwiseError
         op, inputs = value.node.op, value.node.inputs
-        shape = _replaced(value.shape, axis, length)
+        shape = with_size(value.shape, axis, length)
         if isinstance(op, Primitive) and op.name == "random_bits" and op.is_local:
             op = _ShiftedBits(
                 op.param("bit_width"), op.param("shape"), value.shape, (0,) * len(shape)
             )
         if isinstance(op, _ShiftedBits) and axis >= len(inputs[0].shape):
-            offsets = _replaced(op.offsets, axis, op.offsets[axis] + offset)
+            offsets = with_size(op.offsets, axis, op.offsets[axis] + offset)
             op = dataclasses.replace(op, shape=shape, offsets=offsets)
         elif isinstance(op, Broadcast) and axis < len(op.sizes):
-            op = Broadcast(_replaced(op.sizes, axis, length))
+            op = Broadcast(with_size(op.sizes, axis, length))
         elif isinstance(op, Primitive) and op.name == "broadcast_in_dim":
             carried = dict(
                 zip(op.param("broadcast_dimensions"), inputs[0].shape, strict=True)
@@ -123,9 +119,7 @@ def _as_selection(joined: Value, blocks: list[Value], axis: int) -> Value:
         if simple.shape:
             wide = _widened(simple, axis, offset, joined.shape[axis])
         else:
-            wide = computed(
-                Broadcast(joined.shape), [simple], joined.shape, joined.dtype
-            )
+            wide = repeated(simple, joined.shape)
         if result is not None:
             wide = computed(
                 _SelectFrom(axis, offset), [result, wide], joined.shape, joined.dtype

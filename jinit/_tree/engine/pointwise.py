@@ -53,13 +53,6 @@ def _rebuild(
     """`root` at `shape`, or as a scalar if all its elements are the same."""
     done: dict[Value, Value] = {}
 
-    def spread(value: Value) -> Value:
-        return (
-            value
-            if value.shape
-            else computed(Broadcast(shape), [value], shape, value.dtype)
-        )
-
     def visit(value: Value, depth: int) -> Value:
         if value.shape and value not in done:
             done[value] = build(value, depth + 1)
@@ -84,7 +77,7 @@ def _rebuild(
                 if not any(each.shape for each in inputs):
                     return computed(op, inputs, (), value.dtype)
                 if op.name == "select_n":
-                    inputs = [spread(each) for each in inputs]
+                    inputs = [repeated(each, shape) for each in inputs]
                 return computed(op, inputs, shape, value.dtype)
             if op.name == "random_bits" and op.is_local and value.size == root.size > 1:
                 assert isinstance(op, Primitive)
