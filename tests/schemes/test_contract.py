@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 
 import chex
@@ -22,6 +23,11 @@ def _strict_promotion():
         yield
 
 
+def call_parameters(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [(each.name, each.default) for each in parameters if each.name != "self"]
+
+
 @pytest.mark.parametrize("source", SOURCES)
 class TestEveryScheme:
     def test_is_a_value(self, source):
@@ -35,7 +41,11 @@ class TestEveryScheme:
         )
         assert hash(init) == hash(build(source))
         assert sum(init == build(other) for other in SOURCES) == 1
-        assert isinstance(init, jinit.Initializer)
+        # Any callable is an instance of the protocol, so make the call that it names.
+        named = dict(call_parameters(jinit.Initializer.__call__))
+        assert list(named) == ["key", "shape", "dtype", "out_sharding"]
+        named |= {"key": jax.random.key(0), "shape": SHAPE}
+        assert jax.eval_shape(lambda: init(**named)).shape == SHAPE
         with pytest.raises(AttributeError, match="immutable"):
             init.scale = 3
 

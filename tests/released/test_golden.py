@@ -12,6 +12,7 @@ from flax import nnx
 
 import jinit
 from tests.helpers import by_path
+from tests.released import catalogue
 from tests.schemes.catalogue import SHAPE, SOURCES, build
 
 GOLDEN = pathlib.Path(__file__).with_name("golden.json")
@@ -46,6 +47,38 @@ def tree_values():
         ("**", jinit.lecun_normal()),
     ]
     return by_path(jinit.init(jax.random.key(7), model, rules=rules))
+
+
+def recipe_values(rules):
+    key = jax.random.key(7)
+    values = by_path(jinit.init(key, catalogue.EveryLayer, rules=rules))
+    return {path: summary(array)[-1] for path, array in values.items()}
+
+
+def test_every_preset_and_recipe_is_pinned():
+    pinned = {source.partition("(")[0] for source in catalogue.PRESETS}
+    no_schemes = ("calculate_gain", "from_", "to_")
+    assert pinned == {
+        f"{framework}.{name}"
+        for framework in jinit.compat.__all__
+        for name in getattr(jinit.compat, framework).__all__
+        if not name.startswith(no_schemes)
+    }
+    pinned = {source.partition("(")[0] for source in catalogue.RECIPES}
+    assert pinned == set(jinit.recipes.__all__) - {"mup_multipliers"}
+
+
+@pytest.mark.parametrize("source", catalogue.PRESETS)
+def test_presets(source):
+    drawn = catalogue.build(source)(jax.random.key(7), catalogue.PRESETS[source])
+    expected = json.loads(GOLDEN.read_text())["presets"][source]
+    np.testing.assert_allclose(summary(drawn), expected, atol=3e-6)
+
+
+@pytest.mark.parametrize("source", catalogue.RECIPES)
+def test_recipes(source):
+    expected = json.loads(GOLDEN.read_text())["recipes"][source]
+    assert recipe_values(catalogue.build(source)) == pytest.approx(expected, abs=3e-6)
 
 
 @pytest.mark.parametrize("source", SOURCES)
