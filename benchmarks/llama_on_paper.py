@@ -11,10 +11,10 @@ from jax.sharding import AxisType
 
 import jinit
 from benchmarks.models import Llama70B
-from jinit._layers.calling import ModelCall
-from jinit._layers.tracing import trace
-from jinit._tree.engine.compiler import start_compiling
-from jinit._tree.init import Initialization
+from jinit._apply.init import Initialization
+from jinit._engine.compiler import start_compiling
+from jinit._model.calling import ModelCall
+from jinit._model.tracing import trace
 
 COLLECTIVES = (
     "all-reduce",

@@ -1,16 +1,23 @@
 """Weight initialization for JAX and Flax."""
 
+from jinit import _moved as _moved
 from jinit import compat, recipes
+from jinit._apply.init import init
+from jinit._apply.plan import Plan, plan, reinit
+from jinit._checkpoints.copying import copy_from
 from jinit._config.files import load_rules, save_rules
 from jinit._config.schemes import from_config, to_config
 from jinit._core.axes import fans
-from jinit._core.scheme import Initializer
+from jinit._core.scheme import Action, Initializer, Scheme
 from jinit._diagnostics.criticality import critical_point
 from jinit._diagnostics.diagnose import diagnose
 from jinit._diagnostics.lsuv import lsuv
 from jinit._diagnostics.report import Report, compare
-from jinit._layers.param import Param
-from jinit._layers.tracing import describe
+from jinit._model.tracing import describe
+from jinit._params.param import Param
+from jinit._rules.actions import blend, keep, per_param
+from jinit._rules.rules import Rule
+from jinit._rules.selectors import Selector, where
 from jinit._schemes.basic import (
     constant,
     normal,
@@ -37,19 +44,16 @@ from jinit._schemes.presets import (
 )
 from jinit._schemes.scaling import variance_scaling
 from jinit._schemes.structured import bilinear, identity, positive_unitball, sparse
-from jinit._tree.actions import blend, keep, per_param
-from jinit._tree.copying import copy_from
-from jinit._tree.init import init
-from jinit._tree.plan import Plan, plan, reinit
-from jinit._tree.rules import Rule
-from jinit._tree.selectors import where
 
 __all__ = [
+    "Action",
     "Initializer",
     "Param",
     "Plan",
     "Report",
     "Rule",
+    "Scheme",
+    "Selector",
     "bilinear",
     "blend",
     "blocks",

@@ -10,7 +10,7 @@ from flax import linen as nn
 from flax import nnx
 from scipy import stats
 
-from jinit._layers.tree import Tree
+from jinit._model.tree import Tree
 
 
 def by_path(tree):

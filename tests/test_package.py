@@ -14,10 +14,18 @@ LEVELS = [
     "_config",
     "recipes",
     "compat",
-    "_tree",
-    "_layers",
+    "_apply",
+    "_checkpoints",
+    "_rules",
+    "_model",
+    "_frameworks",
+    "_params",
     "_schemes",
+    "_engine",
     "_core",
+    "_random",
+    "_jax",
+    "_display",
 ]
 
 

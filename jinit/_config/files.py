@@ -11,7 +11,7 @@ from typing import Any
 from jinit._config.fields import Pairs, PlacedError
 from jinit._config.limits import MAX_BYTES, check_depth, too_deep, too_large
 from jinit._config.rules import read_rules, write_rules
-from jinit._tree.rules import Rule, as_rules
+from jinit._rules.rules import Rule, as_rules
 
 _WRITTEN = (".yaml", ".yml", ".json")
 

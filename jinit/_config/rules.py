@@ -22,9 +22,9 @@ from jinit._config.schemes import read_argument, read_scheme, to_config
 from jinit._core.arguments import non_default
 from jinit._core.errors import check_choice, in_context
 from jinit._core.registry import canonical
-from jinit._tree.actions import Action
-from jinit._tree.rules import Rule
-from jinit._tree.selectors import Selector, as_selector
+from jinit._core.scheme import Action, Scheme
+from jinit._rules.rules import Rule
+from jinit._rules.selectors import Selector, as_selector
 from jinit.recipes._recipe import RECIPES, Origin, optional_selector
 
 VERSION = 1
@@ -131,7 +131,7 @@ def _write_recipe(origin: Origin) -> dict[str, Any]:
 
 def _write_rule(rule: Rule) -> dict[str, Any]:
     try:
-        if isinstance(rule.action, Action):
+        if isinstance(rule.action, Action) and not isinstance(rule.action, Scheme):
             raise TypeError(
                 f"{rule.action!r} holds code or arrays, which can't be saved. Add this "
                 "rule in Python, after load_rules."

@@ -6,7 +6,7 @@ from typing import Any
 from jinit._config.fields import Fields, at, brief, is_list, is_mapping
 from jinit._core.errors import is_integer
 from jinit._core.registry import canonical
-from jinit._tree.selectors import (
+from jinit._rules.selectors import (
     FIELDS,
     AllOf,
     AnyOf,

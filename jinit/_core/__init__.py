@@ -1,1 +1,1 @@
-"""Axes and fans, the initializer type, sampling, keys and errors."""
+"""Axes and fans, `Scheme`, and the `Draw` that it resolves to."""

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinit._core.errors import is_traced
+from jinit._jax.tracers import is_traced
 
 
 def freeze(value: Any) -> Any:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jinit._core import sampling
 from jinit._core.draws import (
     DETERMINISTIC,
     Draw,
@@ -20,6 +19,7 @@ from jinit._core.draws import (
     static,
 )
 from jinit._core.errors import Scalar
+from jinit._random import sampling
 
 
 def broadcast_moments(mean: Any, std: Any) -> Moments:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jinit._core.geometry import Shape
-from jinit._core.precision import DType, round_once, working_dtype
+from jinit._random.precision import DType, round_once, working_dtype
 
 
 class Moments(NamedTuple):

@@ -6,15 +6,12 @@ import numbers
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
-import jax
 import numpy as np
+
+from jinit._jax.tracers import is_traced
 
 # A Python number, or a scalar that is traced.
 Scalar: TypeAlias = Any
-
-
-def is_traced(*values: object) -> bool:
-    return any(isinstance(value, jax.core.Tracer) for value in values)
 
 
 def is_integer(value: object) -> bool:

@@ -22,11 +22,12 @@ from jinit._core import registry
 from jinit._core.arguments import fingerprint, freeze, show_call
 from jinit._core.axes import as_shape
 from jinit._core.draws import Draw, Moments, Slot, sample
-from jinit._core.errors import in_context, is_traced
+from jinit._core.errors import in_context
 from jinit._core.geometry import Geometry, Shape
-from jinit._core.keys import as_key, looks_like_key
-from jinit._core.precision import DType, as_dtype, check_range, kind_of
 from jinit._core.sharding import as_sharding, sharded_call
+from jinit._jax.tracers import is_traced
+from jinit._random.keys import as_key, looks_like_key
+from jinit._random.precision import DType, as_dtype, check_range, kind_of
 
 Resolver: TypeAlias = Callable[[Geometry, DType], Draw]
 
@@ -93,7 +94,13 @@ def uncalled_factory(name: str) -> TypeError:
     )
 
 
-class Scheme:
+class Action:
+    """What a rule does: a `Scheme`, or the result of `per_param` or `copy_from`."""
+
+    __slots__ = ()
+
+
+class Scheme(Action):
     """An initializer `(key, shape, dtype=None, out_sharding=None) -> array`.
 
     It is immutable, equal by value, and prints as the call that built it.

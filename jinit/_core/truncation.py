@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jinit._core import sampling
 from jinit._core.distributions import broadcast_moments
 from jinit._core.draws import Draw, Moments, Slot, draw_type, static
-from jinit._core.errors import Scalar, is_traced
+from jinit._core.errors import Scalar
+from jinit._jax.tracers import is_traced
+from jinit._random import sampling
 
 STD_WITHIN_TWO_SIGMA = 0.8796256610342398
 

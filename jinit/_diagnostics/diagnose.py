@@ -12,6 +12,7 @@ from jinit._diagnostics.probing import Region, evaluate, survey
 from jinit._diagnostics.report import Report
 from jinit._diagnostics.rows import Row, rows_of
 from jinit._diagnostics.subject import Subject, is_float
+from jinit._params.param import stack_axes_of
 from jinit._schemes.basic import normal
 
 
@@ -58,7 +59,7 @@ def _annotated(rows: list[Row], subject: Subject) -> list[Row]:
 
     def is_zeroed(row: Row) -> bool:
         param = subject.layers[row.path]
-        axes = param._stack_axes
+        axes = stack_axes_of(param)
         layers = np.moveaxis(np.asarray(values[param.path]), axes, range(len(axes)))
         own = layers.reshape(row.stack if axes else 1, -1)[
             (row.index or 0) * bool(axes)

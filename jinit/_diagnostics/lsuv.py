@@ -9,18 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from jinit._apply.deciding import decide
 from jinit._core.errors import bullets
-from jinit._core.progress import Progress
 from jinit._diagnostics.diagnose import region_of
 from jinit._diagnostics.probing import evaluate
 from jinit._diagnostics.rows import Row, rows_of
 from jinit._diagnostics.subject import Subject
-from jinit._layers.kinds import PARAMETER
-from jinit._layers.param import Param, parts, stack_sizes
-from jinit._tree.actions import keep
-from jinit._tree.deciding import decide
-from jinit._tree.rules import Rule
-from jinit._tree.selectors import Required, as_selector, where
+from jinit._display.progress import Progress
+from jinit._frameworks.kinds import PARAMETER
+from jinit._params.param import Param, parts, stack_axes_of, stack_sizes
+from jinit._rules.actions import keep
+from jinit._rules.rules import Rule
+from jinit._rules.selectors import Required, as_selector, where
 
 _TOLERANCE = 0.1
 _TRIES = 10
@@ -29,7 +29,7 @@ _LAYERS = ("dense", "conv", "conv_transpose", "attention")
 
 def _factor_shape(kernel: Param, count: int) -> tuple[int, ...]:
     """The shape of one factor for each of the `count` layers that a scan runs."""
-    axes, sizes = kernel._stack_axes, stack_sizes(kernel)
+    axes, sizes = stack_axes_of(kernel), stack_sizes(kernel)
     choices = [axes[:n] for n in range(len(axes) + 1)] + [(axis,) for axis in axes]
     chosen = next(
         (c for c in choices if math.prod(sizes[axes.index(a)] for a in c) == count), ()

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jinit._core.jaxprs import bind, callee, opened, scan_counts
 from jinit._diagnostics.measuring import FIELDS, observe, tap, units_of
+from jinit._jax.jaxprs import bind, callee, opened, scan_counts
 
 MARK = "jinit:"
 _observe = jax.jit(observe, static_argnums=1)

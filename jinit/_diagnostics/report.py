@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jinit._core.table import Table, Tabular
 from jinit._diagnostics import plots
 from jinit._diagnostics.rows import Row
 from jinit._diagnostics.verdict import problems
+from jinit._display.table import Table, Tabular
 
 _RECORD = (
     "name path index layer mean std grad_std dead saturated nonfinite grad_nonfinite"

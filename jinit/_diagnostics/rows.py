@@ -10,7 +10,7 @@ import numpy as np
 
 from jinit._diagnostics.measuring import Pooled
 from jinit._diagnostics.probing import Mark, Region
-from jinit._layers.param import Param, stack_sizes
+from jinit._params.param import Param, stack_sizes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

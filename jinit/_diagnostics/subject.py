@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jinit._diagnostics.probing import MARK, marked_layers
-from jinit._layers.param import Param
-from jinit._layers.paths import is_a
-from jinit._layers.reading import read_params
-from jinit._layers.tracing import describe
-from jinit._layers.tree import Tree
+from jinit._model.reading import read_params
+from jinit._model.tracing import describe
+from jinit._model.tree import Tree
+from jinit._params.param import Param, spec_of
+from jinit._params.paths import is_a
 
 _METHODS = ("__call__", "attend")
 
@@ -50,7 +50,7 @@ def _marking_subclass(cls: Any) -> Any:
 
 def _owner(param: Param) -> str:
     """The module whose output a parameter shapes. A cell counts as one layer."""
-    levels = 2 if param._spec.cell else 1
+    levels = 2 if spec_of(param).cell else 1
     return "/".join(param.path.split("/")[:-levels])
 
 
@@ -149,7 +149,7 @@ class Subject:
     def _linen(self, variables: Any, args: Any, kwargs: Any, rngs: Any) -> Any:
         from flax import linen as nn
 
-        from jinit._layers.linen import module_path
+        from jinit._frameworks.linen import module_path
 
         running: set[str] = set()
 

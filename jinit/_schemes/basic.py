@@ -8,17 +8,12 @@ import numpy as np
 from jinit._core.arguments import freeze
 from jinit._core.distributions import Constant, Normal, Uniform
 from jinit._core.draws import Draw
-from jinit._core.errors import (
-    Scalar,
-    check_flag,
-    check_interval,
-    check_number,
-    is_traced,
-)
+from jinit._core.errors import Scalar, check_flag, check_interval, check_number
 from jinit._core.geometry import Geometry, Shape
-from jinit._core.precision import DType, float_info, kind_of
 from jinit._core.scheme import Resolver, bare, factory_with
 from jinit._core.truncation import standard_moments, truncated
+from jinit._jax.tracers import is_traced
+from jinit._random.precision import DType, float_info, kind_of
 
 _DEFAULT_SCALE = 0.01
 

@@ -22,10 +22,11 @@ from jinit._core.draws import (
     mixture,
     static,
 )
-from jinit._core.errors import Scalar, check_count, check_number, is_integer, is_traced
+from jinit._core.errors import Scalar, check_count, check_number, is_integer
 from jinit._core.geometry import Geometry, Shape, with_size
-from jinit._core.precision import DType, kind_of, working_dtype
 from jinit._core.scheme import Resolver, factory_with, resolve
+from jinit._jax.tracers import is_traced
+from jinit._random.precision import DType, kind_of, working_dtype
 from jinit._schemes.basic import constant_draw
 from jinit._schemes.foreign import as_scheme, checked
 

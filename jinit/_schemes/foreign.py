@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jinit._core import registry
 from jinit._core.arguments import fingerprint, show
 from jinit._core.draws import Draw, Slot, Traits, draw_type, static
-from jinit._core.errors import is_traced
 from jinit._core.geometry import Geometry
-from jinit._core.precision import DType
 from jinit._core.scheme import Definition, Resolver, Scheme, factory, uncalled_factory
+from jinit._jax.tracers import is_traced
+from jinit._random.precision import DType
 from jinit._schemes.arranged import Arranged, in_flax_layout
 from jinit._schemes.basic import ones, zeros
 

@@ -13,8 +13,8 @@ from jinit._core.distributions import Normal
 from jinit._core.draws import Draw, Moments, Slot, Traits, draw_type, static
 from jinit._core.errors import Scalar, check_number, is_integer
 from jinit._core.geometry import Geometry, Shape
-from jinit._core.precision import DType
 from jinit._core.scheme import Resolver, factory
+from jinit._random.precision import DType
 from jinit._schemes.arranged import flax_shape, in_flax_layout
 
 

@@ -6,11 +6,12 @@ from typing import Any, TypeAlias
 from jinit._core.axes import Axes, Axis, UnknownAxesError
 from jinit._core.distributions import Disc, Normal, SymmetricUniform
 from jinit._core.draws import Draw
-from jinit._core.errors import Scalar, check_choice, check_number, is_traced
+from jinit._core.errors import Scalar, check_choice, check_number
 from jinit._core.geometry import Fans, Geometry
-from jinit._core.precision import DType
 from jinit._core.scheme import Resolver, factory
 from jinit._core.truncation import STD_WITHIN_TWO_SIGMA, truncated
+from jinit._jax.tracers import is_traced
+from jinit._random.precision import DType
 
 FanCounter: TypeAlias = Callable[[Geometry], Fans]
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jinit._core import sampling
 from jinit._core.axes import Axes
 from jinit._core.distributions import Normal
 from jinit._core.draws import (
@@ -20,10 +19,12 @@ from jinit._core.draws import (
     draw_type,
     static,
 )
-from jinit._core.errors import Scalar, check_number, is_traced
+from jinit._core.errors import Scalar, check_number
 from jinit._core.geometry import Geometry, Shape
-from jinit._core.precision import DType
 from jinit._core.scheme import Resolver, factory
+from jinit._jax.tracers import is_traced
+from jinit._random import sampling
+from jinit._random.precision import DType
 from jinit._schemes.arranged import flax_shape, in_flax_layout
 from jinit._schemes.basic import constant_draw
 

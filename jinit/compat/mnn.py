@@ -5,10 +5,11 @@ from typing import Any
 from jinit._core.axes import Axes
 from jinit._core.distributions import Dropped
 from jinit._core.draws import Draw
-from jinit._core.errors import Scalar, check_choice, check_number, is_traced
+from jinit._core.errors import Scalar, check_choice, check_number
 from jinit._core.geometry import Geometry
-from jinit._core.precision import DType
 from jinit._core.scheme import Resolver, Scheme, factory, resolve
+from jinit._jax.tracers import is_traced
+from jinit._random.precision import DType
 from jinit._schemes import basic, structured
 from jinit._schemes.arranged import flax_shape, in_flax_layout
 from jinit._schemes.scaling import by_fans

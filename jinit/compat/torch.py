@@ -6,16 +6,11 @@ from typing import Any
 
 from jinit._core.axes import Axes
 from jinit._core.draws import Draw
-from jinit._core.errors import (
-    Scalar,
-    check_choice,
-    check_interval,
-    check_number,
-    is_traced,
-)
+from jinit._core.errors import Scalar, check_choice, check_interval, check_number
 from jinit._core.geometry import Geometry
-from jinit._core.precision import DType
 from jinit._core.scheme import Resolver, Scheme, factory, resolve
+from jinit._jax.tracers import is_traced
+from jinit._random.precision import DType
 from jinit._schemes import basic, structured
 from jinit._schemes import orthogonal as haar
 from jinit._schemes.arranged import flax_shape, in_flax_layout

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from jinit._layers.param import Param
+from jinit._params.param import Param
 
 _NUMBERED = re.compile(r"(.*?)(\d*)")
 _SET_APART = re.compile(r"(?:^|[/_.-])(\d+)/")

@@ -8,11 +8,11 @@ from jinit._core.axes import Axes
 from jinit._core.errors import Scalar, check_choice, check_flag
 from jinit._core.geometry import Geometry
 from jinit._core.scheme import Scheme
-from jinit._layers.param import Param
-from jinit._layers.standard import GRU_GATES
+from jinit._params.param import Param, spec_of
+from jinit._params.stock import GRU_GATES
+from jinit._rules.selectors import where
 from jinit._schemes.basic import constant, normal, ones, zeros
 from jinit._schemes.scaling import variance_scaling
-from jinit._tree.selectors import where
 from jinit.compat._counting import stored_fans
 from jinit.recipes._frameworks import forget_rule
 from jinit.recipes._recipe import (
@@ -53,7 +53,7 @@ def _vector(part: Param) -> Scheme:
 
 def _misplaced_forget_bias(part: Param, value: Scalar) -> Scheme:
     """ESPnet fills the second quarter of every cell's bias, as if it were an LSTM."""
-    cell = part._spec.cell
+    cell = spec_of(part).cell
     assert cell is not None
     gates = GRU_GATES if part.layer == "gru" else (part.gate,)
     total = len(gates) * cell.hidden
@@ -71,7 +71,7 @@ def is_vector(part: Param) -> bool:
 
 
 def is_layer_or_group_norm(part: Param) -> bool:
-    return part._spec.norm in ("layer", "group")
+    return spec_of(part).norm in ("layer", "group")
 
 
 @recipe()

@@ -4,11 +4,11 @@ import math
 
 from jinit._core.errors import Scalar, check_number
 from jinit._core.scheme import Scheme
-from jinit._layers.param import Param
+from jinit._params.param import Param, spec_of
+from jinit._rules.selectors import where
 from jinit._schemes.basic import constant, normal, uniform, zeros
 from jinit._schemes.orthogonal import orthogonal
 from jinit._schemes.presets import glorot_uniform
-from jinit._tree.selectors import where
 from jinit.compat import torch
 from jinit.compat._counting import fused_orthogonal_scale, stored_fans
 from jinit.recipes._recipe import (
@@ -23,7 +23,7 @@ from jinit.recipes._recipe import (
 
 
 def _effective_forget_bias(part: Param, value: Scalar) -> Scheme:
-    cell = part._spec.cell
+    cell = spec_of(part).cell
     assert cell is not None
     return constant((value - cell.forget_offset) / cell.biases)
 
@@ -58,12 +58,12 @@ def _torch_bias(part: Param) -> Scheme:
 
 
 def _torch_cell(part: Param) -> Scheme:
-    assert part._spec.cell is not None
-    return _within_inverse_root(part._spec.cell.hidden)
+    assert spec_of(part).cell is not None
+    return _within_inverse_root(spec_of(part).cell.hidden)
 
 
 def is_query_key_or_value(part: Param) -> bool:
-    return part._spec.projection in ("query", "key", "value")
+    return spec_of(part).projection in ("query", "key", "value")
 
 
 @recipe()

@@ -7,11 +7,11 @@ from typing import Any
 
 from jinit._core.errors import Scalar, check_count, check_flag
 from jinit._core.scheme import Scheme
-from jinit._layers.param import Param
+from jinit._params.param import Param
+from jinit._rules.actions import Chooser
+from jinit._rules.selectors import as_selector, where
 from jinit._schemes.basic import normal, truncated_normal, zeros
 from jinit._schemes.presets import he_normal
-from jinit._tree.actions import Chooser
-from jinit._tree.selectors import as_selector, where
 from jinit.recipes._depth import depth_finder
 from jinit.recipes._recipe import (
     DEFAULTS,

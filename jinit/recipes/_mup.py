@@ -8,11 +8,11 @@ from typing import Any
 from jinit._core.errors import in_context, is_integer
 from jinit._core.geometry import Shape, without_axes
 from jinit._core.scheme import Scheme
-from jinit._layers.param import Param, parts
-from jinit._layers.reading import parameter_shapes, read_params
-from jinit._layers.tree import Tree
+from jinit._model.reading import parameter_shapes, read_params
+from jinit._model.tree import Tree
+from jinit._params.param import Param, parts, spec_of
+from jinit._rules.selectors import as_selector
 from jinit._schemes.basic import normal
-from jinit._tree.selectors import as_selector
 from jinit.recipes._recipe import (
     DEFAULTS,
     EMBEDDINGS,
@@ -67,7 +67,7 @@ class _Base:
         layer = without_axes(base, stack)
         axes = (kernel.out_axes if kernel.is_lookup else kernel.in_axes) or ()
         narrow = math.prod(layer[axis] for axis in axes)
-        if part._spec.cell and part._spec.cell.stacks_inputs:
+        if spec_of(part).cell and spec_of(part).cell.stacks_inputs:
             # Haiku's LSTM holds input and state rows in one matrix.
             hidden = layer[-1] // 4
             narrow = hidden if part.role == "recurrent_kernel" else narrow - hidden

@@ -10,11 +10,11 @@ from jinit._core.arguments import freeze
 from jinit._core.axes import Axes
 from jinit._core.errors import in_context
 from jinit._core.geometry import Geometry
-from jinit._layers.param import Param
+from jinit._params.param import Param, spec_of
+from jinit._rules.actions import Chooser
+from jinit._rules.rules import Rule
+from jinit._rules.selectors import Required, Selector, as_selector, where
 from jinit._schemes.basic import ones, zeros
-from jinit._tree.actions import Chooser
-from jinit._tree.rules import Rule
-from jinit._tree.selectors import Required, Selector, as_selector, where
 
 Pairs: TypeAlias = list[tuple[Any, Any]]
 
@@ -43,7 +43,7 @@ class Formula(Chooser):
 
 def kernel_of(part: Param) -> Geometry:
     """The kernel of a part's layer, or the error that says why it isn't known."""
-    weight = part._spec.weight
+    weight = spec_of(part).weight
     return Axes().apply(weight.kernel or weight)
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import jinit
-from jinit._core import sampling
+from jinit._random import sampling
 from tests.helpers import assert_drawn_from, assert_orthonormal, symmetric
 
 CUT = stats.truncnorm(-2, 2).std()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax.nn import initializers
 
 import jinit
-from jinit._core import threefry
+from jinit._random import threefry
 
 NAMES = [name for name in dir(initializers) if not name.startswith("_")]
 PRESETS = [

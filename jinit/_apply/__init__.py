@@ -1,0 +1,1 @@
+"""`init`, `reinit` and `plan`: from the winning rules to arrays in their places."""

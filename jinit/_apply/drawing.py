@@ -1,0 +1,144 @@
+"""Carrying out decisions: as compiled jobs, or inside the caller's own trace."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jinit._apply.assembly import structure_of
+from jinit._apply.deciding import Decision
+from jinit._checkpoints.copying import Copy
+from jinit._core.draws import Draw, Slot, sample
+from jinit._core.errors import in_context
+from jinit._core.sharding import sharded_call
+from jinit._engine.jobs import Job, Output, Template
+from jinit._engine.reader import read, unknown
+from jinit._random.keys import is_key_dtype, path_key, path_keys_on_host, to_host
+
+_UNTRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+@contextlib.contextmanager
+def _naming(decision: Decision) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        rule = next(part.rule for part in decision.parts if part.changes)
+        raise in_context(error, f"{decision.leaf.path!r}, under {rule!r}") from error
+
+
+def _fill(decision: Decision, draw: Draw, key: Any, old: Any) -> jax.Array:
+    return sample(draw, key, Slot(decision.leaf.shape, decision.leaf.dtype, old))
+
+
+def _old_if_read(decision: Decision, old: Any) -> Any:
+    assert decision.draw is not None
+    return old if decision.draw.traits.reads_old else None
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _traced_fill(draw: Draw, key: Any, old: Any, shape: Any, dtype: Any) -> jax.Array:
+    return sample(draw, key, Slot(shape, dtype, old))
+
+
+def draw_in_trace(key: jax.Array, decision: Decision, old: Any, sharding: Any) -> Any:
+    leaf = decision.leaf
+    fill = functools.partial(_traced_fill, shape=leaf.shape, dtype=leaf.dtype)
+    with _naming(decision):
+        inputs = (decision.draw, path_key(key, leaf.path), _old_if_read(decision, old))
+        return sharded_call(fill, sharding, *inputs)
+
+
+class _Traced:
+    """One trace of a kind of leaf, which serves every leaf of that kind."""
+
+    def __init__(
+        self, decision: Decision, key_dtype: Any, old: Any, sharding: Any
+    ) -> None:
+        key = jax.ShapeDtypeStruct((), key_dtype)
+        inputs = jax.tree.map(_abstract, (decision.draw, key, old))
+
+        def trace() -> Any:
+            return jax.make_jaxpr(lambda *args: _fill(decision, *args))(*inputs)
+
+        with jax.set_mesh(None):
+            jaxpr = trace()
+            self.placeholders = [unknown(aval) for aval in jaxpr.in_avals]
+            self.template = Template(read(jaxpr, self.placeholders, [True]), [sharding])
+            (key_placeholder,) = (v for v in self.placeholders if is_key_dtype(v.dtype))
+            if jaxpr.consts and not self.template.needs(key_placeholder):
+                _check_repeats(jaxpr.consts, trace().consts)
+
+
+def _check_repeats(first: Sequence[Any], second: Sequence[Any]) -> None:
+    for a, b in zip(first, second, strict=True):
+        if a is not b and to_host(a).tobytes() != to_host(b).tobytes():
+            raise ValueError(
+                "The initializer is random but ignores its key, as with np.random, so "
+                "all leaves of a shape would be equal. "
+                "Draw from the key with jax.random."
+            )
+
+
+def _abstract(value: Any) -> Any:
+    return (
+        jax.ShapeDtypeStruct(value.shape, value.dtype)
+        if isinstance(value, jax.Array)
+        else value
+    )
+
+
+def draw_jobs(
+    key: jax.Array,
+    decisions: Mapping[int, Decision],
+    values: Sequence[Any],
+    shardings: Sequence[Any],
+) -> dict[int, Job]:
+    """A job for each decision, by leaf number. `values` are the present ones."""
+    keys = path_keys_on_host(key, [each.leaf.path for each in decisions.values()])
+    traces: dict[Any, _Traced] = {}
+    jobs = {}
+    for (number, decision), key_data in zip(decisions.items(), keys, strict=True):
+        leaf, draw, sharding = decision.leaf, decision.draw, shardings[number]
+        assert draw is not None
+        output = Output(leaf.shape, leaf.dtype, sharding)
+        if (ready := _ready(draw, output)) is not None:
+            jobs[number] = Job([output], None, [ready])
+            continue
+        old = _old_if_read(decision, values[number])
+        kind = (structure_of(draw), output)
+        with _naming(decision):
+            try:
+                if kind not in traces:
+                    traces[kind] = _Traced(decision, key.dtype, old, sharding)
+            except _UNTRACEABLE:
+                # The user's initializer needs a real key, as one built on NumPy does.
+                leaf_key = path_key(key, leaf.path)
+                jobs[number] = Job(
+                    [output], None, [_fill(decision, draw, leaf_key, old)]
+                )
+                continue
+        contents = zip(
+            traces[kind].placeholders,
+            jax.tree.leaves((draw, key_data, old)),
+            strict=True,
+        )
+        jobs[number] = traces[kind].template.job(dict(contents))
+    return jobs
+
+
+def _ready(draw: Draw, output: Output) -> Any:
+    """The finished values, if the leaf is a plain copy."""
+    if (
+        isinstance(draw, Copy)
+        and draw.rest is None
+        and draw.values.dtype == output.dtype
+    ):
+        return draw.values
+    return None

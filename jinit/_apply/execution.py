@@ -1,0 +1,94 @@
+"""Carrying decisions out on a tree, with every leaf in its sharding."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jinit._apply import placement
+from jinit._apply.deciding import Decision
+from jinit._apply.drawing import draw_in_trace, draw_jobs
+from jinit._core.errors import bullets
+from jinit._core.sharding import sharded_call
+from jinit._display.progress import Progress
+from jinit._engine.runner import run
+from jinit._jax.tracers import is_traced, is_tracing
+from jinit._model.tree import Tree
+
+
+def _check_values(tree: Tree, decisions: Mapping[int, Decision]) -> None:
+    empty = [
+        leaf.path
+        for number, leaf in enumerate(tree.leaves)
+        if isinstance(leaf.value, jax.ShapeDtypeStruct)
+        and needs_own_value(decisions.get(number))
+    ]
+    if empty:
+        raise ValueError(
+            "These leaves have only a shape, and no rule gives them all their values. "
+            "Use jinit.init, which runs the model's own initializers, "
+            "or for parameters "
+            "add rules that draw them:" + bullets(empty, 30)
+        )
+
+
+def needs_own_value(decision: Decision | None) -> bool:
+    return decision is None or decision.draw is None or decision.draw.traits.reads_old
+
+
+def execute(
+    key: jax.Array | None,
+    decisions: Mapping[int, Decision],
+    values: Sequence[Any],
+    shardings: Sequence[Any],
+    progress: Progress,
+) -> list[Any]:
+    """`values` with the decisions carried out, and every leaf in its sharding."""
+    changing = {n: each for n, each in decisions.items() if each.draw is not None}
+    results, in_trace = list(values), is_tracing()
+    if changing:
+        assert key is not None
+        if in_trace:
+            for n, decision in changing.items():
+                results[n] = draw_in_trace(key, decision, values[n], shardings[n])
+        else:
+            jobs = draw_jobs(key, changing, values, shardings)
+            for n, (array,) in zip(
+                jobs, run(list(jobs.values()), progress), strict=True
+            ):
+                results[n] = array
+    for n, sharding in enumerate(shardings):
+        if (
+            n not in changing
+            and sharding is not None
+            and sharding != placement.own_sharding(values[n])
+        ):
+            is_abstract = is_traced(values[n]) or in_trace
+            results[n] = (
+                sharded_call(lambda x: x, sharding, values[n])
+                if is_abstract
+                else jax.device_put(values[n], sharding)
+            )
+    return results
+
+
+def carry_out(
+    key: jax.Array, tree: Tree, decisions: Mapping[int, Decision], shardings: Any
+) -> Any:
+    _check_values(tree, decisions)
+    targets = []
+    for number, (leaf, given) in enumerate(
+        zip(tree.leaves, placement.requested(tree, shardings), strict=True)
+    ):
+        options = [given]
+        if number in decisions and decisions[number].draw is not None:
+            options.append(placement.on_devices(placement.own_sharding(leaf.value)))
+            if options == [None, None] and (
+                isinstance(leaf.value, jax.ShapeDtypeStruct) or is_traced(leaf.value)
+            ):
+                options.append(placement.declared(leaf))
+        targets.append(placement.first_given(leaf, *options))
+    values = [leaf.value for leaf in tree.leaves]
+    return tree.skeleton.fill(
+        execute(key, decisions, values, targets, Progress("", False))
+    )

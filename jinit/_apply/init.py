@@ -1,0 +1,213 @@
+"""`init`: a model's own initialization, sooner, with rules and shardings on top."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import primitives
+
+from jinit._apply import placement
+from jinit._apply.deciding import decide
+from jinit._apply.drawing import draw_jobs
+from jinit._apply.execution import execute, needs_own_value
+from jinit._apply.splitting import NeedsDataError, Split
+from jinit._core.sharding import current_mesh
+from jinit._display.progress import Progress
+from jinit._engine.compiler import LoweringError
+from jinit._engine.jobs import Job
+from jinit._engine.runner import run
+from jinit._jax.tracers import is_tracing
+from jinit._model import tracing
+from jinit._model.calling import ModelCall
+from jinit._model.tracing import Observed, is_built
+from jinit._random.keys import as_key, looks_like_key, params_key
+from jinit._rules.rules import Rule, as_rules
+
+_log = logging.getLogger("jinit")
+
+
+class _UnsplittableError(Exception):
+    pass
+
+
+class Initialization:
+    """An observed init, with the rules decided and the shardings settled."""
+
+    def __init__(
+        self,
+        key: Any,
+        observed: Observed,
+        rules: Sequence[Rule],
+        shardings: Any,
+        unmatched: str,
+    ) -> None:
+        self._key, self._observed, self._tree = key, observed, observed.tree
+        decisions = decide(self._tree, observed.layers, rules, unmatched)
+        self._decisions = {
+            n: each for n, each in decisions.items() if each.draw is not None
+        }
+        self._rule_key = params_key(key) if self._decisions else None
+        self._requested = placement.requested(self._tree, shardings)
+
+    def _targets(self, traced: Mapping[int, Any]) -> list[Any]:
+        """Each leaf's sharding. `traced` has an entry for each leaf still to make."""
+        key_device = (
+            placement.own_sharding(jax.tree.leaves(self._key)[0]) if traced else None
+        )
+        if key_device is not None and len(key_device.device_set) > 1:
+            key_device = placement.replicated(getattr(key_device, "mesh", None))
+        targets = []
+        for number, leaf in enumerate(self._tree.leaves):
+            options = [self._requested[number]]
+            if options[0] is None:
+                own = (
+                    traced[number]
+                    if number in traced
+                    else placement.on_devices(placement.own_sharding(leaf.value))
+                )
+                options += [placement.declared(leaf, own), own]
+                if number in traced:
+                    options += [placement.replicated(), key_device]
+            targets.append(placement.first_given(leaf, *options))
+        return targets
+
+    def as_run(self, progress: Progress) -> Any:
+        """Finishes a model that was initialized the plain way."""
+        values = [leaf.value for leaf in self._tree.leaves]
+        targets = self._targets({})
+        return self._tree.skeleton.fill(
+            execute(self._rule_key, self._decisions, values, targets, progress)
+        )
+
+    def jobs(self) -> dict[tuple[int, ...], Job]:
+        """Everything that can be made at once, by the leaves that each job makes."""
+        wanted = {
+            n for n in self._observed.outputs if needs_own_value(self._decisions.get(n))
+        }
+        with _or_unsplittable():
+            self._split = Split(self._observed, self._key, wanted)
+        self._shardings = self._targets(self._split.shardings)
+        with _or_unsplittable():
+            jobs = self._split.jobs(dict(enumerate(self._shardings)))
+        fresh = {
+            n: each for n, each in self._decisions.items() if not needs_own_value(each)
+        }
+        if self._rule_key is not None:
+            drawn = draw_jobs(
+                self._rule_key, fresh, [None] * len(self._shardings), self._shardings
+            )
+            jobs |= {(number,): job for number, job in drawn.items()}
+        return jobs
+
+    def by_parts(self, progress: Progress) -> Any:
+        jobs = self.jobs()
+        values = [leaf.value for leaf in self._tree.leaves]
+        try:
+            results = run(list(jobs.values()), progress)
+        except LoweringError as error:
+            raise _UnsplittableError from error
+        for numbers, arrays in zip(jobs, results, strict=True):
+            for number, array in zip(numbers, arrays, strict=True):
+                values[number] = (
+                    _weakened(array) if number in self._split.weak else array
+                )
+        rest = {n: each for n, each in self._decisions.items() if needs_own_value(each)}
+        return self._tree.skeleton.fill(
+            execute(self._rule_key, rest, values, self._shardings, progress)
+        )
+
+
+@contextlib.contextmanager
+def _or_unsplittable() -> Iterator[None]:
+    try:
+        yield
+    except NeedsDataError:
+        raise
+    except Exception as error:
+        raise _UnsplittableError from error
+
+
+def _weakened(array: jax.Array) -> Any:
+    """The array weakly typed, as the model's `jnp.array(1.0)` would be."""
+    convert = primitives.convert_element_type_p
+    return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
+def _check_arguments(key: Any, model: Any) -> None:
+    if not looks_like_key(key) and (looks_like_key(model) or hasattr(key, "init")):
+        raise TypeError("The key comes first: jinit.init(key, model, x).")
+    for each in key.values() if isinstance(key, Mapping) and key else [key]:
+        as_key(each)
+    if is_built(model):
+        raise TypeError(
+            f"init needs a Linen module or a function of a key, but got a built "
+            f"{type(model).__name__}. Pass its constructor, as in lambda key: "
+            "Net(rngs=nnx.Rngs(key)), or use jinit.reinit."
+        )
+
+
+def init(
+    key: Any,
+    model: Any,
+    /,
+    *args: Any,
+    model_kwargs: Mapping[str, Any] | None = None,
+    rules: Any = (),
+    shardings: Any = None,
+    unmatched: str = "keep",
+    progress: bool | None = None,
+) -> Any:
+    """What `model.init(key, *args)` or `model(key, *args)` returns, only sooner.
+
+    The init is traced once and cut into one small program for each kind of leaf, so
+    the forward pass never runs. An init that can't be cut up is run as it is.
+
+    Args:
+        key: A PRNG key, or for Linen a dict of keys.
+        model: A Linen module, or any function of a key: an NNX or Equinox constructor,
+            or Haiku's `init`.
+        *args: The model's inputs. Shapes will do, unless the init depends on data.
+        model_kwargs: Keyword arguments for the model.
+        rules: As for `reinit`, with the same values. A module's `init_rules()` apply
+            too. Every other leaf gets the model's own values.
+        shardings: A tree of shardings or a prefix of one. Without it, Flax's
+            partitioning metadata applies, under a mesh.
+        unmatched: "error" requires a rule for every parameter.
+        progress: Whether to show a progress bar. By default one appears after two
+            seconds, on a terminal or in a notebook.
+
+    >>> net, x = nn.Dense(3), jnp.ones((1, 2))
+    >>> ours, flax = jinit.init(key, net, x), net.init(key, x)
+    >>> bool(jnp.allclose(ours["params"]["kernel"], flax["params"]["kernel"]))
+    True
+    """
+    _check_arguments(key, model)
+    call, rules = ModelCall(model, key, args, model_kwargs), as_rules(rules)
+    with Progress("jinit.init", progress) as bar:
+        bar.stage("tracing")
+        if not is_tracing():
+            try:
+                with _or_unsplittable():
+                    observed = tracing.trace(call)
+                if observed.jaxpr.effects and not call.shape_only:
+                    raise _UnsplittableError("It has side effects.")
+                return Initialization(
+                    key, observed, rules, shardings, unmatched
+                ).by_parts(bar)
+            except _UnsplittableError as error:
+                reason = error.__cause__ or error
+                if call.shape_only:
+                    reason.add_note(
+                        "With arrays in place of shapes, the init needs no trace."
+                    )
+                    raise reason from None
+                # On a mesh that may need much more memory than was planned for.
+                is_sharded = shardings is not None or current_mesh() is not None
+                level = logging.WARNING if is_sharded else logging.INFO
+                _log.log(level, "Running the model's init as it is: %r", reason)
+        bar.stage("running", 1)
+        observed = tracing.run(call)
+        bar.advance()
+        return Initialization(key, observed, rules, shardings, unmatched).as_run(bar)

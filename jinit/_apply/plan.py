@@ -1,0 +1,192 @@
+"""`plan` and `reinit`."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from jinit._apply.deciding import Decision, Part, decide
+from jinit._apply.execution import carry_out
+from jinit._apply.printing import plan_table
+from jinit._core.errors import bullets
+from jinit._display.table import Table, Tabular
+from jinit._frameworks.kinds import OTHER, PARAMETER
+from jinit._model.reading import read_params
+from jinit._model.tree import Tree
+from jinit._params.param import Param
+from jinit._params.paths import is_a
+from jinit._random.keys import looks_like_key, params_key
+from jinit._rules.rules import as_rules
+
+
+class Plan(Tabular, Mapping[str, tuple[Part, ...]]):
+    """What some rules do to a tree. It prints as a table.
+
+    It maps each path to its parts, most often one. A part has `param`, `rule`,
+    `action`, `changes`, `fan_in`, `fan_out` and the expected `std`.
+    """
+
+    def __init__(self, tree: Tree, decisions: Mapping[int, Decision]) -> None:
+        self._decisions = list(decisions.values())
+        self._parts = {
+            path: each.parts for each in self._decisions for path in each.paths
+        }
+        self._skeleton = tree.skeleton
+        self._changes = [
+            n in decisions and decisions[n].draw is not None
+            for n in range(len(tree.leaves))
+        ]
+
+    def __getitem__(self, path: str) -> tuple[Part, ...]:
+        return self._parts[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def _table(self) -> Table:
+        return plan_table(self._decisions)
+
+    @property
+    def mask(self) -> Any:
+        """The tree with True for each leaf that changes, even in part, else False.
+
+        For an NNX module it is a `State` of the parameters, as the optimizer has.
+        """
+        return self._skeleton.overlay(self._changes, False)
+
+    def apply(self, key: Any, tree: Any, *, shardings: Any = None) -> Any:
+        """A new tree with this plan carried out. See `reinit`."""
+        key = params_key(key)
+        with _paused_collector():
+            flat = _flatten(tree)
+            return carry_out(key, flat, self._aligned(flat), shardings)
+
+    def _aligned(self, tree: Tree) -> dict[int, Decision]:
+        """The decisions by the leaf numbers of `tree`, which must match the plan."""
+        planned = {
+            (each.leaf.path, each.is_statistic): each for each in self._decisions
+        }
+        found, problems = {}, []
+        for number, leaf in enumerate(tree.leaves):
+            decision = (
+                None
+                if leaf.kind == OTHER
+                else planned.pop((leaf.path, leaf.kind != PARAMETER), None)
+            )
+            if decision is not None:
+                found[number], expected = decision, decision.leaf
+                if (leaf.shape, leaf.dtype) != (expected.shape, expected.dtype):
+                    problems.append(
+                        f"{leaf.path}: {leaf.dtype}{leaf.shape}, but planned as "
+                        f"{expected.dtype}{expected.shape}"
+                    )
+            elif leaf.kind == PARAMETER:
+                problems.append(f"{leaf.path}: not in the plan")
+        problems += [f"{path}: not in the tree" for path, _ in planned]
+        if problems:
+            raise ValueError(
+                "This plan was made for another tree. Call jinit.plan on this one."
+                + bullets(problems, 10)
+            )
+        return found
+
+
+@contextlib.contextmanager
+def _paused_collector() -> Iterator[None]:
+    """Each leaf adds a few objects and no garbage, so on a large tree Python's cycle
+    collector would only scan the whole process, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _flatten(tree: Any) -> Tree:
+    if is_a(tree, "flax.linen", "Module"):
+        raise TypeError(
+            "A Linen module holds no parameters. Pass its variables, or write "
+            "jinit.init(key, model, x, rules=rules)."
+        )
+    flat = Tree(tree)
+    if not flat.leaves and (jax.tree.leaves(tree) or tree is None):
+        raise TypeError(
+            f"The tree, a {type(tree).__name__}, holds no arrays. The order is "
+            "reinit(key, tree, rules), and plan(tree, rules)."
+        )
+    if looks_like_key(tree):
+        raise TypeError(
+            "The tree is a PRNG key. The order is reinit(key, tree, rules), and plan "
+            "takes no key: plan(tree, rules)."
+        )
+    return flat
+
+
+def _decide(
+    tree: Tree, rules: Any, layers: Mapping[str, Param] | None, unmatched: str
+) -> dict[int, Decision]:
+    return decide(tree, read_params(tree, layers), as_rules(rules), unmatched)
+
+
+def plan(
+    tree: Any,
+    rules: Any,
+    *,
+    layers: Mapping[str, Param] | None = None,
+    unmatched: str = "keep",
+) -> Plan:
+    """What `reinit` would do, with nothing allocated. Its arguments are the same.
+
+    >>> params = {"kernel": jax.ShapeDtypeStruct((8, 4), jnp.float32)}
+    >>> (part,) = jinit.plan(params, {"kernel": jinit.he_normal()})["kernel"]
+    >>> part.fan_in, round(part.std, 6)
+    (8, 0.5)
+    """
+    with _paused_collector():
+        flat = _flatten(tree)
+        return Plan(flat, _decide(flat, rules, layers, unmatched))
+
+
+def reinit(
+    key: Any,
+    tree: Any,
+    rules: Any,
+    *,
+    layers: Mapping[str, Param] | None = None,
+    shardings: Any = None,
+    unmatched: str = "keep",
+) -> Any:
+    """A new tree whose parameters are initialized by rules. `tree` is left untouched.
+
+    Dtypes, shardings, metadata boxes and ties survive. A leaf's values depend on the
+    key and on its own path, and on no other leaf.
+
+    A module's own `init_rules()` apply wherever `rules` leave off. To hold a trained
+    part still, give it a rule: `("encoder/**", jinit.keep)`.
+
+    Args:
+        key: A PRNG key, or a dict of keys with the entry "params".
+        tree: Linen variables or params, a `TrainState`, an NNX module or `State`, an
+            Equinox module, Haiku params, or plain containers of arrays or shapes.
+        rules: `Rule`s or `(selector, action)` pairs, or a dict. The first match wins.
+        layers: `describe(model, x)`, for a tree that doesn't know its layers.
+        shardings: A tree of shardings or a prefix of one, in place of the leaves' own.
+        unmatched: "keep" parameters that no rule matches, or raise an "error".
+
+    >>> params = {"head": {"kernel": jnp.ones((2, 1)), "bias": jnp.ones(1)}}
+    >>> jinit.reinit(key, params, [("**/bias", jinit.zeros)])["head"]["bias"]
+    Array([0.], dtype=float32)
+    """
+    if not looks_like_key(key) and looks_like_key(tree):
+        raise TypeError("The key comes first: reinit(key, tree, rules).")
+    key = params_key(key)
+    with _paused_collector():
+        flat = _flatten(tree)
+        return carry_out(key, flat, _decide(flat, rules, layers, unmatched), shardings)

@@ -1,0 +1,165 @@
+"""The rows of a printed plan, with repeated blocks folded into one."""
+
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from jinit._apply.deciding import Decision, Part
+from jinit._core.arguments import show
+from jinit._display.table import Table, figure
+from jinit._params.param import spec_of
+
+_NUMBER = re.compile(r"(\d+)")
+_LONG_DECIMAL = re.compile(r"\d+\.\d{5,}(e-?\d+)?")
+
+
+class _Row(NamedTuple):
+    path: str
+    parts: Sequence[Part]
+    decision: Decision
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    ordered = sorted(set(numbers))
+    steps = {b - a for a, b in itertools.pairwise(ordered)}
+    if len(ordered) > 3 and len(steps) == 1 and steps != {1}:
+        return f"{ordered[0]},{ordered[1]}..{ordered[-1]}"
+    runs = itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
+    ends = [(run[0][1], run[-1][1]) for run in (list(group) for _, group in runs)]
+    return ",".join(f"{a}" if a == b else f"{a}..{b}" for a, b in ends)
+
+
+def _action(part: Part) -> str:
+    if part.rule is None:
+        return "(no rule)"
+    return _LONG_DECIMAL.sub(lambda found: f"{float(found[0]):.3g}", show(part.action))
+
+
+def _likeness(part: Part) -> tuple[object, ...]:
+    """Equal for parts that can share a row. One rule's numbers may vary with depth."""
+    action = _action(part)
+    is_chosen = part.rule is not None and part.rule.action is not part.action
+    return (
+        (action.partition("(")[0] if is_chosen else action),
+        part.fan_in,
+        part.fan_out,
+    )
+
+
+def _leaf_rows(decision: Decision) -> list[_Row]:
+    groups: dict[object, list[Part]] = defaultdict(list)
+    for part in decision.parts:
+        groups[_likeness(part)].append(part)
+    rows = []
+    for parts in groups.values():
+        labels = []
+        for field in ("index", "role", "gate"):
+            own, every = (
+                {getattr(p.param, field): 0 for p in ps}
+                for ps in (parts, decision.parts)
+            )
+            if len(own) < len(every):
+                labels.append(_ranges(own) if field == "index" else ",".join(own))
+        path = " = ".join(decision.paths) + "".join(f" [{label}]" for label in labels)
+        rows.append(_Row(path, parts, decision))
+    return rows
+
+
+def _fold_paths(paths: Sequence[str]) -> list[tuple[str, list[int]]]:
+    """Patterns that cover exactly these paths, which differ only in their numbers."""
+    boxes: list[tuple[list[tuple[str, ...]], list[int]]]
+    boxes = [
+        ([(each,) for each in _NUMBER.split(path)], [n]) for n, path in enumerate(paths)
+    ]
+    for place in reversed(range(1, len(boxes[0][0]), 2)):
+        merged: dict[object, tuple[list[tuple[str, ...]], list[int]]] = {}
+        for tokens, members in boxes:
+            rest = (*tokens[:place], *tokens[place + 1 :])
+            if rest in merged:
+                merged[rest][0][place] = tuple(
+                    sorted(merged[rest][0][place] + tokens[place])
+                )
+                merged[rest][1].extend(members)
+            else:
+                merged[rest] = (tokens, members)
+        boxes = list(merged.values())
+    return [
+        (
+            "".join(
+                t[0] if len(t) == 1 else f"{{{_ranges(map(int, t))}}}" for t in tokens
+            ),
+            members,
+        )
+        for tokens, members in boxes
+    ]
+
+
+def _natural(path: str) -> list[object]:
+    return [int(each) if n % 2 else each for n, each in enumerate(_NUMBER.split(path))]
+
+
+def _cells(path: str, rows: Sequence[_Row]) -> list[str]:
+    parts = [part for row in rows for part in row.parts]
+    first, last, leaf = parts[0], parts[-1], rows[0].decision.leaf
+    stds = dict.fromkeys(figure(part.std) for part in (first, last))
+    varies = any(_action(part) != _action(first) for part in parts)
+    fans = (
+        ""
+        if first.fan_in is None
+        else f"{figure(first.fan_in)}/{figure(first.fan_out)}"
+    )
+    return [
+        path,
+        f"{leaf.shape}".replace(" ", "")
+        + ("" if leaf.dtype == "float32" else f" {leaf.dtype}"),
+        _action(first) + " ..." * varies,
+        fans + ("*" if spec_of(leaf).inferred else " "),
+        "..".join(stds),
+        f"{sum(math.prod(part.param.shape) for part in parts):,}",
+    ]
+
+
+def _totals(decisions: Sequence[Decision]) -> str:
+    counts = {"initialized": 0, "kept by a rule": 0, "matched by no rule": 0}
+    leaves = [each for each in decisions if not each.is_statistic]
+    for part in (part for each in leaves for part in each.parts):
+        outcome = 0 if part.changes else 1 if part.rule else 2
+        counts[list(counts)[outcome]] += math.prod(part.param.shape)
+    size = sum(math.prod(each.leaf.shape) * each.leaf.dtype.itemsize for each in leaves)
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    memory = f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    shares = ", ".join(f"{count:,} {label}" for label, count in counts.items() if count)
+    total = f"{sum(counts.values()):,} parameters in {len(leaves):,} leaves"
+    return f"{total} ({memory}): {shares or 'none'}."
+
+
+def plan_table(decisions: Sequence[Decision]) -> Table:
+    alike: dict[object, list[_Row]] = defaultdict(list)
+    for decision in sorted(decisions, key=lambda each: _natural(each.leaf.path)):
+        leaf = decision.leaf
+        for row in _leaf_rows(decision):
+            stem, _, labels = row.path.partition(" [")
+            look = (
+                _NUMBER.sub("#", stem),
+                labels,
+                leaf.shape,
+                leaf.dtype,
+                spec_of(leaf).inferred,
+            )
+            alike[look, _likeness(row.parts[0])].append(row)
+    folded = [
+        ([rows[member] for member in sorted(members)], path)
+        for rows in alike.values()
+        for path, members in _fold_paths([row.path for row in rows])
+    ]
+    folded.sort(key=lambda each: _natural(each[0][0].decision.leaf.path))
+    notes = [_totals(decisions)]
+    if any(spec_of(each.leaf).inferred for each in decisions):
+        notes.append("* Inferred from names and shapes, not read from a known layer.")
+    headers = ("path", "shape", "rule", "fan in/out", "std", "params")
+    return Table(
+        headers, headers[3:], [_cells(path, rows) for rows, path in folded], notes
+    )

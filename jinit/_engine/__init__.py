@@ -1,0 +1,1 @@
+"""A jaxpr into few compiled programs. It knows no rule and no layer."""

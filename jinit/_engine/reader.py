@@ -1,0 +1,181 @@
+"""From a jaxpr to the graph of just the outputs that are wanted."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jinit._engine import ops
+from jinit._engine.folding import fold
+from jinit._engine.pointwise import repeated, simplified
+from jinit._engine.requests import (
+    stacked_sharding,
+    with_requested_shardings,
+    with_sharding,
+)
+from jinit._engine.values import Node, Value, cut
+from jinit._jax.jaxprs import callee, opened, scan_counts
+from jinit._random.keys import is_key_dtype, to_host
+from jinit._random.threefry import is_partitionable
+
+# These change no value. Placement is settled once, for the finished leaf.
+_PASSED_THROUGH = {
+    "copy",
+    "device_put",
+    "mesh_cast",
+    "name",
+    "reshard",
+    "sharding_constraint",
+    "stop_gradient",
+}
+
+
+def known(array: Any, aval: Any) -> Value:
+    sharding = None
+    if is_key_dtype(aval.dtype):
+        array = to_host(array)
+    elif not isinstance(array, jax.Array):
+        array = np.asarray(getattr(array, "val", array), aval.dtype)
+    elif array.committed and array.ndim:
+        sharding = array.sharding
+    return Value(tuple(aval.shape), aval.dtype, data=array, sharding=sharding)
+
+
+def unknown(aval: Any) -> Value:
+    return Value(tuple(aval.shape), aval.dtype)
+
+
+def read(closed: Any, arguments: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    """A value for each wanted output of a jaxpr, and None for the others."""
+    jaxpr, constants = opened(closed)
+    outputs = [
+        var for var, is_wanted in zip(jaxpr.outvars, wanted, strict=True) if is_wanted
+    ]
+    live = {var for var in outputs if not isinstance(var, core.Literal)}
+    equations = []
+    for equation in reversed(jaxpr.eqns):
+        if not live.isdisjoint(equation.outvars):
+            equations.append(equation)
+            live.update(v for v in equation.invars if not isinstance(v, core.Literal))
+
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    for var, constant in zip(jaxpr.constvars, constants, strict=True):
+        if var in live:
+            values[var] = known(constant, var.aval)
+
+    def value_of(var: Any) -> Any:
+        return (
+            known(var.val, var.aval) if isinstance(var, core.Literal) else values[var]
+        )
+
+    for equation in reversed(equations):
+        used = [var in live for var in equation.outvars]
+        results = _apply(equation, [value_of(var) for var in equation.invars], used)
+        values.update(zip(equation.outvars, results, strict=True))
+    pairs = zip(jaxpr.outvars, wanted, strict=True)
+    return [value_of(var) if is_wanted else None for var, is_wanted in pairs]
+
+
+def _apply(equation: Any, inputs: list[Value], used: list[bool]) -> list[Any]:
+    name = equation.primitive.name
+    if (inner := callee(equation)) is not None:
+        results = read(inner, inputs, used)
+    elif name == "scan":
+        results = _scan(equation, inputs, used)
+    elif name in _PASSED_THROUGH:
+        results = inputs
+    else:
+        results = _compute(equation, inputs)
+    return with_requested_shardings(equation, inputs, results)
+
+
+def _compute(equation: Any, inputs: list[Value]) -> list[Value]:
+    name = equation.primitive.name
+    op = _primitive(equation, inputs)
+    avals = [var.aval for var in equation.outvars]
+    if (folded := fold(op, inputs, avals)) is not None:
+        pairs = zip(avals, folded, strict=True)
+        return [
+            Value(aval.shape, aval.dtype, data=np.asarray(data)) for aval, data in pairs
+        ]
+    # Other scalars become arguments; these would cost time as anything but constants.
+    if name in ("shift_left", "shift_right_logical", "pow", "rem"):
+        inputs = [inputs[0], _inlined(inputs[1])]
+    node = Node(op, inputs)
+    return [Value(aval.shape, aval.dtype, node, n) for n, aval in enumerate(avals)]
+
+
+def _inlined(value: Value) -> Value:
+    if value.data is None or value.shape:
+        return value
+    literal = ops.Literal(value.dtype, np.asarray(value.data).tobytes())
+    return Value((), value.dtype, Node(literal, ()))
+
+
+def _primitive(equation: Any, inputs: list[Value]) -> ops.Primitive:
+    params = tuple(
+        (name, None if isinstance(value, jax.sharding.NamedSharding) else value)
+        for name, value in equation.params.items()
+    )
+    if not equation.primitive.name.startswith("random_") or not is_key_dtype(
+        inputs[0].dtype
+    ):
+        return ops.Primitive(equation.primitive, params)
+    with equation.ctx.manager:
+        return ops.Primitive(
+            equation.primitive, params, inputs[0].dtype, is_partitionable()
+        )
+
+
+def _scan(equation: Any, inputs: list[Value], used: list[bool]) -> list[Any]:
+    """One loop for each result, with only the carries that this result needs."""
+    constants, carry_count = scan_counts(equation)
+    body = equation.params["jaxpr"]
+    changing = [unknown(var.aval) for var in opened(body)[0].invars[constants:]]
+    outside = dict(zip(changing, inputs[constants:], strict=True))
+    wanted = [True] * carry_count + used[carry_count:]
+    results = read(body, [*inputs[:constants], *changing], wanted)
+    next_carry = dict(zip(changing[:carry_count], results, strict=False))
+
+    def loop(number: int) -> Value:
+        aval, result = equation.outvars[number].aval, results[number]
+        length, gives_carry = equation.params["length"], number < carry_count
+        if gives_carry and not length:
+            return inputs[constants + number]
+        simple = simplified(result)
+        if outside.keys().isdisjoint(cut([simple])[1]):
+            return repeated(simple, aval.shape)
+        result = repeated(simple, result.shape)
+        carries: list[Value] = []
+        while True:
+            program, sources = cut([*(next_carry[each] for each in carries), result])
+            if missing := [v for v in sources if v in next_carry and v not in carries]:
+                carries += missing
+            else:
+                break
+        # The loop hands carries to the body in the order in which it takes them.
+        order = [carries.index(each) for each in sources if each in next_carry]
+        outputs = (*(program.outputs[place] for place in order), program.outputs[-1])
+        roles = tuple(
+            "carry"
+            if each in next_carry
+            else "scanned"
+            if each in outside
+            else "constant"
+            for each in sources
+        )
+        program = dataclasses.replace(program, outputs=outputs)
+        op = ops.Loop(program, roles, length, equation.params["reverse"], gives_carry)
+        return Value(
+            aval.shape, aval.dtype, Node(op, [outside.get(v, v) for v in sources])
+        )
+
+    def placed(number: int) -> Any:
+        sharding = results[number].sharding
+        sharding = sharding if number < carry_count else stacked_sharding(sharding)
+        return with_sharding(loop(number), sharding)
+
+    return [placed(number) if is_used else None for number, is_used in enumerate(used)]

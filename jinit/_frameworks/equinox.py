@@ -1,0 +1,79 @@
+"""Equinox: outputs come first, and layers keep their sizes also when stacked."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from equinox import nn
+
+from jinit._core.geometry import Shape
+from jinit._params import stock
+from jinit._params.spec import Spec, stacked
+from jinit._params.stock import in_cell, outputs_first, weighted
+
+_NAMES = ("weight", "bias")
+_PROJECTIONS = dict(
+    zip(
+        ("query_proj", "key_proj", "value_proj", "output_proj"),
+        stock.PROJECTIONS,
+        strict=True,
+    )
+)
+
+
+def _cell(module: Any, layer: str, gates: tuple[str, ...]) -> dict[str, Spec]:
+    hidden, fused = module.hidden_size, len(gates) * module.hidden_size
+    inputs = outputs_first((fused, module.input_size))
+    state, last = outputs_first((fused, hidden)), outputs_first((hidden, hidden))
+    return {
+        **in_cell(weighted(layer, last, (hidden,), ("", "bias_n")), layer, gates[-1:]),
+        **in_cell(
+            weighted(layer, inputs, (fused,), ("weight_ih", "bias")), layer, gates
+        ),
+        **in_cell(
+            weighted(layer, state, None, ("weight_hh", "")),
+            layer,
+            gates,
+            recurrent=True,
+        ),
+    }
+
+
+def _layer(module: Any) -> dict[str, Spec]:
+    if isinstance(module, nn.Linear):
+        sizes = (module.out_features, module.in_features)
+        shape = tuple(1 if size == "scalar" else size for size in sizes)
+        return weighted("dense", outputs_first(shape), shape[:1], _NAMES)
+    if isinstance(module, nn.Conv | nn.ConvTranspose):
+        shape = (module.out_channels, module.in_channels // module.groups)
+        kernel = outputs_first((*shape, *module.kernel_size), module.groups)
+        bias = (module.out_channels, *(1,) * module.num_spatial_dims)
+        if isinstance(module, nn.Conv):
+            return weighted("conv", kernel, bias, _NAMES)
+        return weighted(
+            "conv_transpose", stock.transposed(kernel, module.stride), bias, _NAMES
+        )
+    if isinstance(module, nn.Embedding):
+        return {
+            "weight": stock.embedding((module.num_embeddings, module.embedding_size))
+        }
+    if isinstance(module, nn.LSTMCell):
+        return _cell(module, "lstm", stock.LSTM_GATES)
+    if isinstance(module, nn.GRUCell):
+        return _cell(module, "gru", stock.GRU_GATES)
+    if isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        kind = "layer" if isinstance(module, nn.LayerNorm) else "rms"
+        return stock.norm(kind, dict.fromkeys(_NAMES, module.shape))
+    if isinstance(module, nn.GroupNorm):
+        return stock.norm("group", dict.fromkeys(_NAMES, (module.channels or 0,)))
+    if isinstance(module, nn.BatchNorm):
+        return stock.norm("batch", dict.fromkeys(_NAMES, (module.input_size,)))
+    return {}
+
+
+def specs(
+    module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
+) -> dict[str, Spec]:
+    own = _layer(module)
+    if isinstance(parent, nn.MultiheadAttention) and name in _PROJECTIONS:
+        own = stock.in_attention(own, _PROJECTIONS[name])
+    return stacked(own, shapes)

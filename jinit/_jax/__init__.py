@@ -1,0 +1,1 @@
+"""The only users of JAX's less stable interfaces."""

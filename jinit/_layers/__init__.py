@@ -1,1 +1,0 @@
-"""What each parameter is, read from each framework. Chooses no distribution."""

@@ -1,0 +1,1 @@
+"""One model, whatever its library: its tree, its paths, its call and `describe`."""

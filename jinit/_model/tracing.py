@@ -1,0 +1,178 @@
+"""Running a model's init, abstractly where possible, while its layers are recorded."""
+
+import contextlib
+import dataclasses
+import importlib
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jinit._frameworks.record import Record
+from jinit._jax.tracers import is_traced, is_tracing
+from jinit._model.calling import ModelCall
+from jinit._model.leaks import holds_tracer
+from jinit._model.reading import parameter_shapes, read_params
+from jinit._model.tree import Tree, is_array
+from jinit._params.param import Param
+from jinit._params.paths import is_a
+from jinit._random.keys import looks_like_key
+
+
+@dataclasses.dataclass
+class Observed:
+    """A model's tree and layers. If it was traced, its computed leaves are shapes."""
+
+    tree: Tree
+    layers: dict[str, Param]
+    jaxpr: Any = None  # from the key's leaves, then the shape-only arguments
+    outputs: tuple[int, ...] = ()  # the leaves that the jaxpr computes
+
+
+def is_built(model: Any) -> bool:
+    """Whether this holds its parameters already, unlike a Linen module or function."""
+    if is_a(model, "flax.nnx", "Pytree") or is_a(model, "equinox", "Module"):
+        return True
+    return not callable(model) and not hasattr(model, "init")
+
+
+def _first_that_works(
+    observe: Callable[[ModelCall], Observed], calls: Iterable[ModelCall]
+) -> Observed:
+    errors = []
+    for call in calls:
+        try:
+            with call.mesh_context():
+                return observe(call)
+        except Exception as error:
+            errors.append(error)
+    raise errors[-1]
+
+
+def trace(call: ModelCall) -> Observed:
+    plain = list(call.on_each_mesh())
+    return _first_that_works(
+        _trace, [*plain, *(each.evaluating_constants() for each in plain)]
+    )
+
+
+def run(call: ModelCall) -> Observed:
+    """The init as it is, with everything computed."""
+    return _first_that_works(_run, call.on_each_mesh())
+
+
+def _trace(call: ModelCall) -> Observed:
+    record, trees = Record(), []
+    outputs: list[int] = []
+
+    def flat(key: Any, *stand_ins: Any) -> list[Any]:
+        with _recording(record):
+            result = call(key, *stand_ins)
+        tree = Tree(result, is_haiku=record.is_haiku)
+        trees.append(tree)
+        outputs.extend(n for n, leaf in enumerate(tree.leaves) if is_traced(leaf.value))
+        return [tree.leaves[number].value for number in outputs]
+
+    # The tree holds its tracers for a moment longer, which JAX would call a leak.
+    with jax.check_tracer_leaks(False):
+        jaxpr = jax.make_jaxpr(flat)(call.key, *call.shape_only)
+    (tree,) = trees
+    if not is_tracing() and holds_tracer(tree.skeleton):
+        raise ValueError("The model keeps a computed array outside its leaves.")
+    for number, aval in zip(outputs, jaxpr.out_avals, strict=True):
+        tree.leaves[number].value = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+    return Observed(tree, _layers(call, tree, record), jaxpr, tuple(outputs))
+
+
+def _run(call: ModelCall) -> Observed:
+    record = Record()
+    with _recording(record):
+        # Only a caller's own trace gets here with shapes, and there zeros drop out.
+        result = call(call.key, *(jnp.zeros(x.shape, x.dtype) for x in call.shape_only))
+    tree = Tree(result, is_haiku=record.is_haiku)
+    return Observed(tree, _layers(call, tree, record))
+
+
+def _layers(call: ModelCall, tree: Tree, record: Record) -> dict[str, Param]:
+    if "flax.linen" in sys.modules and not tree.sites and not record.is_haiku:
+        _look_again(call, tree, record)
+    layers = read_params(tree, record=record)
+    tree.sites.clear()
+    return layers
+
+
+def _look_again(call: ModelCall, tree: Tree, record: Record) -> None:
+    """More traces of a Linen model, for what the first could not see."""
+    from jinit._frameworks import linen
+
+    shapes = parameter_shapes(tree)
+    is_hidden = (
+        call.is_linen or bool(record.seen)
+    ) and not shapes.keys() <= record.seen.keys()
+
+    def retrace(probed: Collection[str]) -> Any:
+        # A warm nn.jit cache skips its module's code, and nothing is intercepted.
+        with linen.recording(record, probed), jax.disable_jit(is_hidden):
+            return jax.eval_shape(
+                lambda *inputs: call(*inputs), call.key, *call.shape_only
+            )
+
+    # The first pass has run, so a failure here only leaves more to be inferred.
+    if is_hidden:
+        with contextlib.suppress(Exception):
+            retrace(())
+    unsure = {p for p, shape in shapes.items() if len(record.candidates(p, shape)) > 1}
+    if unsure:
+        with contextlib.suppress(Exception):
+            record.stack_axes |= linen.probed_axes(retrace(unsure))
+
+
+@contextlib.contextmanager
+def _recording(record: Record) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for framework, adapter in (("flax.linen", "linen"), ("haiku", "haiku")):
+            if framework in sys.modules:
+                module = importlib.import_module(f"jinit._frameworks.{adapter}")
+                stack.enter_context(module.recording(record))
+        yield
+
+
+def describe(
+    model: Any,
+    /,
+    *args: Any,
+    model_kwargs: Mapping[str, Any] | None = None,
+    rngs: Any = None,
+) -> dict[str, Param]:
+    """Maps each parameter's path to its `Param`: layer, role, axes and fans.
+
+    Args:
+        model: A Linen module, a transformed Haiku function or any function of a key,
+            which is traced once with nothing allocated. Or a model or tree that holds
+            its parameters already.
+        *args: The model's inputs. `jax.ShapeDtypeStruct`s will do.
+        model_kwargs: Keyword arguments for the model.
+        rngs: A key or a dict of keys, if the model needs particular ones.
+
+    >>> layers = jinit.describe(nn.Conv(8, (3, 3)), jnp.ones((1, 5, 5, 4)))
+    >>> layers["bias"].layer, layers["bias"].fan_in, layers["bias"].fan_out
+    ('conv', 36, 72)
+    """
+    if is_array(model):
+        given = "a key" if looks_like_key(model) else "an array"
+        raise TypeError(f"The first argument is {given}. Write describe(model, x).")
+    if is_built(model):
+        return read_params(Tree(model))
+    key = jax.random.key(0) if rngs is None else rngs
+    if isinstance(key, Mapping) and "params" not in key:
+        key = {"params": jax.random.key(0), **key}
+    call = ModelCall(model, key, args, model_kwargs)
+    try:
+        return trace(call).layers
+    except Exception:
+        if call.shape_only:
+            raise
+    # What can't be traced may still run. A fault of the model's own recurs here.
+    return run(call).layers

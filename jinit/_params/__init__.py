@@ -1,0 +1,1 @@
+"""`Param`, the layouts of stock layers, and inference from names."""

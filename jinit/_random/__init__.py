@@ -1,0 +1,1 @@
+"""Keys, Threefry, standard variates, and rounding them once."""

@@ -1,0 +1,235 @@
+"""Selectors: which parts of a tree a rule is for."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias
+
+from jinit._core.arguments import show
+from jinit._core.errors import check_choice
+from jinit._core.scheme import Scheme
+from jinit._params.param import Param
+from jinit._params.spec import GATES, LAYERS, ROLES
+from jinit._rules.globs import compile_glob
+
+SelectorLike: TypeAlias = "str | re.Pattern[str] | Callable[[Param], bool]"
+FIELDS = {"role": ROLES, "layer": LAYERS, "gate": GATES}
+
+
+class Selector:
+    """A test on a `Param`, which combines with `&`, `|` and `~`."""
+
+    def __call__(self, param: Param) -> bool:
+        raise NotImplementedError
+
+    def __and__(self, other: SelectorLike) -> "Selector":
+        return AllOf((self, as_selector(other)))
+
+    def __rand__(self, other: SelectorLike) -> "Selector":
+        return AllOf((as_selector(other), self))
+
+    def __or__(self, other: SelectorLike) -> "Selector":
+        return AnyOf((self, as_selector(other)))
+
+    def __ror__(self, other: SelectorLike) -> "Selector":
+        return AnyOf((as_selector(other), self))
+
+    def __invert__(self) -> "Selector":
+        return Not(self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("Selectors combine with &, | and ~, not with and, or and not.")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Glob(Selector):
+    pattern: str
+
+    def __post_init__(self) -> None:
+        compile_glob(self.pattern)
+
+    def __call__(self, param: Param) -> bool:
+        return compile_glob(self.pattern)(param.path)
+
+    def __repr__(self) -> str:
+        return repr(self.pattern)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Regex(Selector):
+    pattern: re.Pattern[str]
+
+    def __call__(self, param: Param) -> bool:
+        return self.pattern.search(param.path) is not None
+
+    def __repr__(self) -> str:
+        return repr(self.pattern)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Predicate(Selector):
+    function: Callable[[Param], bool]
+
+    def __call__(self, param: Param) -> bool:
+        return bool(self.function(param))
+
+    def __repr__(self) -> str:
+        return show(self.function)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Where(Selector):
+    path: Selector | None
+    fields: tuple[tuple[str, tuple[str, ...]], ...]
+
+    def __call__(self, param: Param) -> bool:
+        for name, allowed in self.fields:
+            if getattr(param, name) not in allowed:
+                return False
+        return self.path is None or self.path(param)
+
+    def __repr__(self) -> str:
+        shown = [] if self.path is None else [f"path={self.path!r}"]
+        shown += [f"{name}={v[0] if len(v) == 1 else v!r}" for name, v in self.fields]
+        return f"where({', '.join(shown)})"
+
+
+def _operand(selector: Selector) -> str:
+    return f"({selector!r})" if isinstance(selector, AllOf | AnyOf) else repr(selector)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class AllOf(Selector):
+    selectors: tuple[Selector, ...]
+
+    def __call__(self, param: Param) -> bool:
+        return all(selector(param) for selector in self.selectors)
+
+    def __repr__(self) -> str:
+        return " & ".join(map(_operand, self.selectors))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class AnyOf(Selector):
+    selectors: tuple[Selector, ...]
+
+    def __call__(self, param: Param) -> bool:
+        return any(selector(param) for selector in self.selectors)
+
+    def __repr__(self) -> str:
+        return " | ".join(map(_operand, self.selectors))
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Not(Selector):
+    selector: Selector
+
+    def __call__(self, param: Param) -> bool:
+        return not self.selector(param)
+
+    def __repr__(self) -> str:
+        return f"~{_operand(self.selector)}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Required(Selector):
+    """What the user passed to a recipe, among one kind of parameter.
+
+    It must match, even where it doesn't win, and so must each selector of a list.
+    """
+
+    selector: Selector
+    kind: Selector
+    argument: str
+
+    @property
+    def alternatives(self) -> list[Selector]:
+        given = self.selector
+        listed = given.selectors if isinstance(given, AnyOf) else [given]
+        return [each & self.kind for each in listed]
+
+    def __call__(self, param: Param) -> bool:
+        return self.selector(param) and self.kind(param)
+
+    def __repr__(self) -> str:
+        return repr(self.selector & self.kind)
+
+
+def _with_inline_flags(regex: re.Pattern[str]) -> re.Pattern[str]:
+    """The same regex with its flags in its text, where a rules file can hold them."""
+    letters = {
+        re.ASCII: "a",
+        re.IGNORECASE: "i",
+        re.MULTILINE: "m",
+        re.DOTALL: "s",
+        re.VERBOSE: "x",
+    }
+    flags = "".join(letter for flag, letter in letters.items() if regex.flags & flag)
+    if not flags or regex.pattern.startswith(f"(?{flags})"):
+        return re.compile(regex.pattern)
+    return re.compile(f"(?{flags}){regex.pattern}")
+
+
+def as_selector(selector: Any) -> Selector:
+    if isinstance(selector, Selector):
+        return selector
+    if isinstance(selector, str):
+        return Glob(selector)
+    if isinstance(selector, re.Pattern):
+        return Regex(_with_inline_flags(selector))
+    if isinstance(selector, list | tuple) and selector:
+        return AnyOf(tuple(map(as_selector, selector)))
+    if isinstance(selector, Scheme):
+        raise TypeError(
+            f"{selector!r} is an initializer, not a selector. The selector comes "
+            f"first: ('**/kernel', {selector!r})."
+        )
+    if callable(selector):
+        return Predicate(selector)
+    raise TypeError(
+        f"{selector!r} is not a selector. Use a glob such as '**/{{up,down}}/kernel', "
+        "a compiled regex, jinit.where(...), or a function of a Param."
+    )
+
+
+def globs_in(selector: Selector | None) -> list[str]:
+    if isinstance(selector, Glob):
+        return [selector.pattern]
+    if isinstance(selector, Where):
+        return globs_in(selector.path)
+    if isinstance(selector, AllOf | AnyOf):
+        return [glob for each in selector.selectors for glob in globs_in(each)]
+    return []
+
+
+def where(
+    path: "SelectorLike | None" = None,
+    *,
+    role: str | Collection[str] | None = None,
+    layer: str | Collection[str] | None = None,
+    gate: str | Collection[str] | None = None,
+) -> Selector:
+    """Selects the parts that meet every condition given. Each may list several names.
+
+    Args:
+        path: A glob or a compiled regex.
+        role: kernel, recurrent_kernel, bias, embedding, scale or other.
+        layer: dense, conv, conv_transpose, attention, embed, norm, lstm, gru, rnn or
+            other.
+        gate: input, forget, cell or output; reset, update or new.
+
+    >>> jinit.where(role="kernel") & ~jinit.where("head/**")
+    where(role='kernel') & ~where(path='head/**')
+    """
+    fields = []
+    for name, given in {"role": role, "layer": layer, "gate": gate}.items():
+        if given is not None:
+            names = (
+                list(given)
+                if isinstance(given, list | tuple | set | frozenset)
+                else [given]
+            )
+            for each in names or [given]:
+                check_choice(name, each, FIELDS[name])
+            fields.append((name, tuple(each for each in FIELDS[name] if each in names)))
+    return Where(None if path is None else as_selector(path), tuple(fields))

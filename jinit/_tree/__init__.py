@@ -1,1 +1,0 @@
-"""Selectors, actions, plans and their execution."""

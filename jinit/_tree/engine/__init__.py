@@ -1,1 +1,0 @@
-"""Turns traced functions into few small programs, and runs them."""

@@ -1,0 +1,340 @@
+import io
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import jinit
+from jinit._display import progress
+from tests.helpers import (
+    TOKENS,
+    Mlp,
+    NnxTransformer,
+    Tied,
+    Transformer,
+    assert_same_tree,
+    by_path,
+    compilations,
+    scanned,
+)
+
+X = np.random.default_rng(0).normal(size=(4, 6)).astype("f4")
+
+
+class Varied(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None, *, train=True):
+        x = nn.Dense(
+            6,
+            kernel_init=nn.with_partitioning(
+                nn.initializers.orthogonal(), (None, None)
+            ),
+        )(x)
+        x = nn.Dropout(0.5, deterministic=not train)(nn.BatchNorm(not train)(x))
+        self.variable(
+            "noise", "draw", lambda: jax.random.uniform(self.make_rng("dropout"), (3,))
+        )
+        self.variable("cache", "index", lambda: jnp.array(0))
+        self.param("half", nn.initializers.normal(), (3, 5), jnp.bfloat16)
+        self.param("table", lambda key: jax.random.permutation(key, 5) * np.arange(5.0))
+        return x * self.param("weak", lambda key: jnp.array(0.5)), None
+
+
+class Stacked(nn.Module):
+    @nn.compact
+    def __call__(self, x, *, train):
+        stack = nn.scan(
+            nn.remat(Varied),
+            variable_axes=dict.fromkeys(("params", "batch_stats", "noise", "cache"), 0),
+            split_rngs={"params": True, "dropout": True},
+            length=3,
+            metadata_params={nn.PARTITION_NAME: None},
+        )
+        return Varied()(stack()(x)[0], train=train)
+
+
+class ActNorm(nn.Module):
+    """Each scale depends on the data, through all the layers before it."""
+
+    @nn.compact
+    def __call__(self, x):
+        for index in range(8):
+            x = nn.Dense(6)(x)
+            x = nn.tanh(x * self.param(f"scale_{index}", lambda key, x=x: 1 / x.std(0)))
+        return x
+
+
+def test_linen_with_scan_remat_batch_norm_dropout_and_a_dict_of_keys(key):
+    keys = {"params": key, "dropout": jax.random.key(1)}
+    ours = jinit.init(keys, Stacked(), X, model_kwargs={"train": True})
+    assert_same_tree(ours, Stacked().init(keys, X, train=True))
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_a_transformer_from_shapes_alone(scan, key):
+    net = Transformer(depth=2, width=16, scan=scan)
+    assert_same_tree(
+        jinit.init(key, net, jax.ShapeDtypeStruct((2, 8), "i4")),
+        jax.jit(net.init)(key, TOKENS),
+    )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        jax.random.PRNGKey,
+        lambda seed: jax.random.key(seed, impl="rbg"),
+        lambda seed: jax.random.key(seed, impl="philox2x32"),
+    ],
+)
+def test_any_kind_of_key(make):
+    class Cell(nn.Module):
+        @nn.compact
+        def __call__(self, x, _=None):
+            return nn.Dense(6)(x), None
+
+    for net in (Mlp(1), scanned(Cell, 2)()):
+        assert_same_tree(jinit.init(make(3), net, X), net.init(make(3), X))
+
+
+def test_jax_settings_are_honoured(key):
+    for setting in (jax.threefry_partitionable(False), jax.enable_x64(True)):
+        with setting:
+            net = nn.Dense(3, param_dtype=jnp.result_type(float))
+            assert_same_tree(jinit.init(key, net, X), net.init(key, X))
+    with jax.default_device(device := jax.devices("cpu")[2]):
+        assert {
+            each
+            for leaf in jax.tree.leaves(jinit.init(key, Mlp(), X))
+            for each in leaf.devices()
+        } == {device}
+
+
+def test_a_leaf_that_spans_many_chunks(key):
+    net, x = nn.Dense(2003), np.ones((1, 1201), "f4")
+    assert_same_tree(jinit.init(key, net, x), jax.jit(net.init)(key, x))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [Tied, lambda key: NnxTransformer(key, 2, 16, scan=True)],
+    ids=["tied", "stacked"],
+)
+def test_nnx(build, key):
+    ours, theirs = jinit.init(key, build), build(key)
+    assert nnx.graphdef(ours) == nnx.graphdef(theirs)
+    assert_same_tree(nnx.state(ours), nnx.state(theirs))
+
+
+def test_nnx_ties_and_rng_state_go_on(key):
+    ours, theirs = jinit.init(key, Tied), Tied(key)
+    assert ours.head.kernel is ours.embed.embedding
+    for _ in range(2):
+        np.testing.assert_array_equal(ours.drop(X), theirs.drop(X))
+    kept = [
+        make(
+            lambda key: nnx.Dict(
+                rngs=(r := nnx.Rngs(key)), layer=nnx.Linear(2, 2, rngs=r)
+            )
+        )
+        for make in (lambda f: jinit.init(key, f), lambda f: f(key))
+    ]
+    assert kept[0].rngs() == kept[1].rngs()
+
+
+def test_scans_that_carry_keys_and_values(key):
+    def init(key):
+        def layer(carry, scale):
+            key, total = carry
+            key, own = jax.random.split(key)
+            drawn = scale * jax.random.normal(own, (3,))
+            return (key, total + drawn), (drawn, total)
+
+        start = (key, jnp.zeros(3))
+        return [
+            jax.lax.scan(layer, start, jnp.arange(4.0), reverse=reverse)
+            for reverse in (False, True)
+        ]
+
+    assert_same_tree(jinit.init(key, init), init(key))
+
+
+def test_an_init_that_depends_on_data(key):
+    assert_same_tree(
+        jinit.init(key, ActNorm(), X), jax.jit(ActNorm().init)(key, X), rtol=1e-4
+    )
+    with pytest.raises(ValueError, match=r"scale_0.*only the shape"):
+        jinit.init(key, ActNorm(), jax.ShapeDtypeStruct(X.shape, X.dtype))
+
+
+@pytest.mark.runs_as_is
+def test_an_init_that_cannot_be_traced(key):
+    class Branching(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.Conv(6, (1,), feature_group_count=6, name="first")(x)
+            return nn.Dense(3 if x.sum() > 0 else 4)(x)
+
+    assert_same_tree(jinit.init(key, Branching(), X), Branching().init(key, X))
+    rules, layers = (
+        {"first/kernel": jinit.he_normal(mode="fan_out")},
+        jinit.describe(Branching(), X, rngs=key),
+    )
+    assert layers["first/kernel"].groups == 6
+    expected = jinit.reinit(key, Branching().init(key, X), rules, layers=layers)
+    assert_same_tree(jinit.init(key, Branching(), X, rules=rules), expected)
+
+
+@pytest.mark.runs_as_is
+def test_side_effects_happen_once(key):
+    calls = []
+
+    def init(key):
+        jax.debug.callback(lambda: calls.append(1))
+        return {"w": jax.random.normal(key, (3,))}
+
+    ours = jinit.init(key, init)
+    jax.effects_barrier()
+    assert calls == [1]
+    assert_same_tree(ours, init(key))
+
+
+@pytest.mark.runs_as_is
+def test_the_models_own_error_comes_through(key):
+    with pytest.raises(TypeError, match="missing 1 required positional argument: 'x'"):
+        jinit.init(key, Mlp())
+
+
+def test_rules_give_the_values_of_reinit(key):
+    net = Transformer(depth=2, width=16, scan=True)
+    rules = [
+        ("embed/*", jinit.blend("normal", 0.5, 1)),
+        (lambda part: part.index == 1 and "up" in part.path, jinit.he_uniform()),
+        ("head/kernel", "orthogonal"),
+    ]
+    expected = jinit.reinit(
+        key, jinit.init(key, net, TOKENS), rules, layers=jinit.describe(net, TOKENS)
+    )
+    chex.assert_trees_all_equal(jinit.init(key, net, TOKENS, rules=rules), expected)
+    with pytest.raises(ValueError, match="No rule matches"):
+        jinit.init(key, net, TOKENS, rules=rules, unmatched="error")
+
+
+def test_a_replaced_draw_and_the_forward_pass_never_run(key):
+    ran = []
+
+    def noted(name, x):
+        return jax.pure_callback(lambda x: ran.append(name) or x, jax.typeof(x), x)
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for name in ("replaced", "own"):
+                x = x * self.param(
+                    name,
+                    lambda key, name=name: noted(name, jax.random.normal(key, (6,))),
+                )
+            return noted("forward", x)
+
+    jax.block_until_ready(jinit.init(key, Net(), X, rules={"replaced": "ones"}))
+    assert ran == ["own"]
+
+
+def test_compilation_does_not_grow_with_depth(key):
+    init = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
+    jinit.init(key, Mlp(2, kernel_init=init), X)
+    with compilations() as compiled:
+        assert len(by_path(jinit.init(key, Mlp(20, kernel_init=init), X))) == 42
+    assert not compiled
+
+
+def test_under_vmap(key):
+    rules, keys = {"head/kernel": "he_normal"}, jnp.stack([jax.random.key(1), key])
+    ensemble = jax.jit(jax.vmap(lambda key: jinit.init(key, Mlp(1), X, rules=rules)))(
+        keys
+    )
+    assert_same_tree(
+        jax.tree.map(lambda x: x[1], ensemble), jinit.init(key, Mlp(1), X, rules=rules)
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda key: jinit.init(Mlp(), key, X), "key comes first"),
+        (lambda key: jinit.init(0, Mlp(), X), "jax.random.key"),
+        (lambda key: jinit.init(key, Mlp, X), "Pass an instance"),
+        (lambda key: jinit.init(key, nnx.Dict()), "Pass its constructor"),
+        (
+            lambda key: jinit.init(key, Mlp(), X, rules={"hed/*": "zeros"}),
+            "nearest paths",
+        ),
+        (lambda key: jinit.init(key, Mlp(), X, progress="yes"), "True, False or None"),
+    ],
+)
+def test_bad_input(call, message, key):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(key)
+
+
+@pytest.mark.parametrize(
+    ("is_terminal", "is_slow", "option", "is_shown"),
+    [
+        (True, True, None, True),
+        (True, False, None, False),
+        (False, True, None, False),
+        (True, True, False, False),
+        (False, False, True, True),
+    ],
+)
+def test_progress(is_terminal, is_slow, option, is_shown, key, monkeypatch):
+    screen = io.StringIO()
+    screen.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0 if is_slow else 3600)
+    jinit.init(key, Mlp(), X, progress=option)
+    assert "100%" in screen.getvalue() if is_shown else not screen.getvalue()
+
+
+def test_constants_that_become_python_numbers_or_static(key):
+    def build(key):
+        rates = [float(rate) for rate in jnp.linspace(0, 0.5, 2)]
+        scale = jnp.sqrt(4.0)
+        return nnx.Sequential(
+            nnx.Linear(6, 2, rngs=nnx.Rngs(key)), lambda x: x * scale + rates[1]
+        )
+
+    np.testing.assert_allclose(jinit.init(key, build)(X), build(key)(X), rtol=1e-6)
+
+
+@pytest.mark.runs_as_is
+def test_a_random_array_in_a_closure(key):
+    def build(key):
+        features = jax.random.normal(key, (6, 2))
+        return nnx.Sequential(lambda x: x @ features)
+
+    np.testing.assert_array_equal(jinit.init(key, build)(X), build(key)(X))
+
+
+@pytest.mark.runs_as_is
+def test_a_failed_trace_uses_up_no_global_randomness(key):
+    def init(key):
+        return {
+            "a": np.random.normal(size=4),
+            "b": jnp.ones(2) * float(jax.random.normal(key)),
+        }
+
+    np.random.seed(0)
+    ours = jinit.init(key, init)
+    np.random.seed(0)
+    assert_same_tree(ours, init(key))
+
+
+def test_under_jaxs_leak_checker(key):
+    with jax.checking_leaks():
+        assert_same_tree(jinit.init(key, nn.Dense(2), X), nn.Dense(2).init(key, X))
