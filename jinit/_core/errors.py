@@ -6,12 +6,13 @@ import numbers
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from jinit._jax.tracers import is_traced
 
-# A Python number, or a scalar that is traced.
-Scalar: TypeAlias = Any
+# A Python or NumPy number, or a JAX scalar, which may be traced.
+Scalar: TypeAlias = float | np.floating[Any] | jax.Array
 
 
 def is_integer(value: object) -> bool:

@@ -17,6 +17,7 @@ from typing import (
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jinit._core import registry
 from jinit._core.arguments import fingerprint, freeze, show_call
@@ -185,6 +186,10 @@ class Scheme(Action):
             definition.name,
             self._arguments,
         )
+
+
+# A scheme, a scheme's name, or any function `(key, shape, dtype) -> array`.
+InitializerLike: TypeAlias = Scheme | str | Callable[..., ArrayLike]
 
 
 class BareScheme(Scheme):
