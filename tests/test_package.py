@@ -1,5 +1,6 @@
 import ast
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -51,6 +52,17 @@ def test_imports_point_down_and_to_public_modules(level):
                 assert not any(part.startswith("_") for part in rest), (
                     f"{file} imports {name}"
                 )
+
+
+def test_only_one_room_uses_the_unstable_parts_of_jax():
+    unstable = re.compile(
+        r"jax\.(extend|core|interpreters|experimental|_src)\b|lax\.\w+_p\b"
+        r"|.*(primitive|_p)\.(bind|get_bind_params)\b"
+    )
+    for file in set(PACKAGE.rglob("*.py")) - set((PACKAGE / "_jax").iterdir()):
+        nodes = ast.walk(ast.parse(file.read_text()))
+        dotted = [ast.unparse(n) for n in nodes if isinstance(n, ast.Attribute)]
+        assert not list(filter(unstable.match, [*imports(file), *dotted])), file
 
 
 def test_importing_loads_and_changes_nothing():

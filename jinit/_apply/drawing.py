@@ -13,8 +13,9 @@ from jinit._checkpoints.copying import Copy
 from jinit._core.draws import Draw, Slot, sample
 from jinit._core.errors import in_context
 from jinit._core.sharding import sharded_call
+from jinit._engine.interpreter import interpret, unknown
 from jinit._engine.jobs import Job, Output, Template
-from jinit._engine.reader import read, unknown
+from jinit._jax.jaxprs import can_replay
 from jinit._random.keys import is_key_dtype, path_key, path_keys_on_host, to_host
 
 _UNTRACEABLE = (
@@ -70,7 +71,9 @@ class _Traced:
         with jax.set_mesh(None):
             jaxpr = trace()
             self.placeholders = [unknown(aval) for aval in jaxpr.in_avals]
-            self.template = Template(read(jaxpr, self.placeholders, [True]), [sharding])
+            self.template = Template(
+                interpret(jaxpr, self.placeholders, [True]), [sharding]
+            )
             (key_placeholder,) = (v for v in self.placeholders if is_key_dtype(v.dtype))
             if jaxpr.consts and not self.template.needs(key_placeholder):
                 _check_repeats(jaxpr.consts, trace().consts)
@@ -114,11 +117,11 @@ def draw_jobs(
         old = _old_if_read(decision, values[number])
         kind = (structure_of(draw), output)
         with _naming(decision):
-            try:
-                if kind not in traces:
+            if kind not in traces and can_replay():
+                # An initializer built on NumPy needs a real key, and gets one below.
+                with contextlib.suppress(*_UNTRACEABLE):
                     traces[kind] = _Traced(decision, key.dtype, old, sharding)
-            except _UNTRACEABLE:
-                # The user's initializer needs a real key, as one built on NumPy does.
+            if kind not in traces:
                 leaf_key = path_key(key, leaf.path)
                 jobs[number] = Job(
                     [output], None, [_fill(decision, draw, leaf_key, old)]

@@ -45,7 +45,8 @@ def execute(
 ) -> list[Any]:
     """`values` with the decisions carried out, and every leaf in its sharding."""
     changing = {n: each for n, each in decisions.items() if each.draw is not None}
-    results, in_trace = list(values), is_tracing()
+    draws = [each.draw for each in changing.values()]
+    results, in_trace = list(values), is_tracing(key, values, draws)
     if changing:
         assert key is not None
         if in_trace:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import primitives
 
 from jinit._apply import placement
 from jinit._apply.deciding import decide
@@ -18,6 +17,7 @@ from jinit._display.progress import Progress
 from jinit._engine.compiler import LoweringError
 from jinit._engine.jobs import Job
 from jinit._engine.runner import run
+from jinit._jax.jaxprs import weakly_typed
 from jinit._jax.tracers import is_tracing
 from jinit._model import tracing
 from jinit._model.calling import ModelCall
@@ -110,9 +110,10 @@ class Initialization:
             raise _UnsplittableError from error
         for numbers, arrays in zip(jobs, results, strict=True):
             for number, array in zip(numbers, arrays, strict=True):
-                values[number] = (
-                    _weakened(array) if number in self._split.weak else array
-                )
+                values[number] = array
+        with _or_unsplittable():
+            for number in self._split.weak:
+                values[number] = weakly_typed(values[number])
         rest = {n: each for n, each in self._decisions.items() if needs_own_value(each)}
         return self._tree.skeleton.fill(
             execute(self._rule_key, rest, values, self._shardings, progress)
@@ -121,18 +122,13 @@ class Initialization:
 
 @contextlib.contextmanager
 def _or_unsplittable() -> Iterator[None]:
+    """Any failure means running the init as it is, and `init` logs its cause."""
     try:
         yield
     except NeedsDataError:
         raise
     except Exception as error:
         raise _UnsplittableError from error
-
-
-def _weakened(array: jax.Array) -> Any:
-    """The array weakly typed, as the model's `jnp.array(1.0)` would be."""
-    convert = primitives.convert_element_type_p
-    return convert.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
 
 
 def _check_arguments(key: Any, model: Any) -> None:
@@ -187,7 +183,7 @@ def init(
     call, rules = ModelCall(model, key, args, model_kwargs), as_rules(rules)
     with Progress("jinit.init", progress) as bar:
         bar.stage("tracing")
-        if not is_tracing():
+        if not is_tracing(key, args, model_kwargs):
             try:
                 with _or_unsplittable():
                     observed = tracing.trace(call)

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from jinit._apply import placement
+from jinit._engine.interpreter import interpret, known, unknown
 from jinit._engine.jobs import Job, Template
-from jinit._engine.reader import known, read, unknown
 from jinit._engine.values import TooLargeError, Value
 from jinit._model.tracing import Observed
 
@@ -31,7 +31,7 @@ class Split:
         self._shape_only = [unknown(aval) for aval in jaxpr.in_avals[len(keys) :]]
         # Replaced leaves are read too, but only for the sharding that they ask for.
         with jax.set_mesh(None):
-            results = read(
+            results = interpret(
                 jaxpr, [*given, *self._shape_only], [True] * len(observed.outputs)
             )
         values: dict[int, Value] = dict(zip(observed.outputs, results, strict=True))

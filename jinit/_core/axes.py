@@ -160,44 +160,52 @@ class Axes:
         """Whether the axes count those of a stacked leaf, not those of one layer."""
         if not weight.stack_axes:
             return False
-        rank = len(weight.shape)
-        batch = _listed(self.batch_axis)
-        named = (*_listed(self.in_axis), *_listed(self.out_axis), *batch)
-        if not all(-rank <= axis < rank for axis in named):
-            return True
-        whole = rank + len(weight.stack_axes)
+        stack, rank = set(weight.stack_axes), len(weight.shape)
         inputs, outputs = _listed(self.in_axis), _listed(self.out_axis)
-        on_stack = {axis % whole for axis in (*inputs, *outputs)} & {*weight.stack_axes}
-        inputs, outputs = (
-            inputs or weight.in_axes or (),
-            outputs or weight.out_axes or (),
-        )
-        if {a % rank for a in inputs} & {a % rank for a in outputs} and not on_stack:
+        batch = _listed(self.batch_axis)
+        if not all(-rank <= axis < rank for axis in (*inputs, *outputs, *batch)):
             return True
-        covers_stack = set(weight.stack_axes) <= {axis % whole for axis in batch}
-        return covers_stack and {axis % rank for axis in batch} != {*weight.batch_axes}
+
+        def in_layer(axes: Shape | None) -> set[int]:
+            return {axis % rank for axis in axes or ()}
+
+        def in_leaf(axes: Shape) -> set[int]:
+            return {axis % (rank + len(stack)) for axis in axes}
+
+        # Read for one layer, an axis would be both an input and an output.
+        layer_inputs = in_layer(inputs or weight.in_axes)
+        clash_in_layer = layer_inputs & in_layer(outputs or weight.out_axes)
+        fit_leaf = stack.isdisjoint(in_leaf((*inputs, *outputs)))
+        if clash_in_layer and fit_leaf:
+            return True
+        # The batch axes are those of the stack, and not those that a layer has anyway.
+        return stack <= in_leaf(batch) and in_layer(batch) != set(weight.batch_axes)
 
     def _without_stack(self, weight: Geometry) -> "Axes":
-        stack = weight.stack_axes
-        sizes = list(weight.shape)
+        """These axes of a stacked leaf, renumbered for one of its layers."""
+        stack, leaf_shape = weight.stack_axes, list(weight.shape)
         for axis in stack:
-            sizes.insert(axis, 1)
+            leaf_shape.insert(axis, 1)
+        layer_axes = [axis for axis in range(len(leaf_shape)) if axis not in stack]
 
-        def shifted(name: str) -> Axis:
-            axis = getattr(self, name)
+        def renumbered(name: str, axis: Axis) -> Axis:
             if axis is None:
                 return None
-            found = locate(name, axis, tuple(sizes))
-            if name != "batch_axis" and set(found) & set(stack):
+            positions = locate(name, axis, tuple(leaf_shape))
+            within = [each for each in positions if each in layer_axes]
+            if name != "batch_axis" and len(within) < len(positions):
                 raise ValueError(
                     f"{name}={axis} is the axis along which layers are stacked. "
                     "Leave the axes out, and each layer gets its own."
                 )
-            return tuple(a - sum(s < a for s in stack) for a in found if a not in stack)
+            return tuple(map(layer_axes.index, within))
 
-        axes = map(shifted, ("in_axis", "out_axis", "batch_axis"))
-        inputs, outputs, batch = axes
-        return Axes(inputs, outputs, batch, self.layout, self.groups)
+        return dataclasses.replace(
+            self,
+            in_axis=renumbered("in_axis", self.in_axis),
+            out_axis=renumbered("out_axis", self.out_axis),
+            batch_axis=renumbered("batch_axis", self.batch_axis),
+        )
 
 
 def _unknown_axes(weight: Geometry) -> UnknownAxesError:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jinit._core.geometry import Shape
+from jinit._core.sharding import in_device_memory, is_offloaded
 from jinit._random.precision import DType, round_once, working_dtype
 
 
@@ -136,4 +137,10 @@ def draw_type(cls: type[_D]) -> type[_D]:
 def sample(draw: Draw, key: jax.Array, slot: Slot) -> jax.Array:
     if 0 in slot.shape:
         return jnp.zeros(slot.shape, slot.dtype)
-    return draw.sample(key, slot)
+    if not any(map(is_offloaded, jax.tree.leaves((draw, slot.old)))):
+        return draw.sample(key, slot)
+    draw, old = jax.tree.map(in_device_memory, (draw, slot.old))
+    values = draw.sample(key, dataclasses.replace(slot, old=old))
+    if is_offloaded(slot.old):
+        values = jax.device_put(values, jax.memory.Space.Host)
+    return values

@@ -47,6 +47,18 @@ def with_auto_axes(sharding: Any) -> Any:
     return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
 
 
+def is_offloaded(value: Any) -> bool:
+    """Whether this is an array in host memory, on which JAX does not compute."""
+    is_array = isinstance(value, jax.Array)
+    return is_array and jax.typeof(value).memory_space == jax.memory.Space.Host
+
+
+def in_device_memory(value: Any) -> Any:
+    if is_offloaded(value):
+        return jax.device_put(value, jax.memory.Space.Device)
+    return value
+
+
 def sharded_call(function: Callable[..., Any], sharding: Any, *args: Any) -> Any:
     """Traces `function(*args)` so that each device computes only its own shard."""
     if sharding is None:

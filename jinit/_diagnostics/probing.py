@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend import core
 
 from jinit._diagnostics.measuring import FIELDS, observe, tap, units_of
-from jinit._jax.jaxprs import bind, callee, opened, scan_counts
+from jinit._jax.jaxprs import bind, callee, is_literal, opened, scan_counts
 
 MARK = "jinit:"
 _observe = jax.jit(observe, static_argnums=1)
@@ -51,8 +50,7 @@ def _activation(equation: Any) -> str | None:
     name = equation.primitive.name
     if name == "max":
         is_zero = (
-            isinstance(v, core.Literal) and np.all(np.asarray(v.val) == 0)
-            for v in equation.invars
+            is_literal(v) and np.all(np.asarray(v.val) == 0) for v in equation.invars
         )
         return "relu" if any(is_zero) else None
     if (inner := callee(equation)) is not None:
@@ -74,7 +72,7 @@ def survey(closed: Any) -> Region:
     users: dict[Any, list[Any]] = {}
     for equation in jaxpr.eqns:
         for var in equation.invars:
-            if not isinstance(var, core.Literal):
+            if not is_literal(var):
                 users.setdefault(var, []).append(equation)
     for number, equation in enumerate(jaxpr.eqns):
         params = equation.params
@@ -107,7 +105,7 @@ def evaluate(
     statistics: dict[int, Any] = {}
 
     def read(variables: Sequence[Any]) -> list[Any]:
-        return [v.val if isinstance(v, core.Literal) else values[v] for v in variables]
+        return [v.val if is_literal(v) else values[v] for v in variables]
 
     for number, equation in enumerate(jaxpr.eqns):
         inputs, inner = read(equation.invars), region.contents.get(number)

@@ -10,11 +10,8 @@ from typing import Any
 def figure(number: float | None) -> str:
     if number is None:
         return ""
-    return (
-        f"{number:.0f}"
-        if abs(number) < 1e7 and number == int(number)
-        else f"{number:.3g}"
-    )
+    is_whole = abs(number) < 1e7 and number == int(number)
+    return f"{number:.0f}" if is_whole else f"{number:.3g}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,5 @@
-"""Compiling each kind of program once, in parallel, and remembering it."""
+"""Compiling each distinct program once, in parallel, and remembering it."""
 
-import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jinit._engine.jobs import Job, Kind, default_device
+from jinit._engine.jobs import CompileUnit, Job, default_device
 from jinit._random.keys import is_key_dtype
 
 _CAPACITY = 512
@@ -22,31 +21,31 @@ class LoweringError(ValueError):
     """A program needs context that it was cut from, such as a `shard_map`'s mesh."""
 
 
-def _unpack(kind: Kind, arguments: Sequence[Any]) -> list[Any]:
-    inputs = dict(zip(kind.singles, arguments[len(kind.packs) :], strict=True))
-    for pack, vector in zip(kind.packs, arguments, strict=False):
+def _unpack(unit: CompileUnit, arguments: Sequence[Any]) -> list[Any]:
+    inputs = dict(zip(unit.singles, arguments[len(unit.packs) :], strict=True))
+    for pack, vector in zip(unit.packs, arguments, strict=False):
         for place, number in enumerate(pack):
             inputs[number] = lax.index_in_dim(vector, place, keepdims=False)
     return [
         jax.random.wrap_key_data(inputs[number], dtype=dtype)
         if is_key_dtype(dtype)
         else inputs[number]
-        for number, (_, dtype) in enumerate(kind.program.inputs)
+        for number, (_, dtype) in enumerate(unit.program.inputs)
     ]
 
 
 def _lower(job: Job) -> Any:
-    kind = job.kind
-    assert kind is not None
+    unit = job.unit
+    assert unit is not None
 
     def initialize(*arguments: Any) -> list[Any]:
-        return kind.program(*_unpack(kind, arguments))
+        return unit.program(*_unpack(unit, arguments))
 
     try:
-        return jax.jit(initialize, out_shardings=list(kind.shardings)).lower(
+        return jax.jit(initialize, out_shardings=list(unit.shardings)).lower(
             *job.arguments
         )
-    except Exception as error:
+    except Exception as error:  # a primitive's lowering rule may raise anything
         raise LoweringError(
             f"This initializer cannot be compiled apart from its surroundings: {error}"
         ) from error
@@ -61,6 +60,16 @@ def _compile(lowered: Any, identity: Hashable) -> Any:
     return compiled
 
 
+def _remembered(identity: Hashable) -> Future[Any] | None:
+    with _lock:
+        if identity not in _compiled:
+            return None
+        _compiled.move_to_end(identity)
+        ready: Future[Any] = Future()
+        ready.set_result(_compiled[identity])
+        return ready
+
+
 def start_compiling(jobs: Sequence[Job], pool: Executor) -> dict[Job, Future[Any]]:
     """A future executable for each job that has a program.
 
@@ -70,19 +79,16 @@ def start_compiling(jobs: Sequence[Job], pool: Executor) -> dict[Job, Future[Any
     started: dict[Hashable, Future[Any]] = {}
     futures = {}
     for job in jobs:
-        if job.kind is None:
+        if job.unit is None:
             continue
         placed = tuple(
             (each.sharding, each.committed) if isinstance(each, jax.Array) else None
             for each in job.arguments
         )
-        identity = (job.kind, placed, settings)
+        identity = (job.unit, placed, settings)
         if identity not in started:
-            started[identity] = Future()
-            with _lock, contextlib.suppress(KeyError):
-                _compiled.move_to_end(identity)
-                started[identity].set_result(_compiled[identity])
-            if not started[identity].done():
-                started[identity] = pool.submit(_compile, _lower(job), identity)
+            started[identity] = _remembered(identity) or pool.submit(
+                _compile, _lower(job), identity
+            )
         futures[job] = started[identity]
     return futures

@@ -4,13 +4,13 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
 from jinit._core.geometry import Shape
-from jinit._core.sharding import with_auto_axes
+from jinit._core.sharding import in_device_memory, with_auto_axes
 from jinit._engine.joining import without_concatenation
 from jinit._engine.pointwise import chunk_of, repeated, simplified
 from jinit._engine.values import Program, Value, cut
@@ -19,6 +19,8 @@ from jinit._random.keys import is_key_dtype
 # Up to this size, sending an array to a device is quicker than compiling its fill.
 _SMALL = 2**16
 _SMALL_CHUNK, _LARGE_CHUNK = 2**12, 2**18
+
+Inputs: TypeAlias = tuple[int, ...]  # some inputs of a program, by number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,20 +35,20 @@ class Output:
 
 
 @dataclasses.dataclass(frozen=True)
-class Kind:
-    """Everything that a compiled program depends on."""
+class CompileUnit:
+    """All that an executable depends on. Jobs with equal units share one."""
 
     program: Program
     shardings: tuple[Any, ...]
     # The inputs that travel together as one vector, and those that travel alone.
-    packs: tuple[tuple[int, ...], ...]
-    singles: tuple[int, ...]
+    packs: tuple[Inputs, ...]
+    singles: Inputs
 
 
 @dataclasses.dataclass(eq=False)
 class Job:
     outputs: Sequence[Output]
-    kind: Kind | None  # None: `arguments` holds the result, to be broadcast
+    unit: CompileUnit | None  # None: `arguments` holds the result, to be broadcast
     arguments: list[Any]
     chunk: int = 0  # if not 0, the program draws so many elements a call
     start: int = 0  # which argument takes the chunk's first index
@@ -58,11 +60,9 @@ class Job:
 
 def default_device() -> Any:
     device = jax.config.jax_default_device
-    return (
-        jax.local_devices(backend=device)[0]
-        if isinstance(device, str | None)
-        else device
-    )
+    if isinstance(device, str | None):
+        return jax.local_devices(backend=device)[0]
+    return device
 
 
 def _lone_cpu(sharding: Any) -> Any:
@@ -75,6 +75,13 @@ def _lone_cpu(sharding: Any) -> Any:
     return device if device.platform == "cpu" else None
 
 
+def _joins_across_devices(program: Program, shardings: Sequence[Any]) -> bool:
+    """Whether only a concatenation keeps each device from making its own shard."""
+    is_sharded = any(each and not each.is_fully_replicated for each in shardings)
+    joins = any(op.name == "concatenate" for op, _ in program.steps)
+    return is_sharded and joins and program.is_local
+
+
 class Template:
     """How to make some values, for any contents of the placeholders they depend on."""
 
@@ -85,48 +92,43 @@ class Template:
             Output(v.shape, v.dtype, s) for v, s in zip(values, shardings, strict=True)
         ]
         self._chunk, self._start = 0, Value((), np.dtype(np.uint32))
-        self._kind: Kind | None = None
+        self._unit: CompileUnit | None = None
+        self.sources: list[Value]
         placements = tuple(map(with_auto_axes, shardings))
         if len(values) == 1:
-            (value,), device = values, _lone_cpu(shardings[0])
+            (value,), cpu = values, _lone_cpu(shardings[0])
             simple = simplified(value)
-            is_cheap = device or value.size <= _SMALL or simple.shape == value.shape
+            is_cheap = cpu or value.size <= _SMALL or simple.shape == value.shape
             if simple.node is None and is_cheap:
                 self.sources = [simple]
                 return
-            size = _SMALL_CHUNK if value.size <= 4 * _SMALL_CHUNK else _LARGE_CHUNK
-            chunk = (
-                chunk_of(value, size, self._start) if device and value.size else None
-            )
-            if chunk is None:
-                values = [repeated(simple, value.shape)]
-            else:
-                values, self._chunk = [chunk], size if chunk.shape else value.size
-                placements = (jax.sharding.make_single_device_sharding(device),)
+            values = [repeated(simple, value.shape)]
+            if cpu and (chunk := self._plan_chunks(value)) is not None:
+                values = [chunk]
+                placements = (jax.sharding.make_single_device_sharding(cpu),)
         program, self.sources = cut(values, limit)
-        is_sharded = any(
-            each is not None and not each.is_fully_replicated for each in shardings
-        )
-        if (
-            is_sharded
-            and program.is_local
-            and any(op.name == "concatenate" for op, _ in program.steps)
-        ):
-            program, self.sources = cut(
-                [without_concatenation(each) for each in values]
-            )
+        if _joins_across_devices(program, shardings):
+            program, self.sources = cut(list(map(without_concatenation, values)))
+        self._unit = CompileUnit(program, placements, *self._packs_and_singles())
+
+    def _plan_chunks(self, value: Value) -> Value | None:
+        """One chunk of the value, if it can be drawn a chunk at a time."""
+        size = _SMALL_CHUNK if value.size <= 4 * _SMALL_CHUNK else _LARGE_CHUNK
+        chunk = chunk_of(value, size, self._start) if value.size else None
+        if chunk is not None:
+            # A scalar fills the whole leaf in one call.
+            self._chunk = size if chunk.shape else value.size
+        return chunk
+
+    def _packs_and_singles(self) -> tuple[tuple[Inputs, ...], Inputs]:
         packs: dict[Any, list[int]] = defaultdict(list)
-        singles: list[int] = []
+        singles = []
         for number, source in enumerate(self.sources):
-            is_number = not source.shape and not is_key_dtype(source.dtype)
-            (
-                packs[source.dtype]
-                if is_number and source is not self._start
-                else singles
-            ).append(number)
-        self._kind = Kind(
-            program, placements, tuple(map(tuple, packs.values())), tuple(singles)
-        )
+            if source.shape or is_key_dtype(source.dtype) or source is self._start:
+                singles.append(number)
+            else:
+                packs[source.dtype].append(number)
+        return tuple(map(tuple, packs.values())), tuple(singles)
 
     def needs(self, placeholder: Value) -> bool:
         return placeholder in self.sources
@@ -137,30 +139,25 @@ class Template:
             each.data if each.data is not None else supplied[each]
             for each in self.sources
         ]
-        kind = self._kind
-        if kind is None:
+        unit = self._unit
+        if unit is None:
             return Job(self._outputs, None, data)
         arguments = [
             np.array([data[n] for n in pack], self.sources[pack[0]].dtype)
-            for pack in kind.packs
+            for pack in unit.packs
         ]
         start = 0
-        for number in kind.singles:
+        for number in unit.singles:
             if self.sources[number] is self._start:
                 start = len(arguments)
-            arguments.append(
-                _beside(data[number], self.sources[number], self._outputs, kind)
-            )
-        return Job(self._outputs, kind, arguments, self._chunk, start)
+            arguments.append(self._argument(data[number], self.sources[number], unit))
+        return Job(self._outputs, unit, arguments, self._chunk, start)
 
-
-def _beside(data: Any, source: Value, outputs: Sequence[Output], kind: Kind) -> Any:
-    """An argument where the program runs: sharded like the result, or on the host."""
-    if is_key_dtype(source.dtype):
-        return data
-    if isinstance(data, jax.Array) and (len(outputs), source.shape) == (
-        1,
-        outputs[0].shape,
-    ):
-        return jax.device_put(data, kind.shardings[0])
-    return np.asarray(data, source.dtype)
+    def _argument(self, data: Any, source: Value, unit: CompileUnit) -> Any:
+        """`data` where the program runs: sharded like the result, or on the host."""
+        if is_key_dtype(source.dtype):
+            return data
+        is_like_result = [source.shape] == [output.shape for output in self._outputs]
+        if isinstance(data, jax.Array) and is_like_result:
+            return in_device_memory(jax.device_put(data, unit.shardings[0]))
+        return np.asarray(data, source.dtype)

@@ -96,9 +96,8 @@ def _widened(block: Value, axis: int, offset: int, length: int) -> Value:
             and op.name == "slice"
             and inputs[0].shape == shape
         ):
-            if op.param("start_indices")[axis] != offset or set(
-                op.param("strides") or [1]
-            ) != {1}:
+            is_strided = set(op.param("strides") or [1]) != {1}
+            if is_strided or op.param("start_indices")[axis] != offset:
                 raise _NotElementwiseError
             return inputs[0]
         elif op.name in ELEMENTWISE or isinstance(op, _SelectFrom):

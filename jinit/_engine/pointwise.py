@@ -29,19 +29,15 @@ def _keeps_order(value: Value) -> bool:
     """Whether a value only repeats a scalar, or regroups its operand's elements."""
     assert value.node is not None
     op, inputs = value.node.op, value.node.inputs
-    if op.name in ("broadcast", "broadcast_in_dim", "squeeze", "reshape"):
-        order = (
-            op.param("broadcast_dimensions") or () if isinstance(op, Primitive) else ()
-        )
-        if (
-            op.name == "reshape"
-            and isinstance(op, Primitive)
-            and op.param("dimensions")
-        ):
-            return False
-        is_regrouped = inputs[0].size == value.size and list(order) == sorted(order)
+    if not isinstance(op, Primitive):
+        return isinstance(op, Broadcast) and inputs[0].size in (1, value.size)
+    if op.name == "reshape" and op.param("dimensions"):
+        return False
+    if op.name in ("broadcast_in_dim", "squeeze", "reshape"):
+        order = list(op.param("broadcast_dimensions") or ())
+        is_regrouped = inputs[0].size == value.size and order == sorted(order)
         return is_regrouped or inputs[0].size == 1
-    if op.name == "transpose" and isinstance(op, Primitive):
+    if op.name == "transpose":
         moved = [axis for axis in op.param("permutation") if inputs[0].shape[axis] != 1]
         return moved == sorted(moved)
     return False
@@ -64,15 +60,12 @@ def _rebuild(
             if _keeps_order(value):
                 return visit(node.inputs[0], depth)
             op, fits = node.op, value.size in (1, root.size)
-            if (
-                op.name in ELEMENTWISE
-                and fits
-                and all(
-                    each.size in (1, value.size)
-                    and len(each.shape) in (0, len(value.shape))
-                    for each in node.inputs
-                )
-            ):
+            is_aligned = all(
+                each.size in (1, value.size)
+                and len(each.shape) in (0, len(value.shape))
+                for each in node.inputs
+            )
+            if op.name in ELEMENTWISE and fits and is_aligned:
                 inputs = [visit(each, depth) for each in node.inputs]
                 if not any(each.shape for each in inputs):
                     return computed(op, inputs, (), value.dtype)

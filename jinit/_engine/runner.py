@@ -42,11 +42,8 @@ def _adopt(array: np.ndarray, sharding: Any) -> jax.Array:
 
 def place(data: Any, output: Output) -> jax.Array:
     """A new array from a value that broadcasts to it, with nothing compiled."""
-    if (
-        isinstance(data, jax.Array)
-        and data.shape == output.shape
-        and data.dtype == output.dtype
-    ):
+    wanted = (output.shape, output.dtype)
+    if isinstance(data, jax.Array) and (data.shape, data.dtype) == wanted:
         # Its own buffer, so that donating the result leaves the source whole.
         copied: jax.Array = jax.device_put(data, output.sharding, may_alias=False)
         return copied
@@ -69,7 +66,8 @@ def _draw_in_chunks(
 
     def fill(begin: int, end: int) -> None:
         compiled, arguments = program.result(), list(job.arguments)
-        with jax.enable_x64(uses_64_bits):
+        # A worker sees the global flags, and not the contexts of the calling thread.
+        with jax.enable_x64(uses_64_bits), jax.disable_jit(False):
             for start in range(begin, end, job.chunk):
                 if start:
                     arguments[job.start] = np.uint32(start)
@@ -98,7 +96,7 @@ def run(jobs: Sequence[Job], progress: Progress) -> list[list[jax.Array]]:
     results: dict[Job, list[jax.Array]] = {}
     pool = ThreadPoolExecutor(_workers(), thread_name_prefix="jinit")
     try:
-        with jax.set_mesh(None):
+        with jax.set_mesh(None), jax.disable_jit(False):
             programs = start_compiling(jobs, pool)
             drawing = {
                 job: _draw_in_chunks(job, programs[job], pool, progress)
@@ -106,13 +104,13 @@ def run(jobs: Sequence[Job], progress: Progress) -> list[list[jax.Array]]:
                 if job.chunk
             }
             for job in jobs:
-                if job.kind is None:
+                if job.unit is None:
                     results[job] = [place(job.arguments[0], job.outputs[0])]
                     progress.advance(job.size)
             for job in jobs:
                 if job.chunk:
                     results[job] = [drawing.pop(job)()]
-                elif job.kind is not None:
+                elif job.unit is not None:
                     results[job] = _launch(job, programs[job].result(), progress)
     finally:
         pool.shutdown(cancel_futures=True)

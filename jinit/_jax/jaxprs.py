@@ -1,7 +1,12 @@
 """Reading jaxprs alike on every supported version of JAX."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
+
+import jax
+import numpy as np
+
+from jinit._jax.optional import optional
 
 _CALLS = {
     "jit",
@@ -18,6 +23,11 @@ _CALLS = {
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr, closed or not, as the jaxpr and its constants."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def is_literal(var: Any) -> bool:
+    """Whether an equation's operand is a number, `var.val`, and not a variable."""
+    return hasattr(var, "val")
 
 
 def callee(equation: Any) -> Any:
@@ -39,3 +49,21 @@ def scan_counts(equation: Any) -> tuple[int, int]:
 def bind(primitive: Any, params: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
     result = primitive.bind(*operands, **primitive.get_bind_params(params))
     return list(result) if primitive.multiple_results else [result]
+
+
+def weakly_typed(array: jax.Array) -> jax.Array:
+    """The array, typed as `jnp.array(1.0)` is."""
+    params = {"new_dtype": array.dtype, "weak_type": True, "sharding": None}
+    (weak,) = bind(jax.lax.convert_element_type_p, params, [array])
+    return cast(jax.Array, weak)
+
+
+@optional("each leaf is drawn whole, one after the other, and sharded afterwards")
+def can_replay() -> bool:
+    """Whether a jaxpr's equations can be taken out and run again."""
+    vector = jax.ShapeDtypeStruct((2,), np.float32)
+    jaxpr, _ = opened(jax.make_jaxpr(jax.lax.sin)(vector))
+    equation = jaxpr.eqns[-1]
+    with equation.ctx.manager:
+        jax.eval_shape(lambda x: bind(equation.primitive, equation.params, [x]), vector)
+    return True

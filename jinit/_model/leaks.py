@@ -4,7 +4,7 @@ import gc
 import types
 from typing import Any
 
-import jax
+from jinit._jax.tracers import is_traced
 
 _MOST_OBJECTS = 500_000
 
@@ -29,7 +29,7 @@ def holds_tracer(root: object) -> bool:
     while pending and len(seen) < _MOST_OBJECTS:
         for each in _held_by(pending.pop()):
             if id(each) not in seen and not isinstance(each, str | int | float | None):
-                if isinstance(each, jax.core.Tracer):
+                if is_traced(each):
                     return True
                 seen.add(id(each))
                 pending.append(each)

@@ -24,12 +24,13 @@ def as_dtype(dtype: Any) -> DType:
 
 
 def kind_of(dtype: Any) -> str:
-    """ "f" for real floats, "c" for complex, "i" for integers and booleans."""
+    """A letter: "f" for real floats, "c" for complex, "i" for integers and bools."""
     if jnp.issubdtype(dtype, jnp.floating):
         return "f"
     if jnp.issubdtype(dtype, jnp.complexfloating):
         return "c"
-    return "i" if jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool_ else ""
+    is_whole = jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool_
+    return "i" if is_whole else ""
 
 
 def working_dtype(dtype: DType) -> DType:

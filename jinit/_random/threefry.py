@@ -11,7 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend import random as random_ext
+
+from jinit._jax.optional import optional
+from jinit._jax.prng import threefry_with
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _WORD = 2**32
@@ -89,16 +91,11 @@ def bits_at(key_data: Any, width: int, high: Any, low: Any) -> jax.Array:
     return lax.convert_element_type(lax.bitwise_xor(first, second), dtype)
 
 
-_STOCK = random_ext.threefry_prng_impl
-_UNROLLED = random_ext.define_prng_impl(
-    key_shape=(2,),
-    seed=_STOCK.seed,
-    split=_STOCK.split,
-    fold_in=_STOCK.fold_in,
-    random_bits=lambda key, width, shape: bits_at(key, width, *flat_index(shape)),
-    name="jinit_threefry2x32",
-    tag="unrolled",
-)
+@optional("schemes draw more slowly on a CPU")
+def _unrolled_prng() -> Any:
+    return threefry_with(
+        lambda key, width, shape: bits_at(key, width, *flat_index(shape)), "unrolled"
+    )
 
 
 def is_threefry(key_dtype: object) -> bool:
@@ -111,6 +108,7 @@ def is_partitionable() -> bool:
 
 def unrolled(key: jax.Array, shape: Sequence[int]) -> jax.Array:
     """A key with the same bits for `shape`, sooner. It must not reach the user."""
-    if is_threefry(key.dtype) and is_partitionable() and max(shape, default=0) < _WORD:
-        return jax.random.wrap_key_data(jax.random.key_data(key), impl=_UNROLLED)
+    fits = is_threefry(key.dtype) and max(shape, default=0) < _WORD
+    if fits and is_partitionable() and (prng := _unrolled_prng()) is not None:
+        return jax.random.wrap_key_data(jax.random.key_data(key), impl=prng)
     return key

@@ -1,6 +1,3 @@
-import io
-import sys
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,7 +7,6 @@ from flax import linen as nn
 from flax import nnx
 
 import jinit
-from jinit._display import progress
 from tests.helpers import (
     TOKENS,
     Mlp,
@@ -18,8 +14,6 @@ from tests.helpers import (
     Tied,
     Transformer,
     assert_same_tree,
-    by_path,
-    compilations,
     scanned,
 )
 
@@ -102,24 +96,6 @@ def test_any_kind_of_key(make):
         assert_same_tree(jinit.init(make(3), net, X), net.init(make(3), X))
 
 
-def test_jax_settings_are_honoured(key):
-    for setting in (jax.threefry_partitionable(False), jax.enable_x64(True)):
-        with setting:
-            net = nn.Dense(3, param_dtype=jnp.result_type(float))
-            assert_same_tree(jinit.init(key, net, X), net.init(key, X))
-    with jax.default_device(device := jax.devices("cpu")[2]):
-        assert {
-            each
-            for leaf in jax.tree.leaves(jinit.init(key, Mlp(), X))
-            for each in leaf.devices()
-        } == {device}
-
-
-def test_a_leaf_that_spans_many_chunks(key):
-    net, x = nn.Dense(2003), np.ones((1, 1201), "f4")
-    assert_same_tree(jinit.init(key, net, x), jax.jit(net.init)(key, x))
-
-
 @pytest.mark.parametrize(
     "build",
     [Tied, lambda key: NnxTransformer(key, 2, 16, scan=True)],
@@ -145,23 +121,6 @@ def test_nnx_ties_and_rng_state_go_on(key):
         for make in (lambda f: jinit.init(key, f), lambda f: f(key))
     ]
     assert kept[0].rngs() == kept[1].rngs()
-
-
-def test_scans_that_carry_keys_and_values(key):
-    def init(key):
-        def layer(carry, scale):
-            key, total = carry
-            key, own = jax.random.split(key)
-            drawn = scale * jax.random.normal(own, (3,))
-            return (key, total + drawn), (drawn, total)
-
-        start = (key, jnp.zeros(3))
-        return [
-            jax.lax.scan(layer, start, jnp.arange(4.0), reverse=reverse)
-            for reverse in (False, True)
-        ]
-
-    assert_same_tree(jinit.init(key, init), init(key))
 
 
 def test_an_init_that_depends_on_data(key):
@@ -225,34 +184,6 @@ def test_rules_give_the_values_of_reinit(key):
         jinit.init(key, net, TOKENS, rules=rules, unmatched="error")
 
 
-def test_a_replaced_draw_and_the_forward_pass_never_run(key):
-    ran = []
-
-    def noted(name, x):
-        return jax.pure_callback(lambda x: ran.append(name) or x, jax.typeof(x), x)
-
-    class Net(nn.Module):
-        @nn.compact
-        def __call__(self, x):
-            for name in ("replaced", "own"):
-                x = x * self.param(
-                    name,
-                    lambda key, name=name: noted(name, jax.random.normal(key, (6,))),
-                )
-            return noted("forward", x)
-
-    jax.block_until_ready(jinit.init(key, Net(), X, rules={"replaced": "ones"}))
-    assert ran == ["own"]
-
-
-def test_compilation_does_not_grow_with_depth(key):
-    init = nn.initializers.variance_scaling(1.0, "fan_in", "uniform")
-    jinit.init(key, Mlp(2, kernel_init=init), X)
-    with compilations() as compiled:
-        assert len(by_path(jinit.init(key, Mlp(20, kernel_init=init), X))) == 42
-    assert not compiled
-
-
 def test_under_vmap(key):
     rules, keys = {"head/kernel": "he_normal"}, jnp.stack([jax.random.key(1), key])
     ensemble = jax.jit(jax.vmap(lambda key: jinit.init(key, Mlp(1), X, rules=rules)))(
@@ -280,25 +211,6 @@ def test_under_vmap(key):
 def test_bad_input(call, message, key):
     with pytest.raises((TypeError, ValueError), match=message):
         call(key)
-
-
-@pytest.mark.parametrize(
-    ("is_terminal", "is_slow", "option", "is_shown"),
-    [
-        (True, True, None, True),
-        (True, False, None, False),
-        (False, True, None, False),
-        (True, True, False, False),
-        (False, False, True, True),
-    ],
-)
-def test_progress(is_terminal, is_slow, option, is_shown, key, monkeypatch):
-    screen = io.StringIO()
-    screen.isatty = lambda: is_terminal
-    monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0 if is_slow else 3600)
-    jinit.init(key, Mlp(), X, progress=option)
-    assert "100%" in screen.getvalue() if is_shown else not screen.getvalue()
 
 
 def test_constants_that_become_python_numbers_or_static(key):

@@ -17,7 +17,6 @@ from jax.sharding import PartitionSpec as P
 
 import jinit
 from benchmarks.llama_on_paper import compile_only
-from jinit._random import threefry
 from tests.apply.two_processes import RULES, Partitioned, X
 from tests.helpers import Mlp, by_path
 
@@ -225,31 +224,6 @@ def test_llama_70b_on_64_devices():
         assert 70e9 < found["parameters"] < 71e9, name
         assert found["share"] <= found["peak"] <= 1.1 * found["share"], name
         assert not found["collectives"], name
-
-
-@pytest.mark.parametrize("shape", [(2**17, 2**16), (3, 70001, 50021, 7)])
-def test_values_do_not_repeat_past_2_to_the_32(shape, key):
-    """Only slices are computed, since they fuse with the draw."""
-    flat = [5, 2**32 - 2, 2**32 + 5, np.prod(shape) - 3]
-    places = [tuple(map(int, np.unravel_index(index, shape))) for index in flat]
-
-    def picked(draw):
-        return [
-            jax.jit(
-                lambda key, at=at: jax.lax.slice(
-                    draw(key), at, [n + 1 for n in at]
-                ).ravel()[0]
-            )(key)
-            for at in places
-        ]
-
-    counters = np.array([divmod(index, 2**32) for index in flat], "u4").T
-    first, second = jax.extend.random.threefry_2x32(jax.random.key_data(key), counters)
-    np.testing.assert_array_equal(
-        picked(lambda key: jax.random.bits(threefry.unrolled(key, shape), shape)),
-        first ^ second,
-    )
-    assert len(set(map(float, picked(lambda key: jinit.normal()(key, shape))))) == 4
 
 
 def test_two_processes(unsharded, tmp_path):

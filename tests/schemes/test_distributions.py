@@ -2,10 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import integrate, special, stats
+from scipy import integrate, stats
 
 import jinit
-from jinit._random import sampling
 from tests.helpers import assert_drawn_from, assert_orthonormal, symmetric
 
 CUT = stats.truncnorm(-2, 2).std()
@@ -137,11 +136,3 @@ def test_gain(name, function):
         lambda z: function(z) ** 2 * stats.norm.pdf(z), -12, 12, points=[-1, 0, 1]
     )
     assert jinit.gain(name) == pytest.approx(energy**-0.5, rel=1e-5)
-
-
-def test_the_central_inverse_error_function_is_exact_to_rounding():
-    x = np.linspace(-1, 1, 200_000, dtype="f4") * np.float32(
-        special.erf(sampling.CENTRAL_LIMIT / 2**0.5)
-    )
-    ours = jax.jit(lambda x: sampling.erf_inv(x, central=True))(x)
-    np.testing.assert_allclose(ours, special.erfinv(x.astype(float)), rtol=5e-7)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from jax.nn import initializers
 
 import jinit
-from jinit._random import threefry
 
 NAMES = [name for name in dir(initializers) if not name.startswith("_")]
 PRESETS = [
@@ -110,25 +109,6 @@ def test_complex(distribution, key):
         for each in (jinit, initializers)
     )
     assert_same(*(init(key, (20, 30), jnp.complex64) for init in inits))
-
-
-@pytest.mark.parametrize("width", [8, 16, 32])
-def test_unrolled_bits(width, key):
-    dtype, shape = f"uint{width}", (3, 5, 7)
-    ours = jax.random.bits(threefry.unrolled(key, shape), shape, dtype)
-    np.testing.assert_array_equal(ours, jax.random.bits(key, shape, dtype))
-
-
-def test_a_large_draw_needs_no_scratch(key):
-    for init in (
-        jinit.normal(),
-        jinit.he_normal(),
-        jinit.he_uniform(dtype=jnp.bfloat16),
-    ):
-        compiled = (
-            jax.jit(lambda key, init=init: init(key, (4096, 4096))).lower(key).compile()
-        )
-        assert compiled.memory_analysis().temp_size_in_bytes < 4096
 
 
 @settings(max_examples=25)

@@ -6,18 +6,17 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from jinit._engine import ops
 from jinit._engine.folding import fold
 from jinit._engine.pointwise import repeated, simplified
-from jinit._engine.requests import (
+from jinit._engine.shardings import (
     stacked_sharding,
     with_requested_shardings,
     with_sharding,
 )
 from jinit._engine.values import Node, Value, cut
-from jinit._jax.jaxprs import callee, opened, scan_counts
+from jinit._jax.jaxprs import callee, is_literal, opened, scan_counts
 from jinit._random.keys import is_key_dtype, to_host
 from jinit._random.threefry import is_partitionable
 
@@ -48,18 +47,20 @@ def unknown(aval: Any) -> Value:
     return Value(tuple(aval.shape), aval.dtype)
 
 
-def read(closed: Any, arguments: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+def interpret(
+    closed: Any, arguments: Sequence[Any], wanted: Sequence[bool]
+) -> list[Any]:
     """A value for each wanted output of a jaxpr, and None for the others."""
     jaxpr, constants = opened(closed)
     outputs = [
         var for var, is_wanted in zip(jaxpr.outvars, wanted, strict=True) if is_wanted
     ]
-    live = {var for var in outputs if not isinstance(var, core.Literal)}
+    live = {var for var in outputs if not is_literal(var)}
     equations = []
     for equation in reversed(jaxpr.eqns):
         if not live.isdisjoint(equation.outvars):
             equations.append(equation)
-            live.update(v for v in equation.invars if not isinstance(v, core.Literal))
+            live.update(v for v in equation.invars if not is_literal(v))
 
     values = dict(zip(jaxpr.invars, arguments, strict=True))
     for var, constant in zip(jaxpr.constvars, constants, strict=True):
@@ -67,9 +68,7 @@ def read(closed: Any, arguments: Sequence[Any], wanted: Sequence[bool]) -> list[
             values[var] = known(constant, var.aval)
 
     def value_of(var: Any) -> Any:
-        return (
-            known(var.val, var.aval) if isinstance(var, core.Literal) else values[var]
-        )
+        return known(var.val, var.aval) if is_literal(var) else values[var]
 
     for equation in reversed(equations):
         used = [var in live for var in equation.outvars]
@@ -82,7 +81,7 @@ def read(closed: Any, arguments: Sequence[Any], wanted: Sequence[bool]) -> list[
 def _apply(equation: Any, inputs: list[Value], used: list[bool]) -> list[Any]:
     name = equation.primitive.name
     if (inner := callee(equation)) is not None:
-        results = read(inner, inputs, used)
+        results = interpret(inner, inputs, used)
     elif name == "scan":
         results = _scan(equation, inputs, used)
     elif name in _PASSED_THROUGH:
@@ -120,9 +119,8 @@ def _primitive(equation: Any, inputs: list[Value]) -> ops.Primitive:
         (name, None if isinstance(value, jax.sharding.NamedSharding) else value)
         for name, value in equation.params.items()
     )
-    if not equation.primitive.name.startswith("random_") or not is_key_dtype(
-        inputs[0].dtype
-    ):
+    is_random = equation.primitive.name.startswith("random_")
+    if not (is_random and is_key_dtype(inputs[0].dtype)):
         return ops.Primitive(equation.primitive, params)
     with equation.ctx.manager:
         return ops.Primitive(
@@ -137,8 +135,13 @@ def _scan(equation: Any, inputs: list[Value], used: list[bool]) -> list[Any]:
     changing = [unknown(var.aval) for var in opened(body)[0].invars[constants:]]
     outside = dict(zip(changing, inputs[constants:], strict=True))
     wanted = [True] * carry_count + used[carry_count:]
-    results = read(body, [*inputs[:constants], *changing], wanted)
+    results = interpret(body, [*inputs[:constants], *changing], wanted)
     next_carry = dict(zip(changing[:carry_count], results, strict=False))
+
+    def role(source: Value) -> str:
+        if source in next_carry:
+            return "carry"
+        return "scanned" if source in outside else "constant"
 
     def loop(number: int) -> Value:
         aval, result = equation.outvars[number].aval, results[number]
@@ -159,14 +162,7 @@ def _scan(equation: Any, inputs: list[Value], used: list[bool]) -> list[Any]:
         # The loop hands carries to the body in the order in which it takes them.
         order = [carries.index(each) for each in sources if each in next_carry]
         outputs = (*(program.outputs[place] for place in order), program.outputs[-1])
-        roles = tuple(
-            "carry"
-            if each in next_carry
-            else "scanned"
-            if each in outside
-            else "constant"
-            for each in sources
-        )
+        roles = tuple(map(role, sources))
         program = dataclasses.replace(program, outputs=outputs)
         op = ops.Loop(program, roles, length, equation.params["reverse"], gives_carry)
         return Value(

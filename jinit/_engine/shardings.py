@@ -34,20 +34,12 @@ def _requests(equation: Any, inputs: Sequence[Value]) -> Sequence[Any]:
     name, params = equation.primitive.name, equation.params
     if name in ELEMENTWISE:
         shape = equation.outvars[0].aval.shape
-        return [
-            each.sharding
-            for each in inputs
-            if each.sharding is not None and each.shape == shape
-        ][:1]
-    if name == "transpose" and isinstance(
-        sharding := inputs[0].sharding, NamedSharding
-    ):
-        axes = dict(enumerate(sharding.spec))
-        return [
-            NamedSharding(
-                sharding.mesh, PartitionSpec(*map(axes.get, params["permutation"]))
-            )
-        ]
+        alike = (each.sharding for each in inputs if each.shape == shape)
+        return [sharding for sharding in alike if sharding is not None][:1]
+    if name == "transpose" and isinstance(inputs[0].sharding, NamedSharding):
+        mesh, axes = inputs[0].sharding.mesh, dict(enumerate(inputs[0].sharding.spec))
+        spec = PartitionSpec(*map(axes.get, params["permutation"]))
+        return [NamedSharding(mesh, spec)]
     if name == "shard_map":
         return [NamedSharding(params["mesh"], spec) for spec in params["out_specs"]]
     if name in ("sharding_constraint", "reshard", "mesh_cast"):

@@ -1,0 +1,68 @@
+import contextlib
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+
+import jinit
+from tests.helpers import Mlp, assert_same_tree
+
+X = np.ones((4, 6), "f4")
+
+
+def test_jax_settings_are_honoured(key):
+    for setting in (jax.threefry_partitionable(False), jax.enable_x64(True)):
+        with setting:
+            net = nn.Dense(3, param_dtype=jnp.result_type(float))
+            assert_same_tree(jinit.init(key, net, X), net.init(key, X))
+    with jax.default_device(device := jax.devices("cpu")[2]):
+        assert {
+            each
+            for leaf in jax.tree.leaves(jinit.init(key, Mlp(), X))
+            for each in leaf.devices()
+        } == {device}
+
+
+def test_a_leaf_that_spans_many_chunks(key):
+    net, x = nn.Dense(2003), np.ones((1, 1201), "f4")
+    assert_same_tree(jinit.init(key, net, x), jax.jit(net.init)(key, x))
+
+
+@contextlib.contextmanager
+def flag_on():
+    """Unlike the context, the flag also holds in worker threads."""
+    jax.config.update("jax_disable_jit", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_jit", False)
+
+
+@pytest.mark.parametrize(("disabled", "width"), [(jax.disable_jit, 11), (flag_on, 13)])
+def test_the_same_values_without_jit(disabled, width, key):
+    net = nn.Sequential([nn.Dense(width), nn.Dense(width)])
+    rules = {
+        "layers_0/kernel": jinit.orthogonal(),
+        "layers_1/kernel": jinit.blend(jinit.he_normal(), 0.5, 1),
+        "**/bias": jinit.uniform(),
+    }
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("a",)), jax.P("a"))
+
+    def everything():
+        own = jinit.init(key, net, X)
+        drawn = jinit.truncated_normal(1.0)(key, (4, width), out_sharding=sharding)
+        assert drawn.sharding.is_equivalent_to(sharding, 2)
+        return [
+            own,
+            jinit.init(key, net, X, rules=rules),
+            jinit.reinit(key, own, rules),
+            jinit.plan(own, rules).apply(key, own),
+            drawn,
+        ]
+
+    with disabled():
+        without = everything()
+    chex.assert_trees_all_close(without, everything(), rtol=0, atol=1e-6)
