@@ -15,7 +15,7 @@ from jinit._core.draws import Draw
 from jinit._core.errors import bullets, check_choice, in_context
 from jinit._core.geometry import Geometry
 from jinit._core.scheme import expected_moments, resolve
-from jinit._frameworks.kinds import PARAMETER, STATISTIC
+from jinit._frameworks.walk import PARAMETER, STATISTIC
 from jinit._jax.tracers import is_traced
 from jinit._model.tree import Leaf, Tree
 from jinit._params.param import Param, parts, spec_of
@@ -98,7 +98,7 @@ class _Decider:
     ) -> None:
         self._layers = layers
         self._parts = {path: parts(param) for path, param in layers.items()}
-        others = [leaf.path for leaf in tree.leaves if leaf.kind != PARAMETER]
+        others = [leaf.path for leaf in tree.leaves if leaf.purpose != PARAMETER]
         self.matcher = Matcher(rules, self._parts, others)
         self.mismatches: dict[str, None] = {}
         self._choosers: dict[Entry, Callable[[Param], Any]] = {}
@@ -256,7 +256,7 @@ def decide(
     decisions = {
         n: decider.decide(leaf)
         for n, leaf in enumerate(tree.leaves)
-        if leaf.kind == PARAMETER
+        if leaf.purpose == PARAMETER
     }
     by_module: dict[str, list[Part]] = defaultdict(list)
     for decision in decisions.values():
@@ -268,7 +268,9 @@ def decide(
         if not all(p.rule for p in each.parts)
     ]
     for number, leaf in enumerate(tree.leaves):
-        if leaf.kind == STATISTIC and (followed := decider.statistic(leaf, by_module)):
+        if leaf.purpose == STATISTIC and (
+            followed := decider.statistic(leaf, by_module)
+        ):
             decisions[number] = followed
     decider.matcher.check_all_used()
     if decider.mismatches:

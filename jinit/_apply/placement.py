@@ -7,9 +7,11 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from jinit._core.errors import in_context
 from jinit._core.sharding import as_sharding, current_mesh, is_explicit
+from jinit._frameworks.registry import is_box
+from jinit._frameworks.walk import Keys
 from jinit._jax.tracers import is_traced, is_tracing
-from jinit._model.tree import Keys, Leaf, Tree
-from jinit._params.paths import is_a, key_name
+from jinit._model.tree import Leaf, Tree
+from jinit._params.paths import key_name
 
 
 def _entries(shardings: Any, address: Keys = ()) -> dict[Keys, Any]:
@@ -28,12 +30,10 @@ def _entries(shardings: Any, address: Keys = ()) -> dict[Keys, Any]:
             # A Python leaf of an Equinox module, which has no placement.
             return {} if address else {address: as_sharding(shardings)}
         return {address: as_sharding(shardings)}
-    is_box = is_a(shardings, "flax.nnx", "Variable") or is_a(
-        shardings, "flax.core.meta", "AxisMetadata"
-    )
+    is_boxed = is_box(shardings)
     found: dict[Keys, Any] = {}
     for path, child in children:
-        found |= _entries(child, address if is_box else (*address, key_name(path[0])))
+        found |= _entries(child, address if is_boxed else (*address, key_name(path[0])))
     return found
 
 
@@ -100,7 +100,7 @@ def declared(leaf: Leaf, own: Any = None) -> Any:
     if leaf.partitioning is None:
         return None
     try:
-        sharding = leaf.partitioning.sharding(current_mesh())
+        sharding = leaf.partitioning(current_mesh())
     except ValueError as error:
         raise in_context(error, f"The partitioning metadata of {leaf.path!r}") from None
     # nnx.vmap adds an axis without naming it. The array's own sharding has it right.

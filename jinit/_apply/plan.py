@@ -12,11 +12,11 @@ from jinit._apply.execution import carry_out
 from jinit._apply.printing import plan_table
 from jinit._core.errors import bullets
 from jinit._display.table import Table, Tabular
-from jinit._frameworks.kinds import OTHER, PARAMETER
+from jinit._frameworks.registry import is_definition
+from jinit._frameworks.walk import OTHER, PARAMETER
 from jinit._model.reading import read_params
 from jinit._model.tree import Tree
 from jinit._params.param import Param
-from jinit._params.paths import is_a
 from jinit._random.keys import looks_like_key, params_key
 from jinit._rules.rules import as_rules
 
@@ -75,8 +75,8 @@ class Plan(Tabular, Mapping[str, tuple[Part, ...]]):
         for number, leaf in enumerate(tree.leaves):
             decision = (
                 None
-                if leaf.kind == OTHER
-                else planned.pop((leaf.path, leaf.kind != PARAMETER), None)
+                if leaf.purpose == OTHER
+                else planned.pop((leaf.path, leaf.purpose != PARAMETER), None)
             )
             if decision is not None:
                 found[number], expected = decision, decision.leaf
@@ -85,7 +85,7 @@ class Plan(Tabular, Mapping[str, tuple[Part, ...]]):
                         f"{leaf.path}: {leaf.dtype}{leaf.shape}, but planned as "
                         f"{expected.dtype}{expected.shape}"
                     )
-            elif leaf.kind == PARAMETER:
+            elif leaf.purpose == PARAMETER:
                 problems.append(f"{leaf.path}: not in the plan")
         problems += [f"{path}: not in the tree" for path, _ in planned]
         if problems:
@@ -110,7 +110,7 @@ def _paused_collector() -> Iterator[None]:
 
 
 def _flatten(tree: Any) -> Tree:
-    if is_a(tree, "flax.linen", "Module"):
+    if is_definition(tree):
         raise TypeError(
             "A Linen module holds no parameters. Pass its variables, or write "
             "jinit.init(key, model, x, rules=rules)."

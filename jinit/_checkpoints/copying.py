@@ -15,7 +15,7 @@ from jax import lax
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, draw_type
 from jinit._core.geometry import without_axes
 from jinit._core.scheme import Action, Scheme, resolve
-from jinit._frameworks.kinds import OTHER
+from jinit._frameworks.walk import OTHER
 from jinit._jax.tracers import is_traced
 from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
@@ -174,7 +174,7 @@ def copy_from(source: Any, *, at: str = "", grow: Any = None) -> Action:
         )
     root = f"{path_of([at])}/".removeprefix("params/").rstrip("/")
     # Parameters come last, so that they win over other state at the same path.
-    leaves.sort(key=lambda leaf: leaf.kind != OTHER)
+    leaves.sort(key=lambda leaf: leaf.purpose != OTHER)
     arrays = {
         join(root, _COLLECTION.sub("", path)): leaf.value
         for leaf in leaves

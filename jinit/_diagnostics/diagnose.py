@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jinit._diagnostics.marking import MarkedModel, is_float
 from jinit._diagnostics.probing import Region, evaluate, survey
 from jinit._diagnostics.report import Report
 from jinit._diagnostics.rows import Row, rows_of
-from jinit._diagnostics.subject import Subject, is_float
 from jinit._params.param import stack_axes_of
 from jinit._schemes.basic import normal
 
@@ -47,18 +47,18 @@ def gradient_program(jaxpr: Any, region: Region) -> Any:
     return jax.jit(jax.value_and_grad(run, has_aux=True))
 
 
-def _annotated(rows: list[Row], subject: Subject) -> list[Row]:
+def _annotated(rows: list[Row], marked: MarkedModel) -> list[Row]:
     # An output that the loss ignores is not dead.
     if rows[-1].activation is None:
         rows[-1] = dataclasses.replace(rows[-1], dead=0.0)
     if all(row.std and row.has_gradient for row in rows):
         return rows
     values = {
-        path: leaf.value for leaf in subject.tree.parameters for path in leaf.paths
+        path: leaf.value for leaf in marked.tree.parameters for path in leaf.paths
     }
 
     def is_zeroed(row: Row) -> bool:
-        param = subject.layers[row.path]
+        param = marked.layers[row.path]
         axes = stack_axes_of(param)
         layers = np.moveaxis(np.asarray(values[param.path]), axes, range(len(axes)))
         own = layers.reshape(row.stack if axes else 1, -1)[
@@ -94,7 +94,7 @@ def diagnose(
     >>> jinit.diagnose(net, jinit.init(key, net, x), x).verdict
     'No signal vanishes, explodes or turns NaN in these 2 layers.'
     """
-    subject = Subject(model, args, model_kwargs, rngs, "diagnose")
+    marked = MarkedModel(model, args, model_kwargs, rngs, "diagnose")
 
     def scalar_loss(output: Any) -> Any:
         value = (loss or _projection)(output)
@@ -105,13 +105,11 @@ def diagnose(
             )
         return value
 
-    jaxpr = subject.trace(scalar_loss)
+    jaxpr = marked.trace(scalar_loss)
     region = region_of(jaxpr)
     program = gradient_program(jaxpr, region)
-    (value, forward), backward = jax.device_get(
-        program(region.probes(), subject.arrays)
-    )
-    rows = _annotated(rows_of(region, subject.layers, forward, backward), subject)
+    (value, forward), backward = jax.device_get(program(region.probes(), marked.arrays))
+    rows = _annotated(rows_of(region, marked.layers, forward, backward), marked)
     return Report(
-        rows, float(value), sorted(subject.layers.keys() - {row.path for row in rows})
+        rows, float(value), sorted(marked.layers.keys() - {row.path for row in rows})
     )

@@ -12,11 +12,11 @@ import numpy as np
 from jinit._apply.deciding import decide
 from jinit._core.errors import bullets
 from jinit._diagnostics.diagnose import region_of
+from jinit._diagnostics.marking import MarkedModel
 from jinit._diagnostics.probing import evaluate
 from jinit._diagnostics.rows import Row, rows_of
-from jinit._diagnostics.subject import Subject
 from jinit._display.progress import Progress
-from jinit._frameworks.kinds import PARAMETER
+from jinit._frameworks.walk import PARAMETER
 from jinit._params.param import Param, parts, stack_axes_of, stack_sizes
 from jinit._rules.actions import keep
 from jinit._rules.rules import Rule
@@ -48,17 +48,17 @@ def _times(kernel: Any, factor: Any) -> Any:
 
 
 class _Rescaler:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        jaxpr = subject.trace(lambda output: ())
+    def __init__(self, marked: MarkedModel) -> None:
+        self._marked = marked
+        jaxpr = marked.trace(lambda output: ())
         self._region = region = region_of(jaxpr)
         self._probes = region.probes()
-        self._arrays = jax.device_put(subject.arrays)
-        leaves = subject.tree.leaves
+        self._arrays = jax.device_put(marked.arrays)
+        leaves = marked.tree.leaves
         self._slots = {
             path: n
             for n, leaf in enumerate(leaves)
-            if leaf.kind == PARAMETER
+            if leaf.purpose == PARAMETER
             for path in leaf.paths
         }
 
@@ -84,19 +84,19 @@ class _Rescaler:
         self._measure = jax.jit(measure)
 
     def _as_rows(self, statistics: Any) -> list[Row]:
-        return rows_of(self._region, self._subject.layers, statistics, self._probes)
+        return rows_of(self._region, self._marked.layers, statistics, self._probes)
 
     def kernel(self, row: Row) -> Param | None:
-        param = self._subject.layers[row.path]
+        param = self._marked.layers[row.path]
         return param if _is_kernel(param) else None
 
     def factor(self, row: Row) -> tuple[int, int]:
         """Which leaf's factors scale this layer, and which one of them."""
-        slot = self._slots[self._subject.layers[row.path].path]
+        slot = self._slots[self._marked.layers[row.path].path]
         return slot, (row.index or 0) % self._factors[slot].size
 
     def is_tied(self, row: Row) -> bool:
-        return len(self._subject.tree.leaves[self.factor(row)[0]].paths) > 1
+        return len(self._marked.tree.leaves[self.factor(row)[0]].paths) > 1
 
     def measure(self) -> None:
         self.rows = self._as_rows(
@@ -124,11 +124,11 @@ class _Rescaler:
             self.measure()
 
     def result(self) -> Any:
-        values = [leaf.value for leaf in self._subject.tree.leaves]
+        values = [leaf.value for leaf in self._marked.tree.leaves]
         for slot, factor in self._factors.items():
             if (factor != 1).any():
                 values[slot] = _times(self._arrays[slot], factor)
-        return self._subject.tree.skeleton.fill(values)
+        return self._marked.tree.skeleton.fill(values)
 
 
 def _next_factor(tried: Sequence[tuple[float, float]]) -> float:
@@ -195,20 +195,20 @@ def lsuv(
     is_skipped = as_selector(skip) if skip is not None else None
     with Progress("jinit.lsuv", progress) as bar:
         bar.stage("compiling")
-        subject = Subject(model, args, model_kwargs, rngs, "lsuv")
+        marked = MarkedModel(model, args, model_kwargs, rngs, "lsuv")
         if is_skipped is not None:
             # Raises, with the nearest paths, if the selector matches nothing.
             rule = Rule(Required(is_skipped, where(role="kernel"), "skip="), keep)
             decide(
-                subject.tree,
+                marked.tree,
                 {
                     p: dataclasses.replace(v, _owners=())
-                    for p, v in subject.params.items()
+                    for p, v in marked.params.items()
                 },
                 [rule],
                 "keep",
             )
-        rescaler = _Rescaler(subject)
+        rescaler = _Rescaler(marked)
 
         def is_wanted(row: Row) -> bool:
             if (kernel := rescaler.kernel(row)) is None:
@@ -239,7 +239,7 @@ def lsuv(
     failed += [
         f"{path}: no layer's output shows its effect (unused, used directly, "
         "or in a cond)"
-        for path, param in subject.params.items()
+        for path, param in marked.params.items()
         if path not in measured
         and (_is_kernel(param) or (not measured and len(param.shape) > 1))
         and not (is_skipped is not None and all(map(is_skipped, parts(param))))

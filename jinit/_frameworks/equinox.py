@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from equinox import nn
+import jax
+from equinox import Module, nn
 
 from jinit._core.geometry import Shape
+from jinit._frameworks.adapter import Adapter
+from jinit._frameworks.walk import OTHER, Builder, Child, Place, Walk
 from jinit._params import stock
 from jinit._params.spec import Spec, stacked
 from jinit._params.stock import in_cell, outputs_first, weighted
@@ -70,10 +73,31 @@ def _layer(module: Any) -> dict[str, Spec]:
     return {}
 
 
-def specs(
-    module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
-) -> dict[str, Spec]:
-    own = _layer(module)
-    if isinstance(parent, nn.MultiheadAttention) and name in _PROJECTIONS:
-        own = stock.in_attention(own, _PROJECTIONS[name])
-    return stacked(own, shapes)
+class Equinox(Adapter):
+    modules = (Module,)
+    containers = (nn.State,)
+    outputs_first = True
+
+    def visit(self, walk: Walk, node: Any, place: Place) -> Builder:
+        if isinstance(node, nn.State | nn.StateIndex):
+            return walk.visit_children(node, place, Child(OTHER))
+        if not isinstance(node, nn.Shared):
+            return super().visit(walk, node, place)
+        # A tie: stand-ins show where calling it puts each array.
+        marked = jax.tree.map(walk.stand_in, node)
+        builder = super().visit(walk, marked, place)
+        try:
+            completed = marked()
+        except (AttributeError, TypeError):
+            # `get` computes on the array, as a transpose does, so it is no tie.
+            return builder
+        walk.visit(completed, place.down("pytree"))
+        return builder
+
+    def specs(
+        self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
+    ) -> dict[str, Spec]:
+        own = _layer(module)
+        if isinstance(parent, nn.MultiheadAttention) and name in _PROJECTIONS:
+            own = stock.in_attention(own, _PROJECTIONS[name])
+        return stacked(own, shapes)

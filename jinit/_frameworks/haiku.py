@@ -7,6 +7,7 @@ from typing import Any
 import haiku as hk
 
 from jinit._core.geometry import Shape
+from jinit._frameworks.adapter import Adapter
 from jinit._frameworks.record import Record
 from jinit._params import stock
 from jinit._params.infer import Custom
@@ -78,7 +79,7 @@ class _Recorder:
     def intercept(
         self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any
     ) -> Any:
-        self._record.is_haiku = True
+        self._record.libraries.add("haiku")
         # A creator can only be installed inside hk.transform, so at the outermost call.
         with (
             contextlib.nullcontext() if self._calls else hk.custom_creator(self._create)
@@ -133,9 +134,10 @@ class _Recorder:
                 self._record.add(path_of([full_name]), shape, meaning)
 
 
-@contextlib.contextmanager
-def recording(record: Record) -> Iterator[None]:
-    recorder = _Recorder(record)
-    with hk.intercept_methods(recorder.intercept):
-        yield
-    recorder.finish()
+class Haiku(Adapter):
+    @contextlib.contextmanager
+    def recording(self, record: Record) -> Iterator[None]:
+        recorder = _Recorder(record)
+        with hk.intercept_methods(recorder.intercept):
+            yield
+        recorder.finish()

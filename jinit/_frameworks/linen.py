@@ -1,9 +1,9 @@
 """Flax Linen: layers are seen by intercepting their calls while `init` is traced."""
 
-import contextlib
 import dataclasses
+import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -12,12 +12,17 @@ from flax import struct
 from flax.core import meta
 
 from jinit._core.geometry import Shape
+from jinit._frameworks.adapter import Adapter, Context, Forward, Rngs
+from jinit._frameworks.partitioning import Partitioned
 from jinit._frameworks.record import Record
+from jinit._frameworks.walk import Builder, Child, Place, Walk
 from jinit._params import stock
 from jinit._params.infer import Custom
 from jinit._params.paths import join, key_name, path_of
 from jinit._params.spec import ModuleRules, Spec
 from jinit._params.stock import as_tuple, weighted
+
+_log = logging.getLogger("jinit")
 
 _NORMS = {
     nn.BatchNorm: "batch",
@@ -68,7 +73,7 @@ def _layer(module: Any, shapes: Mapping[str, Shape], equation: Any) -> dict[str,
     return {}
 
 
-def module_path(module: Any) -> str:
+def _module_path(module: Any) -> str:
     """Where a bound module's variables are. `path` is stale after `share_scope`."""
     names, scope = [], module.scope
     while scope.parent is not None:
@@ -77,7 +82,7 @@ def module_path(module: Any) -> str:
     return path_of((*scope.path, *reversed(names)))
 
 
-def own_parameters(module: Any) -> dict[str, Any]:
+def _own_parameters(module: Any) -> dict[str, Any]:
     params = module.variables.get("params", {})
     return {name: v for name, v in params.items() if not isinstance(v, Mapping)}
 
@@ -121,14 +126,15 @@ class _Recorder:
         module = context.module
         if module.scope is None or not module.is_initializing():
             return method(*args, **kwargs)
-        path = module_path(module)
+        path = _module_path(module)
+        self._record.libraries.add("linen")
         if kind := stock.lookup(_PARENTS, module):
             self._parents[path] = kind
         if hasattr(type(module), "init_rules") and context.method_name != "setup":
             self._ask_for_rules(module, path)
-        before = own_parameters(module).keys()
+        before = _own_parameters(module).keys()
         result = method(*args, **kwargs)
-        created = {n: v for n, v in own_parameters(module).items() if n not in before}
+        created = {n: v for n, v in _own_parameters(module).items() if n not in before}
         if created:
             equation = args[1] if len(args) > 1 else kwargs.get("einsum_str")
             self._note(module, path, created, equation)
@@ -165,17 +171,99 @@ class _Recorder:
                 module.put_variable("params", name, _AxisProbe(value, len(shape)))
 
 
-@contextlib.contextmanager
-def recording(record: Record, probed: Collection[str] = ()) -> Iterator[None]:
-    with nn.intercept_methods(_Recorder(record, probed)):
-        yield
-
-
-def probed_axes(variables: Any) -> dict[str, Shape]:
-    """The stack axes of each leaf that `recording` was asked to probe."""
+def _probed_axes(variables: Any) -> dict[str, Shape]:
+    """The stack axes of each leaf that the recorder was asked to probe."""
     entries = jax.tree.leaves_with_path(variables, lambda x: isinstance(x, _AxisProbe))
     return {
         path_of(name for name in map(key_name, path) if name != "params"): probe.axes
         for path, probe in entries
         if isinstance(probe, _AxisProbe)
     }
+
+
+class Linen(Adapter):
+    definitions = (nn.Module,)
+    boxes = (meta.AxisMetadata,)
+
+    def visit(self, walk: Walk, node: Any, place: Place) -> Builder:
+        if not isinstance(node, meta.AxisMetadata):
+            return super().visit(walk, node, place)
+        partitioning = None
+        if isinstance(node, meta.Partitioned):
+            partitioning = Partitioned(
+                node.names,
+                node.mesh,
+                getattr(node, "rules", None),
+                isinstance(node, nn.LogicallyPartitioned),
+            )
+        has_parts = len(jax.tree.leaves(node, lambda child: child is not node)) > 1
+        content = Child(place.purpose, is_named=has_parts, is_addressed=has_parts)
+        return walk.visit_children(
+            node, place._replace(partitioning=partitioning), content
+        )
+
+    def recording(self, record: Record) -> Context:
+        return nn.intercept_methods(_Recorder(record, ()))
+
+    def look_again(
+        self,
+        record: Record,
+        model: object,
+        shapes: Mapping[str, Shape],
+        retrace: Callable[[], Any],
+    ) -> None:
+        if not isinstance(model, nn.Module) and record.libraries != {"linen"}:
+            return
+        # A warm nn.jit cache skips its module's code, and nothing is intercepted.
+        is_hidden = not shapes.keys() <= record.seen.keys()
+
+        def probe(paths: Collection[str]) -> None:
+            recorder = _Recorder(record, paths)
+            try:
+                with nn.intercept_methods(recorder), jax.disable_jit(is_hidden):
+                    record.stack_axes |= _probed_axes(retrace())
+            except Exception as error:
+                # The first trace worked, so this only leaves more to be inferred.
+                _log.debug("The init could not be traced a second time: %r", error)
+
+        if is_hidden:
+            probe(())
+        if unsure := {p for p in shapes if len(record.candidates(p, shapes[p])) > 1}:
+            probe(unsure)
+
+    def forward(self, model: Any, rngs: Rngs | None) -> Forward:
+        keys = {"params": jax.random.key(0)}
+        if rngs is not None:
+            keys |= rngs if isinstance(rngs, Mapping) else {"params": rngs}
+
+        def apply(variables: Any, /, *inputs: Any, **kwargs: Any) -> Any:
+            if "params" not in variables:
+                variables = {"params": variables}
+            kwargs |= {"rngs": keys, "mutable": nn.DenyList("params")}
+            output, _ = model.apply(variables, *inputs, **kwargs)
+            return output
+
+        return apply
+
+    def marking(
+        self, layers: Mapping[str, Any], mark: Callable[[Any, str], Any]
+    ) -> Context:
+        running: set[str] = set()
+
+        def intercept(
+            method: Callable[..., Any], args: Any, kwargs: Any, context: Any
+        ) -> Any:
+            module = context.module
+            if context.method_name not in ("__call__", "attend") or not module.scope:
+                return method(*args, **kwargs)
+            path = _module_path(module)
+            # A subclass that calls its base is still one layer.
+            if path not in layers or path in running:
+                return method(*args, **kwargs)
+            running.add(path)
+            try:
+                return mark(method(*args, **kwargs), path)
+            finally:
+                running.remove(path)
+
+        return nn.intercept_methods(intercept)

@@ -1,12 +1,29 @@
 """Flax NNX: layers keep their sizes, and the rest of a stored shape is a stack."""
 
-from collections.abc import Mapping
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
 from flax import nnx
 
 from jinit._core.geometry import Shape
+from jinit._frameworks.adapter import Adapter, Context, Forward, Rngs
+from jinit._frameworks.partitioning import Partitioned
+from jinit._frameworks.walk import (
+    OTHER,
+    PARAMETER,
+    STATISTIC,
+    Builder,
+    Filling,
+    Place,
+    Walk,
+    is_array,
+)
 from jinit._params import stock
+from jinit._params.paths import key_name
 from jinit._params.spec import Spec, stacked
 from jinit._params.stock import as_tuple, weighted
 
@@ -57,10 +74,165 @@ def _layer(module: Any) -> dict[str, Spec]:
     return {}
 
 
-def specs(
-    module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
-) -> dict[str, Spec]:
-    own = _layer(module)
-    if "kernel" in own:
-        own = stock.in_flax_parent(own, stock.lookup(_PARENTS, parent), name)
-    return stacked(own, shapes)
+def _is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _in_variable(variable: nnx.Variable[Any], place: Place) -> Place:
+    if isinstance(variable, nnx.Param):
+        purpose = place.purpose or PARAMETER
+    else:
+        purpose = STATISTIC if isinstance(variable, nnx.BatchStat) else OTHER
+    metadata, partitioning = variable.get_metadata(), None
+    if names := metadata.get("out_sharding"):
+        rules = metadata.get("sharding_rules")
+        partitioning = Partitioned(names, metadata.get("mesh"), rules)
+    return place._replace(purpose=purpose, partitioning=partitioning)
+
+
+def _visit_content(walk: Walk, value: Any, place: Place, tie: object) -> Builder:
+    if is_array(value):
+        slot = walk.add(value, place, tie)
+        return lambda filling: filling.values[slot]
+    if isinstance(value, jax.Ref):
+        slot = walk.add(value[...], place, tie)
+        return lambda f: f.values[slot] if f.is_overlay else jax.new_ref(f.values[slot])
+    return lambda filling: filling.default if filling.is_overlay else value
+
+
+def _visit_variable(walk: Walk, variable: nnx.Variable[Any], place: Place) -> Builder:
+    identity, place = id(variable), _in_variable(variable, place)
+    entries, structure = jax.tree_util.tree_flatten_with_path(variable)
+    builders = []
+    for number, (path, value) in enumerate(entries):
+        below = place
+        for entry in path[1:] if len(entries) > 1 else ():
+            below = below.down(key_name(entry))
+        builders.append(_visit_content(walk, value, below, (identity, number)))
+
+    def build(filling: Filling) -> Any:
+        if identity not in filling.built:
+            contents = [each(filling) for each in builders]
+            filling.built[identity] = jax.tree.unflatten(structure, contents)
+        return filling.built[identity]
+
+    return build
+
+
+def _children(node: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(node, nnx.Pytree):
+        return vars(node).items()
+    if isinstance(node, Mapping):
+        return node.items()
+    if isinstance(node, list | tuple):
+        return zip(getattr(node, "_fields", range(len(node))), node, strict=True)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        entries = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
+        return [(key_name(path[0]), child) for path, child in entries if path]
+    return ()
+
+
+def _visit_variables(
+    walk: Walk, node: Any, place: Place, above: tuple[int, ...] = ()
+) -> dict[int, Builder]:
+    """Visits each variable under every path that leads to it; `split` gives one."""
+    if isinstance(node, nnx.Variable):
+        return {id(node): _visit_variable(walk, node, place)}
+    if isinstance(node, nnx.Pytree):
+        if id(node) in above:
+            return {}  # a cycle
+        place, above = walk.enter(node, place), (*above, id(node))
+    found: dict[int, Builder] = {}
+    for key, child in _children(node):
+        if not isinstance(child, int | float | str | None):
+            below = place.down(key_name(jax.tree_util.DictKey(key)))
+            found |= _visit_variables(walk, child, below, above)
+    return found
+
+
+def _visit_graph(walk: Walk, root: nnx.Pytree, place: Place) -> Builder:
+    found = _visit_variables(walk, root, place)
+    graph, state = nnx.split(root, graph=True)
+    builders, trained = [], set()
+    for path, entry in nnx.to_flat_state(state):
+        builder = found.get(id(entry))
+        if builder is None:
+            below = functools.reduce(Place.down, map(str, path), place)
+            builder = walk.visit(entry, below._replace(purpose=OTHER))
+        builders.append((path, builder))
+        if isinstance(entry, nnx.Param):
+            trained.add(path)
+
+    def build(filling: Filling) -> Any:
+        flat = [(path, each(filling)) for path, each in builders]
+        if not filling.is_overlay:
+            return nnx.merge(graph, nnx.from_flat_state(flat))
+        return nnx.from_flat_state(
+            [(path, each.get_raw_value()) for path, each in flat if path in trained]
+        )
+
+    return build
+
+
+@functools.cache
+def _marking_subclass(cls: Any, mark: Callable[[Any, str], Any]) -> Any:
+    """NNX has no interceptors, but a class survives `split`, `merge` and `scan`."""
+
+    def marking(name: str) -> Callable[..., Any]:
+        # With its signature, which nnx.Sequential reads.
+        @functools.wraps(getattr(cls, name))
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return mark(getattr(cls, name)(self, *args, **kwargs), self._jinit_path)
+
+        return method
+
+    methods = {n: marking(n) for n in ("__call__", "attend") if n in dir(cls)}
+    return type(cls)(cls.__name__, (cls,), methods)
+
+
+class NNX(Adapter):
+    modules = (nnx.Pytree,)
+    boxes = (nnx.Variable,)
+    containers = (nnx.State,)
+
+    def visit(self, walk: Walk, node: Any, place: Place) -> Builder:
+        if isinstance(node, nnx.Variable):
+            return _visit_variable(walk, node, place)
+        if isinstance(node, nnx.Pytree):
+            return _visit_graph(walk, node, place)
+        if not place.boxes_parameters:
+            has_variables = any(map(_is_variable, jax.tree.leaves(node, _is_variable)))
+            place = place._replace(boxes_parameters=has_variables)
+        return walk.visit_children(node, place, {})
+
+    def specs(
+        self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
+    ) -> dict[str, Spec]:
+        own = _layer(module)
+        if "kernel" in own:
+            own = stock.in_flax_parent(own, stock.lookup(_PARENTS, parent), name)
+        return stacked(own, shapes)
+
+    def forward(self, model: Any, rngs: Rngs | None) -> Forward | None:
+        def call(tree: Any, /, *inputs: Any, **kwargs: Any) -> Any:
+            if isinstance(rngs, nnx.Rngs):
+                kwargs["rngs"] = rngs
+            elif isinstance(rngs, Mapping):
+                kwargs["rngs"] = nnx.Rngs(**rngs)
+            elif rngs is not None:
+                kwargs["rngs"] = nnx.Rngs(rngs)
+            # A call advances statistics and random streams, so it gets copies.
+            tree, inputs, kwargs = nnx.clone((tree, inputs, kwargs), graph=True)
+            return tree(*inputs, **kwargs)
+
+        return call if isinstance(model, nnx.Pytree) and callable(model) else None
+
+    def marking(
+        self, layers: Mapping[str, Any], mark: Callable[[Any, str], Any]
+    ) -> Context:
+        for path, module in layers.items():
+            if module is not None and "_jinit_path" not in vars(module):
+                vars(module)["_jinit_path"] = path
+                subclass = _marking_subclass(module.__class__, mark)
+                object.__setattr__(module, "__class__", subclass)
+        return contextlib.nullcontext()

@@ -1,44 +1,28 @@
-"""Flax's partitioning metadata, as a sharding."""
+"""Flax's partitioning metadata as a sharding, for both Linen and NNX."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from flax import linen
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jinit._params.paths import is_a
 
-
-class Partitioning(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Partitioned:
     names: Any
-    mesh: Any
+    mesh: Mesh | None
     rules: Any  # from logical axis names to those of the mesh
-    is_logical: bool  # Linen's kind, where a name without a rule is replicated
+    is_logical: bool = False  # Linen's kind, where a name without a rule is replicated
 
-    def sharding(self, current_mesh: Any) -> Any:
+    def __call__(self, current_mesh: Mesh | None) -> Sharding | None:
         if isinstance(self.names, Sharding):
             return self.names
         mesh = current_mesh if self.mesh is None else self.mesh
         if mesh is None:
             return None
-        from flax import linen
-
         if self.is_logical:
             spec = linen.logical_to_mesh_axes(self.names, self.rules)
             return NamedSharding(mesh, spec or PartitionSpec())
         rules = dict((*linen.get_logical_axis_rules(), *(self.rules or ())))
-        return NamedSharding(
-            mesh, PartitionSpec(*(rules.get(n, n) for n in self.names))
-        )
-
-
-def partitioning_of(box: Any) -> Partitioning | None:
-    if is_a(box, "flax.core.meta", "Partitioned"):
-        is_logical = is_a(box, "flax.linen", "LogicallyPartitioned")
-        return Partitioning(
-            box.names, box.mesh, getattr(box, "rules", None), is_logical
-        )
-    if is_a(box, "flax.nnx", "Variable"):
-        metadata = box.get_metadata()
-        if names := metadata.get("out_sharding"):
-            rules = metadata.get("sharding_rules")
-            return Partitioning(names, metadata.get("mesh"), rules, False)
-    return None
+        axes = (rules.get(name, name) for name in self.names)
+        return NamedSharding(mesh, PartitionSpec(*axes))

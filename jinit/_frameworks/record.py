@@ -16,7 +16,7 @@ class Record:
     )
     rules: list[ModuleRules] = dataclasses.field(default_factory=list)
     stack_axes: dict[str, Shape] = dataclasses.field(default_factory=dict)
-    is_haiku: bool = False
+    libraries: set[str] = dataclasses.field(default_factory=set)  # whose layers ran
 
     def add(self, path: str, shape: Shape, meaning: Spec | Custom) -> None:
         """The innermost call ends first, and it alone sees one layer of a stack."""
@@ -27,9 +27,8 @@ class Record:
         if path not in self.seen:
             return []
         choices = stack_candidates(stored, self.seen[path][0])
-        return (
-            [self.stack_axes[path]] if self.stack_axes.get(path) in choices else choices
-        )
+        probed = self.stack_axes.get(path)
+        return [probed] if probed is not None and probed in choices else choices
 
     def meanings(self, shapes: Mapping[str, Shape]) -> dict[str, Spec | Custom]:
         found: dict[str, Spec | Custom] = {}
@@ -39,7 +38,5 @@ class Record:
                 if isinstance(meaning, Custom):
                     found[path] = meaning._replace(stack_axes=axes)
                 else:
-                    found[path] = (
-                        meaning.with_weight(stack_axes=axes) if axes else meaning
-                    )
+                    found[path] = meaning.with_weight(stack_axes=axes)
         return found

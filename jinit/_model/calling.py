@@ -12,7 +12,6 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jinit._core.sharding import current_mesh, is_explicit, with_auto_axes
 from jinit._jax.tracers import is_tracing
-from jinit._params.paths import is_a
 
 
 def _on_auto_axes(value: Any) -> Any:
@@ -44,8 +43,9 @@ class ModelCall:
         self._calls: list[None] = []  # shared with the variants
 
     @property
-    def is_linen(self) -> bool:
-        return is_a(getattr(self._init, "__self__", None), "flax.linen", "Module")
+    def model(self) -> object:
+        """The object whose method the init is, if any."""
+        return getattr(self._init, "__self__", None)
 
     @property
     def shape_only(self) -> list[jax.ShapeDtypeStruct]:

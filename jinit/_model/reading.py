@@ -1,19 +1,19 @@
 """A `Param` for every path of a tree, from the best source that there is."""
 
-import importlib
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from jinit._core.geometry import Shape
-from jinit._frameworks.kinds import STATISTIC
 from jinit._frameworks.record import Record
+from jinit._frameworks.registry import adapter_of
+from jinit._frameworks.walk import STATISTIC
 from jinit._model.tree import Tree
 from jinit._params import stock
 from jinit._params.infer import Custom, infer
 from jinit._params.param import Param, owners_of, spec_of
-from jinit._params.paths import ancestors, is_a, join
+from jinit._params.paths import ancestors, join
 from jinit._params.spec import ModuleRules, Spec
 
 
@@ -22,7 +22,7 @@ def parameter_shapes(tree: Tree) -> dict[str, Shape]:
 
 
 def _from_modules(tree: Tree, shapes: Mapping[str, Shape]) -> dict[str, Spec | Custom]:
-    """What the NNX and Equinox modules in the tree say of their own leaves."""
+    """What the modules in the tree say of their own leaves."""
     held: dict[str, dict[str, Shape]] = defaultdict(dict)
     for path, shape in shapes.items():
         owner, _, name = path.rpartition("/")
@@ -30,14 +30,10 @@ def _from_modules(tree: Tree, shapes: Mapping[str, Shape]) -> dict[str, Spec | C
     specs: dict[str, Spec] = {}
     custom: dict[str, Custom] = {}
     for path, module, parent in tree.sites:
-        if own := held.get(path):
-            is_equinox = is_a(module, "equinox", "Module")
-            adapter = importlib.import_module(
-                f"jinit._frameworks.{'equinox' if is_equinox else 'nnx'}"
-            )
+        if (own := held.get(path)) and (adapter := adapter_of(module)):
             found = adapter.specs(module, parent, path.rpartition("/")[2], own)
             specs |= {join(path, name): spec for name, spec in found.items()}
-            unknown = Custom(type(module).__name__, outputs_first=is_equinox)
+            unknown = Custom(type(module).__name__, outputs_first=adapter.outputs_first)
             custom |= {join(path, name): unknown for name in own if name not in found}
     custom = {path: each for path, each in custom.items() if path not in specs}
     return {**_with_neighbours_stack(custom, specs, shapes), **specs}
@@ -113,7 +109,7 @@ def read_params(
     specs = {path: each for path, each in meanings.items() if isinstance(each, Spec)}
     custom = {path: each for path, each in meanings.items() if isinstance(each, Custom)}
     unknown = {path: shape for path, shape in shapes.items() if path not in specs}
-    statistics = [leaf.path for leaf in tree.leaves if leaf.kind == STATISTIC]
+    statistics = [leaf.path for leaf in tree.leaves if leaf.purpose == STATISTIC]
     specs |= infer(unknown, custom, statistics)
     for leaf in tree.parameters:
         # What a real layer says of a tie beats a guess from another of its names.

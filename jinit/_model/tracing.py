@@ -2,23 +2,26 @@
 
 import contextlib
 import dataclasses
-import importlib
-import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jinit._frameworks.adapter import Rngs
 from jinit._frameworks.record import Record
+from jinit._frameworks.registry import adapters, is_module
+from jinit._frameworks.walk import is_array
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.calling import ModelCall
 from jinit._model.leaks import holds_tracer
 from jinit._model.reading import parameter_shapes, read_params
-from jinit._model.tree import Tree, is_array
+from jinit._model.tree import Tree
 from jinit._params.param import Param
-from jinit._params.paths import is_a
 from jinit._random.keys import looks_like_key
+
+_log = logging.getLogger("jinit")
 
 
 @dataclasses.dataclass
@@ -33,9 +36,7 @@ class Observed:
 
 def is_built(model: Any) -> bool:
     """Whether this holds its parameters already, unlike a Linen module or function."""
-    if is_a(model, "flax.nnx", "Pytree") or is_a(model, "equinox", "Module"):
-        return True
-    return not callable(model) and not hasattr(model, "init")
+    return is_module(model) or not (callable(model) or hasattr(model, "init"))
 
 
 def _first_that_works(
@@ -47,6 +48,7 @@ def _first_that_works(
             with call.mesh_context():
                 return observe(call)
         except Exception as error:
+            _log.debug("One way of calling the init failed: %r", error)
             errors.append(error)
     raise errors[-1]
 
@@ -70,7 +72,7 @@ def _trace(call: ModelCall) -> Observed:
     def flat(key: Any, *stand_ins: Any) -> list[Any]:
         with _recording(record):
             result = call(key, *stand_ins)
-        tree = Tree(result, is_haiku=record.is_haiku)
+        tree = Tree(result, record.libraries)
         trees.append(tree)
         outputs.extend(n for n, leaf in enumerate(tree.leaves) if is_traced(leaf.value))
         return [tree.leaves[number].value for number in outputs]
@@ -91,51 +93,28 @@ def _run(call: ModelCall) -> Observed:
     with _recording(record):
         # Only a caller's own trace gets here with shapes, and there zeros drop out.
         result = call(call.key, *(jnp.zeros(x.shape, x.dtype) for x in call.shape_only))
-    tree = Tree(result, is_haiku=record.is_haiku)
+    tree = Tree(result, record.libraries)
     return Observed(tree, _layers(call, tree, record))
 
 
 def _layers(call: ModelCall, tree: Tree, record: Record) -> dict[str, Param]:
-    if "flax.linen" in sys.modules and not tree.sites and not record.is_haiku:
-        _look_again(call, tree, record)
+    def retrace() -> Any:
+        # A new function each time, or JAX would answer from its cache.
+        return jax.eval_shape(lambda *inputs: call(*inputs), call.key, *call.shape_only)
+
+    if not tree.sites:
+        for adapter in adapters():
+            adapter.look_again(record, call.model, parameter_shapes(tree), retrace)
     layers = read_params(tree, record=record)
     tree.sites.clear()
     return layers
 
 
-def _look_again(call: ModelCall, tree: Tree, record: Record) -> None:
-    """More traces of a Linen model, for what the first could not see."""
-    from jinit._frameworks import linen
-
-    shapes = parameter_shapes(tree)
-    is_hidden = (
-        call.is_linen or bool(record.seen)
-    ) and not shapes.keys() <= record.seen.keys()
-
-    def retrace(probed: Collection[str]) -> Any:
-        # A warm nn.jit cache skips its module's code, and nothing is intercepted.
-        with linen.recording(record, probed), jax.disable_jit(is_hidden):
-            return jax.eval_shape(
-                lambda *inputs: call(*inputs), call.key, *call.shape_only
-            )
-
-    # The first pass has run, so a failure here only leaves more to be inferred.
-    if is_hidden:
-        with contextlib.suppress(Exception):
-            retrace(())
-    unsure = {p for p, shape in shapes.items() if len(record.candidates(p, shape)) > 1}
-    if unsure:
-        with contextlib.suppress(Exception):
-            record.stack_axes |= linen.probed_axes(retrace(unsure))
-
-
 @contextlib.contextmanager
 def _recording(record: Record) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for framework, adapter in (("flax.linen", "linen"), ("haiku", "haiku")):
-            if framework in sys.modules:
-                module = importlib.import_module(f"jinit._frameworks.{adapter}")
-                stack.enter_context(module.recording(record))
+        for adapter in adapters():
+            stack.enter_context(adapter.recording(record))
         yield
 
 
@@ -144,17 +123,22 @@ def describe(
     /,
     *args: Any,
     model_kwargs: Mapping[str, Any] | None = None,
-    rngs: Any = None,
+    rngs: Rngs | None = None,
 ) -> dict[str, Param]:
     """Maps each parameter's path to its `Param`: layer, role, axes and fans.
 
     Args:
         model: A Linen module, a transformed Haiku function or any function of a key,
-            which is traced once with nothing allocated. Or a model or tree that holds
-            its parameters already.
+            which is traced once with nothing allocated; one that can't be traced is
+            run, and the logger "jinit" says so. Or a model or tree that holds its
+            parameters already.
         *args: The model's inputs. `jax.ShapeDtypeStruct`s will do.
         model_kwargs: Keyword arguments for the model.
         rngs: A key or a dict of keys, if the model needs particular ones.
+
+    Returns:
+        A dict from paths such as "attn/query/kernel" to `Param`s, which `reinit` and
+        `plan` take as `layers=`.
 
     >>> layers = jinit.describe(nn.Conv(8, (3, 3)), jnp.ones((1, 5, 5, 4)))
     >>> layers["bias"].layer, layers["bias"].fan_in, layers["bias"].fan_out
@@ -171,8 +155,10 @@ def describe(
     call = ModelCall(model, key, args, model_kwargs)
     try:
         return trace(call).layers
-    except Exception:
+    except Exception as error:
         if call.shape_only:
+            error.add_note("With arrays in place of shapes, the init needs no trace.")
             raise
+        _log.info("Running the model's init as it is: %r", error)
     # What can't be traced may still run. A fault of the model's own recurs here.
     return run(call).layers

@@ -1,6 +1,5 @@
-"""Slash-joined paths, and which framework a value belongs to."""
+"""Slash-joined paths."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -29,9 +28,3 @@ def key_name(entry: Any) -> str:
             key = getattr(entry, field)
             return "/".join(map(str, key)) if isinstance(key, tuple) else str(key)
     return str(entry)
-
-
-def is_a(value: object, module: str, name: str) -> bool:
-    """`isinstance`, without importing a framework that the user hasn't imported."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and isinstance(value, kind)

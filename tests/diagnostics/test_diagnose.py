@@ -15,7 +15,7 @@ from matplotlib import pyplot
 import jinit
 from benchmarks.models import Bottleneck
 from jinit._diagnostics.diagnose import gradient_program, region_of
-from jinit._diagnostics.subject import Subject
+from jinit._diagnostics.marking import MarkedModel
 from tests.helpers import TOKENS, Mlp, NnxTransformer, Transformer, scanned
 
 X = np.random.default_rng(0).normal(size=(64, 128)).astype("f4")
@@ -247,9 +247,9 @@ def test_it_needs_no_more_memory_than_a_training_step(key):
         training = jax.jit(
             jax.grad(lambda v, x, net=net: net.apply(v, x)[0].sum())
         ).lower(variables, x)
-        subject = Subject(net, (variables, x), None, None, "diagnose")
-        region = region_of(jaxpr := subject.trace(lambda output: output[0].sum()))
-        ours = gradient_program(jaxpr, region).lower(region.probes(), subject.arrays)
+        marked = MarkedModel(net, (variables, x), None, None, "diagnose")
+        region = region_of(jaxpr := marked.trace(lambda output: output[0].sum()))
+        ours = gradient_program(jaxpr, region).lower(region.probes(), marked.arrays)
         ours, training = (
             each.compile().memory_analysis().temp_size_in_bytes
             for each in (ours, training)

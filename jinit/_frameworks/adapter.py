@@ -1,0 +1,74 @@
+"""What jinit asks of a library of layers.
+
+To add one, subclass `Adapter` in a file of its own, and name it in `registry.py`.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import jax
+
+from jinit._core.geometry import Shape
+from jinit._frameworks.record import Record
+from jinit._frameworks.walk import Builder, Place, Walk
+from jinit._params.spec import Spec
+
+Rngs: TypeAlias = jax.Array | Mapping[str, jax.Array]
+# forward(tree, *inputs, **kwargs) gives the model's output, and changes nothing.
+Forward: TypeAlias = Callable[..., Any]
+Context: TypeAlias = contextlib.AbstractContextManager[None]
+
+
+class Adapter:
+    """One library. Its layers are known in one of two ways.
+
+    A module that holds its arrays is found in the tree, and `specs` reads it. One that
+    holds none is watched by `recording` while its init is traced.
+    """
+
+    modules: tuple[type, ...] = ()  # hold their parameters
+    definitions: tuple[type, ...] = ()  # are called with their parameters
+    boxes: tuple[type, ...] = ()  # wrap an array in metadata
+    containers: tuple[type, ...] = ()  # other nodes that `visit` must see
+    outputs_first = False  # how a matrix in the user's own module is taken to lie
+
+    def visit(self, walk: Walk, node: Any, place: Place) -> Builder:
+        """Shows `walk` the arrays in one of this library's nodes."""
+        if isinstance(node, self.modules):
+            place = walk.enter(node, place)
+        return walk.visit_children(node, place, {})
+
+    def specs(
+        self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
+    ) -> dict[str, Spec]:
+        """What the child `name` of `parent` makes of its arrays, if it is stock."""
+        return {}
+
+    def recording(self, record: Record) -> Context:
+        """While it is open, layers note in `record` the parameters that they create."""
+        return contextlib.nullcontext()
+
+    def look_again(
+        self,
+        record: Record,
+        model: object,
+        shapes: Mapping[str, Shape],
+        retrace: Callable[[], Any],
+    ) -> None:
+        """Adds to `record` what it missed. `retrace` runs the init on shapes."""
+
+    def forward(self, model: Any, rngs: Rngs | None) -> Forward | None:
+        """The model's forward pass, or None if only its user knows how to run it."""
+        if isinstance(model, self.modules) and callable(model):
+            return lambda tree, /, *inputs, **kwargs: tree(*inputs, **kwargs)
+        return None
+
+    def marking(
+        self, layers: Mapping[str, Any], mark: Callable[[Any, str], Any]
+    ) -> Context | None:
+        """While it is open, each layer returns `mark(output, path)`. None if it can't.
+
+        `layers` maps a path to its module in a disposable tree, or to None.
+        """
+        return None
