@@ -42,8 +42,11 @@ from jinit._schemes.presets import (
     xavier_normal,
     xavier_uniform,
 )
+from jinit._schemes.presets.flax import ones_init, zeros_init
 from jinit._schemes.scaling import variance_scaling
 from jinit._schemes.structured import bilinear, identity, positive_unitball, sparse
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Action",
@@ -84,6 +87,7 @@ __all__ = [
     "lsuv",
     "normal",
     "ones",
+    "ones_init",
     "orthogonal",
     "per_param",
     "plan",
@@ -103,4 +107,5 @@ __all__ = [
     "xavier_normal",
     "xavier_uniform",
     "zeros",
+    "zeros_init",
 ]

@@ -4,8 +4,9 @@ import contextlib
 import inspect
 import math
 import re
+import types
 import typing
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,9 @@ class PlacedError(ValueError):
         self.problem, self.place, self.line = problem, place, line
 
     def __str__(self) -> str:
-        where = [f"line {self.line}"] * bool(self.line) + [
-            self.place.lstrip(".")
-        ] * bool(self.place)
-        return ": ".join([", ".join(where), self.problem] if where else [self.problem])
+        line = f"line {self.line}" if self.line else ""
+        where = ", ".join(filter(None, [line, self.place.lstrip(".")]))
+        return f"{where}: {self.problem}" if where else self.problem
 
 
 @contextlib.contextmanager
@@ -140,12 +140,32 @@ def as_number(value: Any) -> Any:
     return value
 
 
-def expects(parameter: inspect.Parameter, kind: type) -> bool:
-    annotation = parameter.annotation
+def as_whole(value: Any) -> Any:
+    """12.0 as 12, also within lists. Anything else stays as it is."""
+    if is_list(value):
+        return [as_whole(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _type_names(annotation: Any) -> set[str]:
+    """The types in an annotation, through its unions, literals and sequences."""
     if isinstance(annotation, str):
-        return kind.__name__ in annotation.replace("|", " ").split()
-    options = (annotation, *typing.get_args(annotation))
-    return kind in options or isinstance(parameter.default, kind)
+        is_text = re.search(r"Literal\[['\"]", annotation)
+        return {"str"} if is_text else set(re.findall(r"\w+", annotation))
+    origin, options = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Literal:
+        return {type(option).__name__ for option in options}
+    if origin in (typing.Union, types.UnionType, Sequence, tuple, list):
+        return set().union(*map(_type_names, options))
+    return {getattr(annotation, "__name__", "")}
+
+
+def expects(parameter: inspect.Parameter, kind: type) -> bool:
+    """Whether a parameter takes text, a flag, or whole numbers and no fractions."""
+    names = _type_names(parameter.annotation)
+    if kind is not int and isinstance(parameter.default, kind):
+        return True
+    return kind.__name__ in names and (kind is str or "float" not in names)
 
 
 def plain(value: Any) -> Any:

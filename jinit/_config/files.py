@@ -66,9 +66,16 @@ def load_rules(path: str | os.PathLike[str]) -> list[Rule]:
 
     A fault is a `ValueError` with the file, the place and the fix.
 
-    >>> jinit.save_rules({"**/bias": jinit.zeros}, "rules.yaml")
-    >>> jinit.load_rules("rules.yaml")
-    [Rule('**/bias', zeros)]
+    Args:
+        path: A file whose name ends in .yaml, .yml, .json or .toml.
+
+    Returns:
+        The rules in order, with each recipe expanded.
+
+    Examples:
+        >>> jinit.save_rules({"**/bias": jinit.zeros}, "rules.yaml")
+        >>> jinit.load_rules("rules.yaml")
+        [Rule('**/bias', zeros)]
     """
     suffix = _suffix(path, (*_WRITTEN, ".toml"))
     with open(path, "rb") as file:
@@ -103,6 +110,16 @@ def save_rules(rules: Any, path: str | os.PathLike[str]) -> None:
     """Writes rules to a YAML or JSON file, atomically. A recipe is saved as its call.
 
     What can't be saved, such as a lambda, is an error that leaves the old file whole.
+
+    Args:
+        rules: Rules in any form that `reinit` takes.
+        path: A file whose name ends in .yaml, .yml or .json.
+
+    Examples:
+        >>> rules = jinit.recipes.torch_default()
+        >>> jinit.save_rules(rules, "rules.json")
+        >>> jinit.load_rules("rules.json") == rules
+        True
     """
     suffix = _suffix(path, _WRITTEN)
     rules = as_rules(rules)

@@ -9,6 +9,7 @@ from jinit._config.fields import (
     Fields,
     as_flag,
     as_number,
+    as_whole,
     at,
     brief,
     entries,
@@ -51,7 +52,7 @@ def _read_recipe(data: Any) -> list[Rule]:
             elif is_mapping(value):
                 shapes = Fields(value, [str(path) for path, _, _ in entries(value)], "")
                 arguments[label] = {
-                    path: as_number(shape) for path, shape in shapes.items()
+                    path: as_whole(as_number(shape)) for path, shape in shapes.items()
                 }
             else:
                 arguments[label] = read_argument(

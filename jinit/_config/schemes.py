@@ -2,12 +2,14 @@
 
 import inspect
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from jinit._config.fields import (
     Fields,
     as_flag,
     as_number,
+    as_whole,
     at,
     entries,
     expects,
@@ -19,7 +21,8 @@ from jinit._config.fields import (
 from jinit._core import registry
 from jinit._core.arguments import non_default, show
 from jinit._core.errors import in_context
-from jinit._core.scheme import Scheme
+from jinit._core.factory import definition_behind
+from jinit._core.scheme import InitializerLike, Scheme, arguments_of, definition_of
 from jinit._schemes.foreign import checked
 
 
@@ -37,14 +40,15 @@ def read_argument(value: Any, parameter: inspect.Parameter, is_built_in: bool) -
         isinstance(value, str) and value.lower() in ("true", "false")
     ):
         return as_flag(value)
-    return _read_value(value)
+    read = _read_value(value)
+    return as_whole(read) if expects(parameter, int) else read
 
 
 def _read_value(value: Any) -> Any:
     if is_list(value):
         items = []
-        for number, item in enumerate(value):
-            with at(f"[{number}]"):
+        for index, item in enumerate(value):
+            with at(f"[{index}]"):
                 items.append(_read_value(item))
         return items
     if not is_mapping(value):
@@ -54,9 +58,10 @@ def _read_value(value: Any) -> Any:
     mapping = {}
     for key, item, line in entries(value):
         with at(f".{key}", line):
-            if as_number(key) in mapping:
+            number = as_whole(as_number(key))
+            if number in mapping:
                 raise ValueError(f"Duplicate key {key!r}. Remove one of the two.")
-            mapping[as_number(key)] = _read_value(item)
+            mapping[number] = _read_value(item)
     return mapping
 
 
@@ -65,7 +70,9 @@ def read_scheme(data: Any) -> Scheme:
     if registry.canonical(name) in ("copyfrom", "perparam"):
         raise ValueError(f"{name} needs arrays or code, so add that rule in Python.")
     make = registry.lookup(name)
-    parameters = make._definition.signature.parameters  # type: ignore[attr-defined]
+    definition = definition_behind(make)
+    assert definition is not None
+    parameters = definition.signature.parameters
     fields = Fields(data, ["name", *parameters], "{name: normal, stddev: 0.02}")
     arguments = {}
     for label in fields.keys() - {"name"}:
@@ -92,32 +99,47 @@ def write_scheme(init: Any) -> dict[str, Any]:
             f"{show(init)} is a plain function, which can't be saved. Use one of "
             "jinit's schemes, or give it a name with @jinit.scheme."
         )
-    definition = scheme._definition
-    arguments = non_default(definition.signature, scheme._arguments)
+    definition = definition_of(scheme)
+    arguments = non_default(definition.signature, arguments_of(scheme))
     return {"name": definition.name} | {
         label: _write_value(v) for label, v in arguments.items()
     }
 
 
-def from_config(config: Any) -> Scheme:
+def from_config(config: str | Mapping[str, object] | Scheme) -> Scheme:
     """An initializer from a name, or from a dict of `name` and arguments.
 
     Names and keys match in any letter case, and numbers may be strings. Only built-in
     and registered schemes are found: nothing is imported.
 
-    >>> jinit.from_config("XavierUniform")
-    xavier_uniform()
-    >>> jinit.from_config({"name": "gaussian", "stddev": "1e-3"})
-    normal(stddev=0.001)
+    Args:
+        config: A name or a dict. A scheme is returned as it is.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> jinit.from_config("XavierUniform")
+        xavier_uniform()
+        >>> jinit.from_config({"name": "gaussian", "stddev": "1e-3"})
+        normal(stddev=0.001)
     """
     return config if isinstance(config, Scheme) else read_scheme(config)
 
 
-def to_config(init: Any) -> dict[str, Any]:
+def to_config(init: InitializerLike) -> dict[str, Any]:
     """An initializer as a dict of plain data, from which `from_config` rebuilds it.
 
-    >>> jinit.to_config(jinit.scaled(jinit.he_normal(mode="fan_out"), 0.5))
-    {'name': 'scaled', 'init': {'name': 'he_normal', 'mode': 'fan_out'}, 'factor': 0.5}
+    Args:
+        init: A scheme or its name. A plain function can't be saved.
+
+    Returns:
+        The scheme's `name`, and each argument that differs from its default.
+
+    Examples:
+        >>> jinit.to_config(jinit.scaled(jinit.he_normal(mode="fan_out"), 0.5))
+        {'name': 'scaled', 'init': {'name': 'he_normal', 'mode': 'fan_out'},
+         'factor': 0.5}
     """
     config = write_scheme(init)
     try:

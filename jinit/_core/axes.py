@@ -3,14 +3,15 @@
 import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from jinit._core.errors import check_choice, check_count, is_integer
 from jinit._core.geometry import Fans, Geometry, Shape
 
 Axis: TypeAlias = int | Sequence[int] | None
 
-LAYOUTS = ("flax", "torch", "paddle", "caffe")
+Layout: TypeAlias = Literal["flax", "torch", "paddle", "caffe"]
+LAYOUTS = get_args(Layout)
 
 
 class UnknownAxesError(ValueError):
@@ -229,19 +230,31 @@ def fans(
     batch_axis: Axis = None,
     *,
     groups: int | None = None,
-    layout: str | None = None,
+    layout: Layout | None = None,
 ) -> tuple[float, float]:
     """The fan in and fan out of a weight of this shape.
 
     Each is the size of its axes times the receptive field, which is every axis that
     is not an input, output or batch axis. `groups` divides the fan out.
 
-    >>> jinit.fans((3, 3, 16, 32))
-    (144, 288)
-    >>> jinit.fans((32, 16, 3, 3), layout="torch")
-    (144, 288)
-    >>> jinit.fans((512, 8, 64), in_axis=0, out_axis=(1, 2))
-    (512, 512)
+    Args:
+        shape: The weight's shape.
+        in_axis: The input axes. By default -2.
+        out_axis: The output axes. By default -1.
+        batch_axis: Axes that hold independent weights.
+        groups: A convolution's groups, which divide the fan out.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The pair `(fan_in, fan_out)`.
+
+    Examples:
+        >>> jinit.fans((3, 3, 16, 32))
+        (144, 288)
+        >>> jinit.fans((32, 16, 3, 3), layout="torch")
+        (144, 288)
+        >>> jinit.fans((512, 8, 64), in_axis=0, out_axis=(1, 2))
+        (512, 512)
     """
     axes = Axes(in_axis, out_axis, batch_axis, layout, groups)
     return axes.fans(Geometry(as_shape(shape)))

@@ -75,7 +75,7 @@ class SymmetricUniform(Draw):
         return slot.finish((unit * 2 - 1) * bound, -bound, bound)
 
     def moments(self) -> Moments:
-        return Moments(0.0, self.bound / math.sqrt(3))
+        return Moments(0.0, float(self.bound) / math.sqrt(3))
 
 
 @draw_type
@@ -119,7 +119,7 @@ class Disc(Draw):
         )
 
     def moments(self) -> Moments:
-        return Moments(0.0, self.std)
+        return Moments(0.0, float(self.std))
 
 
 @draw_type
@@ -136,8 +136,8 @@ class Dropped(Draw):
         return slot.finish(jnp.where(unit < slot.number(self.probability), values, 0))
 
     def moments(self) -> Moments | None:
-        kept = (self.probability, self.inner.moments())
-        return mixture([kept, (1 - self.probability, Moments(0.0, 0.0))])
+        kept = float(self.probability)
+        return mixture([(kept, self.inner.moments()), (1 - kept, Moments(0.0, 0.0))])
 
     def children(self) -> tuple[Draw, ...]:
         return (self.inner,)

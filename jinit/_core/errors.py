@@ -11,8 +11,8 @@ import numpy as np
 
 from jinit._jax.tracers import is_traced
 
-# A Python or NumPy number, or a JAX scalar, which may be traced.
-Scalar: TypeAlias = float | np.floating[Any] | jax.Array
+# A Python or NumPy number, or an array, which may be traced.
+Scalar: TypeAlias = float | np.integer[Any] | np.floating[Any] | np.ndarray | jax.Array
 
 
 def is_integer(value: object) -> bool:

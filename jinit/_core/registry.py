@@ -24,6 +24,8 @@ _ALIASES = {
     "eye": "identity",
     "dirac": "identity",
 }
+# Flax's names, which a user's scheme may take over.
+_FLAX_NAMES = {"zerosinit": "zeros", "onesinit": "ones"}
 
 
 def canonical(name: str) -> str:
@@ -57,6 +59,8 @@ def is_registered(name: str) -> bool:
 
 
 def lookup(name: str) -> Callable[..., Any]:
+    if not is_registered(name):
+        name = _FLAX_NAMES.get(_key(name), name)
     if not is_registered(name):
         known = [each for each, _ in _FACTORIES.values()]
         raise ValueError(

@@ -1,4 +1,4 @@
-"""The initializer type, and the decorator that makes factories of it."""
+"""The initializer type, and the definition that each instance is built from."""
 
 import functools
 import importlib
@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import (
     Any,
     NoReturn,
-    ParamSpec,
     Protocol,
     TypeAlias,
     overload,
@@ -17,7 +16,7 @@ from typing import (
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jinit._core import registry
 from jinit._core.arguments import fingerprint, freeze, show_call
@@ -31,6 +30,7 @@ from jinit._random.keys import as_key, looks_like_key
 from jinit._random.precision import DType, as_dtype, check_range, kind_of
 
 Resolver: TypeAlias = Callable[[Geometry, DType], Draw]
+OutSharding: TypeAlias = jax.sharding.Sharding | jax.sharding.PartitionSpec | None
 
 
 @runtime_checkable
@@ -47,7 +47,10 @@ class Initializer(Protocol):
 
 
 class Definition:
-    """A named function from a scheme's arguments to its resolver."""
+    """A named function from a scheme's arguments to its resolver.
+
+    Schemes are equal if their arguments are, and their definitions' `identity`.
+    """
 
     def __init__(
         self,
@@ -55,8 +58,10 @@ class Definition:
         name: str,
         hint: str = "",
         coerce: Mapping[str, Callable[[Any], Any]] | None = None,
+        identity: Hashable = None,
     ) -> None:
         self.build = build
+        self.identity = identity or build
         self.name = name
         self.hint = hint
         self.coerce = coerce or {}
@@ -105,6 +110,11 @@ class Scheme(Action):
     """An initializer `(key, shape, dtype=None, out_sharding=None) -> array`.
 
     It is immutable, equal by value, and prints as the call that built it.
+
+    Examples:
+        >>> init = jinit.he_normal(mode="fan_out")
+        >>> init, init(key, (3, 4)).shape
+        (he_normal(mode='fan_out'), (3, 4))
     """
 
     __slots__ = ("__weakref__", "_arguments", "_definition", "_hash", "_resolver")
@@ -122,11 +132,12 @@ class Scheme(Action):
 
     def __call__(
         self,
-        key: Any,
+        key: ArrayLike | None,
         shape: Sequence[int],
-        dtype: Any = None,
-        out_sharding: Any = None,
+        dtype: DTypeLike | None = None,
+        out_sharding: OutSharding = None,
     ) -> jax.Array:
+        """Draws an array. `key` may be None if the scheme is not random."""
         try:
             weight = Geometry(as_shape(shape))
             dtype = as_dtype(self._default_dtype() if dtype is None else dtype)
@@ -144,14 +155,13 @@ class Scheme(Action):
         return result
 
     def _default_dtype(self) -> Any:
-        given = self._arguments
-        inner = given.get("init")
-        return (
-            inner._default_dtype() if isinstance(inner, Scheme) else given.get("dtype")
-        )
+        inner = self._arguments.get("init")
+        if isinstance(inner, Scheme):
+            return inner._default_dtype()
+        return self._arguments.get("dtype")
 
     def _identity(self) -> Hashable:
-        return self._definition.build, fingerprint(self._arguments)
+        return self._definition.identity, fingerprint(self._arguments)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Scheme):
@@ -202,16 +212,25 @@ class BareScheme(Scheme):
     @overload
     def __call__(
         self,
-        key: Any,
+        key: ArrayLike | None,
         shape: Sequence[int],
-        dtype: Any = None,
-        out_sharding: Any = None,
+        dtype: DTypeLike | None = None,
+        out_sharding: OutSharding = None,
     ) -> jax.Array: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs) if args or kwargs else self
 
     def __repr__(self) -> str:
         return self._definition.name
+
+
+def definition_of(scheme: Scheme) -> Definition:
+    return scheme._definition
+
+
+def arguments_of(scheme: Scheme) -> Mapping[str, Any]:
+    """The arguments that built `scheme`, with the defaults filled in."""
+    return scheme._arguments
 
 
 def _unpickle(module: str, name: str, arguments: dict[str, Any]) -> Any:
@@ -229,10 +248,10 @@ def resolve(scheme: Scheme, weight: Geometry, dtype: DType) -> Draw:
     draw = scheme._resolver(weight, dtype)
     kind = kind_of(dtype)
     if kind not in draw.traits.kinds:
-        wanted = (
-            "a real floating-point dtype" if kind == "c" else "a floating-point dtype"
+        real = "real " if kind == "c" else ""
+        raise TypeError(
+            f"dtype={dtype} cannot hold this draw. Use a {real}floating-point dtype."
         )
-        raise TypeError(f"dtype={dtype} cannot hold this draw. Use {wanted}.")
     if kind == "f" and 0 not in weight.shape and (moments := expected_moments(draw)):
         check_range(*moments, dtype)
     return draw
@@ -247,56 +266,3 @@ def _compiled(sharding: Any) -> Callable[..., Any]:
     is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
     placement = None if is_abstract else sharding
     return jax.jit(initialize, static_argnums=(2, 3), out_shardings=placement)
-
-
-_P = ParamSpec("_P")
-
-
-def factory(
-    build: Callable[_P, Resolver | Scheme],
-    name: str | None = None,
-    hint: str = "",
-    coerce: Mapping[str, Callable[[Any], Any]] | None = None,
-) -> Callable[_P, Scheme]:
-    """Makes a scheme's factory from a function that checks its arguments.
-
-    That function returns a resolver `(weight, dtype) -> Draw`, or another scheme.
-    """
-    if name is None:
-        module = build.__module__.removeprefix("jinit.")
-        is_preset = module.startswith("compat.")
-        name = f"{module}.{build.__name__}" if is_preset else build.__name__
-    definition = Definition(build, name, hint, coerce)
-
-    @functools.wraps(build)
-    def make(*args: _P.args, **kwargs: _P.kwargs) -> Scheme:
-        return definition(*args, **kwargs)
-
-    make.__name__ = name.rpartition(".")[2]
-    make.__qualname__ = make.__name__
-    public = definition.signature.replace(return_annotation=Initializer)
-    vars(make).update(__signature__=public, _definition=definition)
-    registry.register(name, make)
-    return make
-
-
-def factory_with(
-    hint: str = "", **coerce: Callable[[Any], Any]
-) -> Callable[[Callable[_P, Resolver | Scheme]], Callable[_P, Scheme]]:
-    """`factory`, with advice for a second number that lands on `dtype`, and with
-    functions that bring the arguments they are named after into one form."""
-    return lambda build: factory(build, hint=hint, coerce=coerce)
-
-
-def alias(original: Callable[_P, Scheme], name: str) -> Callable[_P, Scheme]:
-    return factory(vars(original)["_definition"].build, name)
-
-
-def bare(build: Callable[[], Resolver | Scheme]) -> BareScheme:
-    definition = Definition(build, build.__name__)
-    documented = type(
-        "BareScheme", (BareScheme,), {"__slots__": (), "__doc__": build.__doc__}
-    )
-    scheme: BareScheme = documented(definition, {}, definition()._resolver)
-    registry.register(definition.name, scheme)
-    return scheme

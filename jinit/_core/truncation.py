@@ -130,7 +130,7 @@ def truncated(mean: Scalar, scale: Scalar, lower: Scalar, upper: Scalar) -> Trun
         regime = "any"
     elif lower > _TAIL or upper < -_TAIL:
         regime = "tail"
-    elif max(abs(lower), abs(upper)) <= sampling.CENTRAL_LIMIT:
+    elif max(abs(float(lower)), abs(float(upper))) <= sampling.CENTRAL_LIMIT:
         regime = "central"
     else:
         regime = "body"

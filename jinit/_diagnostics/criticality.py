@@ -20,10 +20,18 @@ def critical_point(activation: Activation, bias_variance: float) -> float:
     `orthogonal(sqrt(result))` or `variance_scaling(result, "fan_in", "normal")`.
     It warns if signals move away from that q, as they do for GELU and SiLU.
 
-    >>> round(jinit.critical_point("tanh", 0.05), 3)
-    1.761
-
     Reference: Schoenholz, Gilmer, Ganguli and Sohl-Dickstein, 2017.
+
+    Args:
+        activation: An elementwise function, or its name in `jax.nn`.
+        bias_variance: The variance of the biases.
+
+    Returns:
+        The weight variance times the fan in.
+
+    Examples:
+        >>> round(jinit.critical_point("tanh", 0.05), 3)
+        1.761
     """
     function = as_activation(activation)
     bias_variance = float(bias_variance)

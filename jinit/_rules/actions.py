@@ -10,8 +10,9 @@ from jinit._core.arguments import show
 from jinit._core.distributions import Keep
 from jinit._core.draws import Draw, Slot, Traits, draw_type
 from jinit._core.errors import Scalar, check_number
+from jinit._core.factory import bare, factory_with
 from jinit._core.geometry import Geometry
-from jinit._core.scheme import Action, Resolver, bare, factory_with, resolve
+from jinit._core.scheme import Action, Resolver, resolve
 from jinit._params.param import Param
 from jinit._random.precision import DType, working_dtype
 from jinit._schemes.foreign import as_scheme, checked

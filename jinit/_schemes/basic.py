@@ -1,19 +1,25 @@
 """Schemes that ignore the layer: constants, uniforms and normals."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jinit._core.arguments import freeze
 from jinit._core.distributions import Constant, Normal, Uniform
 from jinit._core.draws import Draw
 from jinit._core.errors import Scalar, check_flag, check_interval, check_number
+from jinit._core.factory import bare_with, factory_with
 from jinit._core.geometry import Geometry, Shape
-from jinit._core.scheme import Resolver, bare, factory_with
+from jinit._core.scheme import OutSharding, Resolver
 from jinit._core.truncation import standard_moments, truncated
 from jinit._jax.tracers import is_traced
 from jinit._random.precision import DType, float_info, kind_of
+
+Fill: TypeAlias = ArrayLike | Sequence["Fill"]
 
 _DEFAULT_SCALE = 0.01
 
@@ -91,13 +97,21 @@ def constant_draw(value: Any, dtype: DType) -> Constant:
 
 
 @factory_with(value=_listed)
-def constant(value: Any, dtype: Any = None) -> Resolver:
+def constant(value: Fill, dtype: DTypeLike | None = None) -> Resolver:
     """Fills with `value`, a number or an array that broadcasts.
 
     A value that the dtype cannot hold, such as 0.5 as an integer, is an error.
 
-    >>> jinit.constant(0.5)(key, (2,))
-    Array([0.5, 0.5], dtype=float32)
+    Args:
+        value: A number, or an array that broadcasts.
+        dtype: The dtype for calls that name none.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> jinit.constant(0.5)(key, (2,))
+        Array([0.5, 0.5], dtype=float32)
     """
     if not is_traced(value) and not kind_of(np.asarray(value).dtype):
         raise TypeError(f"value={value!r} must be a number or an array of numbers.")
@@ -110,24 +124,52 @@ def constant(value: Any, dtype: Any = None) -> Resolver:
     return resolver
 
 
-@bare
-def zeros() -> Resolver:
+@bare_with(lambda weight, dtype: constant_draw(0, dtype))
+def zeros(  # type: ignore[empty-body]
+    key: ArrayLike | None,
+    shape: Sequence[int],
+    dtype: DTypeLike | None = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
     """Fills with zeros. `zeros` and `zeros()` are the same initializer.
 
-    >>> jinit.zeros(key, (2,))
-    Array([0., 0.], dtype=float32)
+    Args:
+        key: Not used, and may be None.
+        shape: The array's shape.
+        dtype: The array's dtype. By default JAX's float.
+        out_sharding: Where to place the array.
+
+    Returns:
+        An array of zeros.
+
+    Examples:
+        >>> jinit.zeros(key, (2,))
+        Array([0., 0.], dtype=float32)
     """
-    return lambda weight, dtype: constant_draw(0, dtype)
 
 
-@bare
-def ones() -> Resolver:
+@bare_with(lambda weight, dtype: constant_draw(1, dtype))
+def ones(  # type: ignore[empty-body]
+    key: ArrayLike | None,
+    shape: Sequence[int],
+    dtype: DTypeLike | None = None,
+    out_sharding: OutSharding = None,
+) -> jax.Array:
     """Fills with ones. `ones` and `ones()` are the same initializer.
 
-    >>> jinit.ones(key, (2,))
-    Array([1., 1.], dtype=float32)
+    Args:
+        key: Not used, and may be None.
+        shape: The array's shape.
+        dtype: The array's dtype. By default JAX's float.
+        out_sharding: Where to place the array.
+
+    Returns:
+        An array of ones.
+
+    Examples:
+        >>> jinit.ones(key, (2,))
+        Array([1., 1.], dtype=float32)
     """
-    return lambda weight, dtype: constant_draw(1, dtype)
 
 
 @factory_with(
@@ -135,16 +177,26 @@ def ones() -> Resolver:
 )
 def uniform(
     scale: Scalar = _DEFAULT_SCALE,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     low: Scalar | None = None,
     high: Scalar | None = None,
 ) -> Resolver:
     """Uniform on [0, scale), or on [low, high).
 
-    >>> w = jinit.uniform(low=-1, high=1)(key, (1000,))
-    >>> bool(-1 <= w.min() < w.max() < 1)
-    True
+    Args:
+        scale: The upper bound, where the lower is 0.
+        dtype: The dtype for calls that name none.
+        low: The lower bound. Give it with `high`, in place of `scale`.
+        high: The upper bound.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> w = jinit.uniform(low=-1, high=1)(key, (1000,))
+        >>> bool(-1 <= w.min() < w.max() < 1)
+        True
     """
     if low is None and high is None:
         check_number("scale", scale, at_least=0, arrays=True)
@@ -167,12 +219,24 @@ def uniform(
     "For a mean and a std, write normal(0.02, mean=0).", **_arrays("stddev mean")
 )
 def normal(
-    stddev: Scalar = _DEFAULT_SCALE, dtype: Any = None, *, mean: Scalar = 0.0
+    stddev: Scalar = _DEFAULT_SCALE,
+    dtype: DTypeLike | None = None,
+    *,
+    mean: Scalar = 0.0,
 ) -> Resolver:
     """An untruncated normal.
 
-    >>> round(float(jinit.normal(0.02)(key, (512, 512)).std()), 3)
-    0.02
+    Args:
+        stddev: The standard deviation.
+        dtype: The dtype for calls that name none.
+        mean: The mean.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> round(float(jinit.normal(0.02)(key, (512, 512)).std()), 3)
+        0.02
     """
     check_number("stddev", stddev, at_least=0, arrays=True)
     check_number("mean", mean, arrays=True)
@@ -185,7 +249,7 @@ def normal(
 )
 def truncated_normal(
     stddev: Scalar = _DEFAULT_SCALE,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     lower: Scalar = -2.0,
     upper: Scalar = 2.0,
     *,
@@ -198,9 +262,21 @@ def truncated_normal(
     Cutting narrows the result, to 0.88 of `stddev` at ±2. `corrected=True` stretches
     the draw, bounds included, so that its std is `stddev`.
 
-    >>> w = jinit.truncated_normal(1.0, corrected=True)(key, (512, 512))
-    >>> round(float(w.std()), 2)
-    1.0
+    Args:
+        stddev: The standard deviation before the cut.
+        dtype: The dtype for calls that name none.
+        lower: The lower bound of z.
+        upper: The upper bound of z.
+        mean: The mean before the cut.
+        corrected: Whether `stddev` holds after the cut.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> w = jinit.truncated_normal(1.0, corrected=True)(key, (512, 512))
+        >>> round(float(w.std()), 2)
+        1.0
     """
     check_number("stddev", stddev, at_least=0, arrays=True)
     check_number("mean", mean, arrays=True)

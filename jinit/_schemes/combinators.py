@@ -23,8 +23,9 @@ from jinit._core.draws import (
     static,
 )
 from jinit._core.errors import Scalar, check_count, check_number, is_integer
+from jinit._core.factory import factory_with
 from jinit._core.geometry import Geometry, Shape, with_size
-from jinit._core.scheme import Resolver, factory_with, resolve
+from jinit._core.scheme import InitializerLike, Resolver, resolve
 from jinit._jax.tracers import is_traced
 from jinit._random.precision import DType, kind_of, working_dtype
 from jinit._schemes.basic import constant_draw
@@ -45,18 +46,27 @@ class Scaled(Draw):
 
     def moments(self) -> Moments | None:
         inner = self.inner.moments()
-        return inner and Moments(inner.mean * self.factor, inner.std * abs(self.factor))
+        factor = float(self.factor)
+        return inner and Moments(inner.mean * factor, inner.std * abs(factor))
 
     def children(self) -> tuple[Draw, ...]:
         return (self.inner,)
 
 
 @factory_with(init=checked)
-def scaled(init: Any, factor: Scalar) -> Resolver:
+def scaled(init: InitializerLike, factor: Scalar) -> Resolver:
     """`init` times `factor`, multiplied before any rounding.
 
-    >>> jinit.scaled(jinit.ones, 0.25)(key, (2,))
-    Array([0.25, 0.25], dtype=float32)
+    Args:
+        init: A scheme, a scheme's name, or a function `(key, shape, dtype)`.
+        factor: The number to multiply by.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> jinit.scaled(jinit.ones, 0.25)(key, (2,))
+        Array([0.25, 0.25], dtype=float32)
     """
     inner = as_scheme(init)
     check_number("factor", factor)
@@ -125,15 +135,26 @@ def _checked_blocks(inits: Any) -> tuple[Any, ...]:
 
 @factory_with(inits=_checked_blocks)
 def blocks(
-    inits: Sequence[Any], axis: int | None = None, sizes: Sequence[int] | None = None
+    inits: Sequence[InitializerLike],
+    axis: int | None = None,
+    sizes: Sequence[int] | None = None,
 ) -> Resolver:
     """Cuts `axis` into blocks, and draws each as a weight of its own, with its fans.
 
     For fused projections or gates. The axis defaults to the last, or in a tree to
     the leaf's outputs. The blocks are equal unless `sizes` says otherwise.
 
-    >>> jinit.blocks([jinit.zeros, jinit.ones], sizes=[1, 2])(key, (3,))
-    Array([0., 1., 1.], dtype=float32)
+    Args:
+        inits: One initializer for each block.
+        axis: The axis to cut.
+        sizes: Each block's length along that axis.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> jinit.blocks([jinit.zeros, jinit.ones], sizes=[1, 2])(key, (3,))
+        Array([0., 1., 1.], dtype=float32)
     """
     schemes = [as_scheme(init) for init in inits]
     if axis is not None and not is_integer(axis):
@@ -214,14 +235,22 @@ def _checked_rows(rows: Any) -> dict[int, Any]:
 
 
 @factory_with(init=checked, rows=_checked_rows)
-def with_rows(init: Any, rows: Mapping[int, Any]) -> Resolver:
+def with_rows(init: InitializerLike, rows: Mapping[int, InitializerLike]) -> Resolver:
     """`init`, with some rows of the first axis replaced, such as a padding row.
 
     The other rows are exactly those of `init`. In a rule, a row may be `keep`.
 
-    >>> jinit.with_rows(jinit.ones, {0: jinit.zeros})(key, (2, 2))
-    Array([[0., 0.],
-           [1., 1.]], dtype=float32)
+    Args:
+        init: A scheme, a scheme's name, or a function `(key, shape, dtype)`.
+        rows: An initializer for each row number. Negative ones count from the end.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> jinit.with_rows(jinit.ones, {0: jinit.zeros})(key, (2, 2))
+        Array([[0., 0.],
+               [1., 1.]], dtype=float32)
     """
     base = as_scheme(init)
     schemes = {index: as_scheme(row) for index, row in sorted(rows.items())}

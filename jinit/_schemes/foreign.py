@@ -9,12 +9,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 from jinit._core import registry
 from jinit._core.arguments import fingerprint, show
 from jinit._core.draws import Draw, Slot, Traits, draw_type, static
+from jinit._core.factory import definition_behind, factory
 from jinit._core.geometry import Geometry
-from jinit._core.scheme import Definition, Resolver, Scheme, factory, uncalled_factory
+from jinit._core.scheme import (
+    Definition,
+    InitializerLike,
+    Resolver,
+    Scheme,
+    arguments_of,
+    definition_of,
+    uncalled_factory,
+)
 from jinit._jax.tracers import is_traced
 from jinit._random.precision import DType
 from jinit._schemes.arranged import Arranged, in_flax_layout
@@ -79,7 +89,7 @@ class _Wrapped(Scheme):
     __slots__ = ()
 
     def __repr__(self) -> str:
-        return show(self._arguments["function"])
+        return show(arguments_of(self)["function"])
 
 
 _WRAPPER = Definition(lambda function: _resolver(function, {}), "function")
@@ -115,7 +125,7 @@ def as_scheme(init: Any) -> Scheme:
             f"{init!r} is not an initializer: a function (key, shape, dtype) -> array, "
             f"or a scheme's name.{advice}"
         )
-    if isinstance(definition := getattr(init, "_definition", None), Definition):
+    if definition := definition_behind(init):
         raise uncalled_factory(definition.name)
     name = getattr(init, "__name__", "")
     if getattr(jax.nn.initializers, name, None) is init:
@@ -132,19 +142,26 @@ def checked(init: Any) -> Any:
     return init if isinstance(found, _Wrapped) else found
 
 
-def scheme(function: Callable[..., Any]) -> Callable[..., Scheme]:
+def scheme(function: Callable[..., ArrayLike]) -> Callable[..., Scheme]:
     """Turns `f(key, shape, dtype, *, options)` into a factory like the built-in ones.
 
     `f` is called with float32 for any narrower dtype, and its result is rounded once.
     In a tree it sees Flax's layout. Its name works in rules and in rule files.
 
-    >>> @jinit.scheme
-    ... def signs(key, shape, dtype, *, size=1.0):
-    ...     return size * jax.random.rademacher(key, shape, dtype)
-    >>> signs(size=0.5)
-    signs(size=0.5)
-    >>> abs(signs(size=0.5)(key, (2,)))
-    Array([0.5, 0.5], dtype=float32)
+    Args:
+        function: Returns an array of the given shape. Its options are keyword-only.
+
+    Returns:
+        A function from the options to a `Scheme`.
+
+    Examples:
+        >>> @jinit.scheme
+        ... def signs(key, shape, dtype, *, size=1.0):
+        ...     return size * jax.random.rademacher(key, shape, dtype)
+        >>> signs(size=0.5)
+        signs(size=0.5)
+        >>> abs(signs(size=0.5)(key, (2,)))
+        Array([0.5, 0.5], dtype=float32)
     """
     parameters = list(inspect.signature(function).parameters.values())
     call, options = parameters[:3], parameters[3:]
@@ -163,13 +180,25 @@ def scheme(function: Callable[..., Any]) -> Callable[..., Scheme]:
         return _resolver(function, given)
 
     vars(build)["__signature__"] = inspect.Signature(options)
-    made = factory(build)
-    made.__qualname__ = function.__qualname__
-    return made
+    return factory(build)
 
 
-def for_haiku(init: Any) -> Callable[..., jax.Array]:
-    """Adapts an initializer to Haiku's `(shape, dtype)` signature, for `w_init`."""
+def for_haiku(init: InitializerLike) -> Callable[..., jax.Array]:
+    """Adapts an initializer to Haiku's `(shape, dtype)` signature, for `w_init`.
+
+    Args:
+        init: A scheme, a scheme's name, or a function `(key, shape, dtype)`.
+
+    Returns:
+        A function `(shape, dtype) -> array` that takes its key from Haiku.
+
+    Examples:
+        >>> import haiku as hk
+        >>> w_init = jinit.for_haiku(jinit.he_normal())
+        >>> net = hk.transform(lambda x: hk.Linear(4, w_init=w_init)(x))
+        >>> net.init(key, jnp.ones((1, 3)))["linear"]["w"].shape
+        (3, 4)
+    """
     return _ForHaiku(as_scheme(init))
 
 
@@ -177,11 +206,11 @@ def for_haiku(init: Any) -> Callable[..., jax.Array]:
 class _ForHaiku:
     init: Scheme
 
-    def __call__(self, shape: Any, dtype: Any = None) -> jax.Array:
+    def __call__(self, shape: Any, dtype: DTypeLike | None = None) -> jax.Array:
         import haiku as hk
 
         # Haiku's own constants take no key. If ours did, later keys would shift.
-        is_constant = self.init._definition.name in ("zeros", "ones", "constant")
+        is_constant = definition_of(self.init).name in ("zeros", "ones", "constant")
         return self.init(None if is_constant else hk.next_rng_key(), shape, dtype)
 
     def __repr__(self) -> str:

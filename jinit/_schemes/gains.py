@@ -2,20 +2,23 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jinit._core.errors import did_you_mean
 
-Activation: TypeAlias = str | Callable[[Any], Any]
+ActivationName: TypeAlias = Literal[
+    "celu", "elu", "gelu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh",
+    "identity", "leaky_relu", "linear", "log_sigmoid", "mish", "relu", "relu6", "selu",
+    "sigmoid", "silu", "soft_sign", "softplus", "sparse_plus", "sparse_sigmoid",
+    "squareplus", "swish", "tanh",
+]  # fmt: skip
+Activation: TypeAlias = ActivationName | Callable[[jax.Array], ArrayLike]
 
-_NAMES = (
-    "celu elu gelu hard_sigmoid hard_silu hard_swish hard_tanh identity leaky_relu "
-    "log_sigmoid mish relu relu6 selu sigmoid silu soft_sign softplus sparse_plus "
-    "sparse_sigmoid squareplus swish tanh"
-).split()
+_NAMES = get_args(ActivationName)
 
 
 def as_activation(activation: Activation) -> Callable[[Any], Any]:
@@ -63,10 +66,17 @@ def gain(activation: Activation) -> float:
     """`1 / sqrt(E[activation(z)²])` for a standard normal z.
 
     Weights with a std of `gain / sqrt(fan_in)` keep pre-activations at unit
-    variance. `activation` is a function, or its name in `jax.nn`.
+    variance.
 
-    >>> round(jinit.gain("relu"), 4), round(jinit.gain(jnp.tanh), 4)
-    (1.4142, 1.5925)
+    Args:
+        activation: An elementwise function, or its name in `jax.nn`.
+
+    Returns:
+        The gain.
+
+    Examples:
+        >>> round(jinit.gain("relu"), 4), round(jinit.gain(jnp.tanh), 4)
+        (1.4142, 1.5925)
     """
     energy = mean_square(as_activation(activation))
     if not 0 < energy < np.inf:

@@ -2,18 +2,19 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
-from jinit._core.axes import Axes, locate
+from jinit._core.axes import Axes, Axis, Layout, locate
 from jinit._core.distributions import Normal
 from jinit._core.draws import Draw, Moments, Slot, Traits, draw_type, static
 from jinit._core.errors import Scalar, check_number, is_integer
+from jinit._core.factory import factory
 from jinit._core.geometry import Geometry, Shape
-from jinit._core.scheme import Resolver, factory
+from jinit._core.scheme import Resolver
 from jinit._random.precision import DType
 from jinit._schemes.arranged import flax_shape, in_flax_layout
 
@@ -74,7 +75,8 @@ class Orthogonal(Draw):
 
     def moments(self) -> Moments:
         energy = self.groups * min(self._matrix())
-        return Moments(0.0, abs(self.scale) * math.sqrt(energy / math.prod(self.shape)))
+        root_mean_square = math.sqrt(energy / math.prod(self.shape))
+        return Moments(0.0, abs(float(self.scale)) * root_mean_square)
 
 
 def _settle(axes: Axes, weight: Geometry) -> Geometry:
@@ -84,7 +86,7 @@ def _settle(axes: Axes, weight: Geometry) -> Geometry:
     return axes.apply(weight)
 
 
-def _check_column_axis(column_axis: object, layout: str | None) -> None:
+def _check_column_axis(column_axis: object, layout: Layout | None) -> None:
     if column_axis is not None and not is_integer(column_axis):
         raise TypeError(f"column_axis={column_axis!r} must be one axis number.")
     if column_axis is not None and layout is not None:
@@ -95,10 +97,10 @@ def _check_column_axis(column_axis: object, layout: str | None) -> None:
 def orthogonal(
     scale: Scalar = 1.0,
     column_axis: int | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
-    batch_axis: int | Shape | None = None,
-    layout: str | None = None,
+    batch_axis: Axis = None,
+    layout: Layout | None = None,
 ) -> Resolver:
     """A uniformly random matrix whose singular values all equal `scale`.
 
@@ -106,11 +108,22 @@ def orthogonal(
     outputs. The other axes are flattened into rows, except that each entry along
     `batch_axis` is a matrix of its own. In a tree, so is each group of a convolution.
 
-    >>> w = jinit.orthogonal()(key, (8, 4))
-    >>> bool(jnp.allclose(w.T @ w, jnp.eye(4), atol=1e-5))
-    True
-
     Reference: Saxe, McClelland and Ganguli, 2014.
+
+    Args:
+        scale: The singular values.
+        column_axis: The axis that holds the columns.
+        dtype: The dtype for calls that name none.
+        batch_axis: Axes that hold independent weights.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> w = jinit.orthogonal()(key, (8, 4))
+        >>> bool(jnp.allclose(w.T @ w, jnp.eye(4), atol=1e-5))
+        True
     """
     check_number("scale", scale)
     _check_column_axis(column_axis, layout)
@@ -133,21 +146,34 @@ def orthogonal(
 def delta_orthogonal(
     scale: Scalar = 1.0,
     column_axis: int | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
-    batch_axis: int | Shape | None = None,
-    layout: str | None = None,
+    batch_axis: Axis = None,
+    layout: Layout | None = None,
 ) -> Resolver:
     """A convolution kernel that is orthogonal at its centre tap and zero elsewhere.
 
     Any numbers of input and output channels work. `column_axis` is accepted as in
     JAX, where it picks an axis of the centre matrix and changes no distribution.
 
-    >>> w = jinit.delta_orthogonal()(key, (3, 3, 4, 4))
-    >>> bool(jnp.allclose(w[1, 1].T @ w[1, 1], jnp.eye(4), atol=1e-5)), int(w[0].any())
-    (True, 0)
-
     Reference: Xiao, Bahri, Sohl-Dickstein, Schoenholz and Pennington, 2018.
+
+    Args:
+        scale: The singular values of the centre tap.
+        column_axis: An axis of the centre matrix.
+        dtype: The dtype for calls that name none.
+        batch_axis: Axes that hold independent weights.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> w = jinit.delta_orthogonal()(key, (3, 3, 4, 4))
+        >>> bool(jnp.allclose(w[1, 1].T @ w[1, 1], jnp.eye(4), atol=1e-5))
+        True
+        >>> bool(w[0].any())
+        False
     """
     check_number("scale", scale)
     _check_column_axis(column_axis, layout)

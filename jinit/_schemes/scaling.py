@@ -1,19 +1,24 @@
 """Variance scaling: the one formula behind Glorot, He and LeCun."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
-from jinit._core.axes import Axes, Axis, UnknownAxesError
+from jax.typing import DTypeLike
+
+from jinit._core.axes import Axes, Axis, Layout, UnknownAxesError
 from jinit._core.distributions import Disc, Normal, SymmetricUniform
 from jinit._core.draws import Draw
-from jinit._core.errors import Scalar, check_choice, check_number
+from jinit._core.errors import Scalar, check_choice, check_flag, check_number
+from jinit._core.factory import factory
 from jinit._core.geometry import Fans, Geometry
-from jinit._core.scheme import Resolver, factory
+from jinit._core.scheme import Resolver
 from jinit._core.truncation import STD_WITHIN_TWO_SIGMA, truncated
 from jinit._jax.tracers import is_traced
 from jinit._random.precision import DType
 
 FanCounter: TypeAlias = Callable[[Geometry], Fans]
+Mode: TypeAlias = Literal["fan_in", "fan_out", "fan_avg", "fan_geo_avg"]
+Distribution: TypeAlias = Literal["truncated_normal", "normal", "uniform"]
 
 _MODES: dict[str, Callable[[Any, Any], Any]] = {
     "fan_in": lambda fan_in, fan_out: fan_in,
@@ -21,10 +26,9 @@ _MODES: dict[str, Callable[[Any, Any], Any]] = {
     "fan_avg": lambda fan_in, fan_out: (fan_in + fan_out) / 2,
     "fan_geo_avg": lambda fan_in, fan_out: (fan_in * fan_out) ** 0.5,
 }
-_DISTRIBUTIONS = ("truncated_normal", "normal", "uniform")
 
 
-def _with_std(distribution: str, std: Scalar, dtype: DType) -> Draw:
+def _with_std(distribution: Distribution, std: Scalar, dtype: DType) -> Draw:
     if distribution == "normal":
         return Normal(0.0, std)
     if dtype.kind == "c":
@@ -36,8 +40,8 @@ def _with_std(distribution: str, std: Scalar, dtype: DType) -> Draw:
 
 def by_fans(
     scale: Scalar,
-    mode: str,
-    distribution: str,
+    mode: Mode,
+    distribution: Distribution,
     count: FanCounter,
     fan_in: Scalar | None = None,
     fan_out: Scalar | None = None,
@@ -45,7 +49,7 @@ def by_fans(
     """Variance `scale / fan`, where `count` finds the fans that were not given."""
     check_number("scale", scale, at_least=0)
     check_choice("mode", mode, _MODES)
-    check_choice("distribution", distribution, _DISTRIBUTIONS)
+    check_choice("distribution", distribution, get_args(Distribution))
     given = {"fan_in": fan_in, "fan_out": fan_out}
     for name, value in given.items():
         if value is not None:
@@ -77,40 +81,61 @@ def by_fans(
     return resolver
 
 
+def by_gain(
+    gain: Scalar,
+    mode: Mode,
+    distribution: Distribution,
+    count: FanCounter,
+    *fans: Scalar | None,
+) -> Resolver:
+    """`by_fans`, for a std of `gain / sqrt(fan)`."""
+    check_number("gain", gain, at_least=0)
+    return by_fans(gain**2, mode, distribution, count, *fans)
+
+
+def which_normal(truncated: bool) -> Distribution:
+    check_flag("truncated", truncated)
+    return "truncated_normal" if truncated else "normal"
+
+
 @factory
 def variance_scaling(
     scale: Scalar,
-    mode: str,
-    distribution: str,
+    mode: Mode,
+    distribution: Distribution,
     in_axis: Axis = None,
     out_axis: Axis = None,
     batch_axis: Axis = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     fan_in: Scalar | None = None,
     fan_out: Scalar | None = None,
     groups: int | None = None,
-    layout: str | None = None,
+    layout: Layout | None = None,
 ) -> Resolver:
     """Zero mean and a variance of `scale / fan`.
 
     Args:
         scale: The variance at a fan of 1.
-        mode: Which fan: "fan_in", "fan_out", "fan_avg" or "fan_geo_avg".
-        distribution: "truncated_normal" (cut at ±2 sigma, then stretched to the full
-            variance), "normal" or "uniform".
+        mode: Which fan: in, out, or their arithmetic or geometric mean.
+        distribution: "truncated_normal" is cut at ±2 sigma, then stretched to the full
+            variance.
         in_axis: The input axes. By default -2, or in a tree the leaf's own.
         out_axis: The output axes. By default -1, or in a tree the leaf's own.
-        batch_axis: Axes that hold independent weights and count for no fan.
+        batch_axis: Axes that hold independent weights.
         dtype: The dtype for calls that name none.
         fan_in: Replaces the counted fan in, so that any rank works.
         fan_out: Replaces the counted fan out.
         groups: A convolution's groups, which divide the fan out.
-        layout: "flax", "torch", "paddle" or "caffe", in place of the axes.
+        layout: Whose order of axes to read the shape in, if not Flax's.
 
-    >>> init = jinit.variance_scaling(4.0, "fan_in", "normal")
-    >>> round(float(init(key, (400, 400)).std()), 2)
-    0.1
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> init = jinit.variance_scaling(4.0, "fan_in", "normal")
+        >>> round(float(init(key, (400, 400)).std()), 2)
+        0.1
     """
     axes = Axes(in_axis, out_axis, batch_axis, layout, groups)
     return by_fans(scale, mode, distribution, axes.fans, fan_in, fan_out)

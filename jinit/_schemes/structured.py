@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
-from jinit._core.axes import Axes
+from jinit._core.axes import Axes, Layout
 from jinit._core.distributions import Normal
 from jinit._core.draws import (
     DETERMINISTIC,
@@ -20,8 +21,9 @@ from jinit._core.draws import (
     static,
 )
 from jinit._core.errors import Scalar, check_number
+from jinit._core.factory import factory
 from jinit._core.geometry import Geometry, Shape
-from jinit._core.scheme import Resolver, factory
+from jinit._core.scheme import Resolver
 from jinit._jax.tracers import is_traced
 from jinit._random import sampling
 from jinit._random.precision import DType
@@ -74,19 +76,29 @@ def impulse(kernel: Geometry, centre: Shape, scale: Scalar, dtype: DType) -> Any
 @factory
 def identity(
     scale: Scalar = 1.0,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     groups: int | None = None,
-    layout: str | None = None,
+    layout: Layout | None = None,
 ) -> Resolver:
     """A layer whose output is `scale` times its input: eye, or Dirac for a convolution.
 
     Outputs beyond the number of inputs are zero. Where `groups` is not known, a
     convolution kernel with one input channel counts as depthwise.
 
-    >>> jinit.identity()(key, (2, 3))
-    Array([[1., 0., 0.],
-           [0., 1., 0.]], dtype=float32)
+    Args:
+        scale: The value on the diagonal.
+        dtype: The dtype for calls that name none.
+        groups: A convolution's groups. Each gets its own diagonal.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> jinit.identity()(key, (2, 3))
+        Array([[1., 0., 0.],
+               [0., 1., 0.]], dtype=float32)
     """
     check_number("scale", scale)
     axes = Axes(layout=layout, groups=groups)
@@ -108,14 +120,24 @@ def bilinear_taps(sizes: Shape) -> np.ndarray:
 
 
 @factory
-def bilinear(dtype: Any = None, *, layout: str | None = None) -> Resolver:
+def bilinear(
+    dtype: DTypeLike | None = None, *, layout: Layout | None = None
+) -> Resolver:
     """Linear interpolation in 1 to 3 dimensions, for a transposed convolution.
 
     Each channel is interpolated on its own. A kernel of size 2f or 2f - 1 upsamples
     by f. Where groups are not known, one input channel counts as depthwise.
 
-    >>> jinit.bilinear()(key, (4, 1, 1)).ravel()
-    Array([0.25, 0.75, 0.75, 0.25], dtype=float32)
+    Args:
+        dtype: The dtype for calls that name none.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> jinit.bilinear()(key, (4, 1, 1)).ravel()
+        Array([0.25, 0.75, 0.75, 0.25], dtype=float32)
     """
     axes = Axes(layout=layout)
 
@@ -134,12 +156,15 @@ def bilinear(dtype: Any = None, *, layout: str | None = None) -> Resolver:
 
 @draw_type
 class UnitBall(Draw):
+    """Positive weights that sum to 1 over `axes`, which hold `inputs` of them."""
+
     own = Traits(couples_elements=True)
     inputs: int = static()
+    axes: Shape = static()
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         positive = 1 - sampling.unit_uniform(key, slot.shape, slot.real)
-        total = positive.sum(range(len(slot.shape) - 1), keepdims=True)
+        total = positive.sum(self.axes, keepdims=True)
         return slot.finish(positive / total)
 
     def moments(self) -> Moments:
@@ -157,17 +182,29 @@ class UnitBall(Draw):
 
 
 @factory
-def positive_unitball(dtype: Any = None, *, layout: str | None = None) -> Resolver:
+def positive_unitball(
+    dtype: DTypeLike | None = None, *, layout: Layout | None = None
+) -> Resolver:
     """Uniform weights, scaled so that each output unit's are positive and sum to 1.
 
-    >>> jinit.positive_unitball()(key, (5, 2)).sum(0).round(5)
-    Array([1., 1.], dtype=float32)
+    Args:
+        dtype: The dtype for calls that name none.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> jinit.positive_unitball()(key, (5, 2)).sum(0).round(5)
+        Array([1., 1.], dtype=float32)
     """
     axes = Axes(layout=layout)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
         kernel = axes.apply(weight)
-        return in_flax_layout(UnitBall(math.prod(flax_shape(kernel)[:-1])), kernel)
+        inputs = flax_shape(kernel)[:-1]
+        draw = UnitBall(math.prod(inputs), tuple(range(len(inputs))))
+        return in_flax_layout(draw, kernel)
 
     return resolver
 
@@ -190,23 +227,35 @@ class Sparse(Draw):
         return slot.finish(jnp.where(is_zero, 0, values))
 
     def moments(self) -> Moments:
-        return Moments(0.0, self.std * math.sqrt(1 - self.zeros / self.inputs))
+        return Moments(0.0, float(self.std) * math.sqrt(1 - self.zeros / self.inputs))
 
 
 @factory
 def sparse(
     sparsity: Scalar,
     stddev: Scalar = 0.01,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
-    layout: str | None = None,
+    layout: Layout | None = None,
 ) -> Resolver:
     """A normal in which `ceil(sparsity * inputs)` of each unit's inputs are zero.
 
-    >>> (jinit.sparse(0.3)(key, (10, 4)) == 0).sum(0)
-    Array([3, 3, 3, 3], dtype=int32)
+    Below a sparsity of 1, each unit keeps at least one input, however few it has.
 
     Reference: Martens, 2010.
+
+    Args:
+        sparsity: The share of zeros, from 0 to 1.
+        stddev: The standard deviation of the other weights.
+        dtype: The dtype for calls that name none.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> (jinit.sparse(0.3)(key, (10, 4)) == 0).sum(0)
+        Array([3, 3, 3, 3], dtype=int32)
     """
     check_number("sparsity", sparsity, at_least=0, at_most=1)
     check_number("stddev", stddev, at_least=0)
@@ -217,7 +266,12 @@ def sparse(
         inputs = math.prod(flax_shape(kernel)[:-1])
         # The margin keeps 0.07 * 100, which is 7.000000000000001, from becoming 8.
         wanted = sparsity * inputs * (1 - 2e-7)
-        zeros = jnp.ceil(wanted) if is_traced(wanted) else math.ceil(wanted)
+        # Rounding up must not take a unit's last input.
+        most = inputs - (sparsity < 1)
+        if is_traced(wanted):
+            zeros: Scalar = jnp.minimum(jnp.ceil(wanted), most)
+        else:
+            zeros = min(math.ceil(wanted), int(most))
         return in_flax_layout(Sparse(stddev * 1.0, zeros, inputs), kernel)
 
     return resolver

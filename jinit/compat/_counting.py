@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jinit._core.axes import Axes, UnknownAxesError
+from jinit._core.axes import Axes, Layout, UnknownAxesError
 from jinit._core.geometry import Fans, Geometry
 
 
@@ -29,8 +29,8 @@ def fused_orthogonal_scale(kernel: Geometry, fused: int) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Counting:
-    framework: str  # the layout that says what vectors and scalars count as
-    layout: str | None  # the user's
+    framework: Layout  # the layout that says what vectors and scalars count as
+    layout: Layout | None  # the user's
 
     def __post_init__(self) -> None:
         Axes(layout=self.layout)
@@ -49,4 +49,11 @@ class Counting:
         kernel = self.axes(weight)
         if len(kernel.shape) < 2:
             return kernel.fans or kernel.plain_fans
-        return stored_fans(kernel, fuses_projections=self.framework == "torch")
+        fan_in, fan_out = stored_fans(
+            kernel, fuses_projections=self.framework == "torch"
+        )
+        # Paddle stores tables and cells as PyTorch does, but a matrix's fan in is
+        # always its first axis.
+        if self.framework == "paddle" and (kernel.is_lookup or kernel.fused_gates > 1):
+            return fan_out, fan_in
+        return fan_in, fan_out

@@ -2,12 +2,21 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from jinit._core.errors import check_choice
 from jinit._core.scheme import Scheme
+
+
+class _Message(Protocol):
+    def SerializeToString(self) -> bytes: ...
+
+
+FillerConf: TypeAlias = (
+    str | bytes | bytearray | memoryview | Mapping[str, Any] | _Message
+)
 
 _SCHEMA = """
 name: "filler.proto"
@@ -115,7 +124,9 @@ def _unwrapped(filler: Any) -> Any:
 
 
 def from_message(
-    conf: Any, types: Mapping[str, tuple[Callable[..., Scheme], str]], **extra: Any
+    conf: FillerConf,
+    types: Mapping[str, tuple[Callable[..., Scheme], str]],
+    **extra: Any,
 ) -> Scheme:
     """The preset that `types` has for the message's type, with the fields it takes."""
     filler = _parse(conf)

@@ -1,20 +1,22 @@
 """The initializers of MNN, which are Caffe's fillers."""
 
-from typing import Any
+import math
+from typing import Any, Literal, TypeAlias
 
-from jinit._core.axes import Axes
+from jinit._core.axes import Axes, Layout
 from jinit._core.distributions import Dropped
 from jinit._core.draws import Draw
 from jinit._core.errors import Scalar, check_choice, check_number
+from jinit._core.factory import factory
 from jinit._core.geometry import Geometry
-from jinit._core.scheme import Resolver, Scheme, factory, resolve
+from jinit._core.scheme import Resolver, Scheme, resolve
 from jinit._jax.tracers import is_traced
 from jinit._random.precision import DType
 from jinit._schemes import basic, structured
-from jinit._schemes.arranged import flax_shape, in_flax_layout
-from jinit._schemes.scaling import by_fans
+from jinit._schemes.arranged import Arranged, flax_shape, in_flax_layout
+from jinit._schemes.scaling import Distribution, Mode, by_fans
 from jinit.compat._counting import Counting
-from jinit.compat._filler import from_message
+from jinit.compat._filler import FillerConf, from_message
 
 __all__ = [
     "bilinear",
@@ -27,18 +29,60 @@ __all__ = [
     "xavier",
 ]
 
-_MODES = {"fan_in": "fan_in", "fan_out": "fan_out", "average": "fan_avg"}
+Norm: TypeAlias = Literal["fan_in", "fan_out", "average"]
+
+_MODES: dict[Norm, Mode] = {
+    "fan_in": "fan_in",
+    "fan_out": "fan_out",
+    "average": "fan_avg",
+}
+
+
+def _stores_inputs_first(kernel: Geometry) -> bool:
+    return kernel.is_lookup or kernel.transposed_stride is not None
+
+
+def _first_axis(kernel: Geometry) -> int:
+    """The length of the first axis of the blob that Caffe stores."""
+    if _stores_inputs_first(kernel):
+        return kernel.size_of(kernel.in_axes) * (kernel.groups or 1)
+    return kernel.size_of(kernel.out_axes) * kernel.fused_gates
 
 
 @factory
-def constant(value: Any) -> Scheme:
-    """Fills with `value`."""
+def constant(value: basic.Fill) -> Scheme:
+    """Fills with `value`.
+
+    Args:
+        value: A number, or an array that broadcasts.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> init = jinit.compat.mnn.constant(0.5)
+        >>> init(key, (2,))
+        Array([0.5, 0.5], dtype=float32)
+    """
     return basic.constant(value)
 
 
 @factory
 def uniform(min: Scalar = 0.0, max: Scalar = 1.0) -> Scheme:
-    """Uniform on [min, max)."""
+    """Uniform on [min, max).
+
+    Args:
+        min: The lower bound.
+        max: The upper bound.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> init = jinit.compat.mnn.uniform(2.0, 3.0)
+        >>> round(float(init(key, (400, 400)).mean()), 2)
+        2.5
+    """
     return basic.uniform(low=min, high=max)
 
 
@@ -48,50 +92,104 @@ def gauss(
     std: Scalar = 1.0,
     *,
     sparse: int | None = None,
-    layout: str | None = None,
+    layout: Layout | None = None,
 ) -> Resolver | Scheme:
-    """An untruncated normal. With `sparse`, each entry stays with probability
-    `sparse / outputs`, as in Caffe."""
+    """An untruncated normal, which may be sparse.
+
+    With `sparse`, each entry stays with probability `sparse / n`. As in Caffe, n counts
+    the outputs, or the inputs of an embedding or a transposed convolution.
+
+    Args:
+        mean: The mean.
+        std: The standard deviation.
+        sparse: Caffe's `sparse`. None keeps every entry.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> init = jinit.compat.mnn.gauss(0.0, 0.1)
+        >>> round(float(init(key, (400, 400)).std()), 2)
+        0.1
+    """
     dense, counting = basic.normal(std, mean=mean), Counting("caffe", layout)
     if sparse is None:
         return dense
     check_number("sparse", sparse, at_least=0)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        kernel = counting.axes(weight)
-        outputs = max(kernel.size_of(kernel.out_axes) * kernel.fused_gates, 1)
-        if not is_traced(sparse) and sparse > outputs and 0 not in weight.shape:
+        units = max(_first_axis(counting.axes(weight)), 1)
+        if not is_traced(sparse) and sparse > units and 0 not in weight.shape:
             raise ValueError(
-                f"sparse={sparse} is more than the {outputs} outputs of shape "
-                f"{weight.shape}. It counts the nonzero weights of each input."
+                f"sparse={sparse} is more than the {units} outputs of shape "
+                f"{weight.shape}, as Caffe counts them. Give {units} or less."
             )
-        return Dropped(resolve(dense, weight, dtype), sparse / outputs)
+        return Dropped(resolve(dense, weight, dtype), sparse / units)
 
     return resolver
 
 
 def _by_norm(
-    scale: float, distribution: str, norm: str, layout: str | None
+    scale: float, distribution: Distribution, norm: Norm, layout: Layout | None
 ) -> Resolver:
     check_choice("norm", norm, _MODES)
     return by_fans(scale, _MODES[norm], distribution, Counting("caffe", layout))
 
 
 @factory
-def xavier(norm: str = "fan_in", *, layout: str | None = None) -> Resolver:
-    """Uniform on ±sqrt(3 / n), where n is "fan_in", "fan_out" or their "average"."""
+def xavier(norm: Norm = "fan_in", *, layout: Layout | None = None) -> Resolver:
+    """Uniform on ±sqrt(3 / n), for the fan n that `norm` names.
+
+    Args:
+        norm: Which fan: in, out or their average.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> init = jinit.compat.mnn.xavier()
+        >>> round(float(init(key, (400, 400)).std()), 2)
+        0.05
+    """
     return _by_norm(1.0, "uniform", norm, layout)
 
 
 @factory
-def msra(norm: str = "fan_in", *, layout: str | None = None) -> Resolver:
-    """An untruncated normal with variance 2 / n, with n as in `xavier`."""
+def msra(norm: Norm = "fan_in", *, layout: Layout | None = None) -> Resolver:
+    """An untruncated normal with variance 2 / n, for the fan n that `norm` names.
+
+    Args:
+        norm: Which fan: in, out or their average.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> init = jinit.compat.mnn.msra()
+        >>> round(float(init(key, (200, 400)).std()), 2)
+        0.1
+    """
     return _by_norm(2.0, "normal", norm, layout)
 
 
 @factory
-def bilinear(*, layout: str | None = None) -> Resolver:
-    """Bilinear taps in every channel pair, which mixes channels unless depthwise."""
+def bilinear(*, layout: Layout | None = None) -> Resolver:
+    """Bilinear taps in every channel pair, which mixes channels unless depthwise.
+
+    Args:
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> init = jinit.compat.mnn.bilinear()
+        >>> init(key, (4, 4, 1, 1))[1].ravel()
+        Array([0.1875, 0.5625, 0.5625, 0.1875], dtype=float32)
+    """
     axes = Axes(layout=layout)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
@@ -110,24 +208,58 @@ def bilinear(*, layout: str | None = None) -> Resolver:
 
 
 @factory
-def positive_unitball(*, layout: str | None = None) -> Resolver:
-    """Uniform on (0, 1], with each output unit scaled to sum to 1."""
+def positive_unitball(*, layout: Layout | None = None) -> Resolver:
+    """Uniform on (0, 1], with each output unit scaled to sum to 1.
+
+    For an embedding or a transposed convolution it is each input unit, which Caffe
+    stores first.
+
+    Args:
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> init = jinit.compat.mnn.positive_unitball()
+        >>> init(key, (5, 2)).sum(0).round(5)
+        Array([1., 1.], dtype=float32)
+    """
     counting = Counting("caffe", layout)
     core = structured.positive_unitball()
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
         kernel = counting.axes(weight)
+        if _stores_inputs_first(kernel):
+            # One row for each input of each group, with that group's outputs and taps.
+            order = (
+                *kernel.batch_axes,
+                *(kernel.in_axes or ()),
+                *(kernel.out_axes or ()),
+                *kernel.spatial_axes,
+            )
+            rows = _first_axis(kernel)
+            columns = math.prod(flax_shape(kernel)) // max(rows, 1)
+            return Arranged(structured.UnitBall(columns, (1,)), (rows, columns), order)
         # Each entry of a vector is an output unit of its own.
         return resolve(core if len(kernel.shape) > 1 else basic.ones, kernel, dtype)
 
     return resolver
 
 
-def from_filler(conf: Any, *, layout: str | None = None) -> Scheme:
+def from_filler(conf: FillerConf, *, layout: Layout | None = None) -> Scheme:
     """The initializer for a Caffe filler: protobuf bytes, protobuf text or a dict.
 
-    >>> jinit.compat.mnn.from_filler('type: "msra" variance_norm: FAN_OUT')
-    compat.mnn.msra(norm='fan_out')
+    Args:
+        conf: The message, or its bytes, text or dict.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> jinit.compat.mnn.from_filler('type: "msra" variance_norm: FAN_OUT')
+        compat.mnn.msra(norm='fan_out')
     """
     types: dict[str, Any] = {
         "constant": (constant, "value"),

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -140,3 +141,21 @@ def test_combinators_share_no_keys_and_keep_the_inner_dtype(key):
         jinit.scaled(jinit.normal(1.0, jnp.bfloat16), 2)(key, (2,)).dtype
         == jnp.bfloat16
     )
+
+
+@pytest.mark.parametrize(
+    ("sparsity", "shape", "kept"),
+    [
+        (0.9, (9, 16), 1),
+        (0.01, (1, 4), 1),
+        (0.99, (3, 2, 4), 1),
+        (0.5, (9, 4), 4),
+        (1.0, (9, 4), 0),
+    ],
+)
+def test_sparse_leaves_each_unit_an_input_unless_asked(sparsity, shape, kept, key):
+    def draw(sparsity):
+        return jinit.sparse(sparsity)(key, shape).reshape(-1, shape[-1])
+
+    for values in (draw(sparsity), jax.jit(draw)(sparsity)):
+        np.testing.assert_array_equal(np.count_nonzero(values, axis=0), kept)

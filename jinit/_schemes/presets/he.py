@@ -1,0 +1,191 @@
+"""The presets that keep the signal's size through a ReLU."""
+
+from jax.typing import DTypeLike
+
+from jinit._core.axes import Axes, Axis, Layout
+from jinit._core.errors import Scalar
+from jinit._core.factory import alias_of, factory
+from jinit._core.scheme import Resolver
+from jinit._schemes.scaling import Mode, by_gain, which_normal
+
+
+@factory
+def he_uniform(
+    in_axis: Axis = None,
+    out_axis: Axis = None,
+    batch_axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    fan_in: Scalar | None = None,
+    fan_out: Scalar | None = None,
+    groups: int | None = None,
+    layout: Layout | None = None,
+    mode: Mode = "fan_in",
+    gain: Scalar = 2**0.5,
+) -> Resolver:
+    """A uniform draw that keeps the signal's size through a ReLU.
+
+    The std is `gain / sqrt(fan)`, by default `sqrt(2 / fan_in)`.
+    The bound is sqrt(3) times the std.
+
+    Reference: He, Zhang, Ren and Sun, 2015.
+
+    Args:
+        in_axis: The input axes. By default -2, or in a tree the leaf's own.
+        out_axis: The output axes. By default -1, or in a tree the leaf's own.
+        batch_axis: Axes that hold independent weights.
+        dtype: The dtype for calls that name none.
+        fan_in: Replaces the counted fan in.
+        fan_out: Replaces the counted fan out.
+        groups: A convolution's groups, which divide the fan out.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+        mode: Which fan: in, out, or their arithmetic or geometric mean.
+        gain: A factor on the standard deviation.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> round(float(jinit.he_uniform()(key, (400, 400)).std()), 3)
+        0.071
+    """
+    axes = Axes(in_axis, out_axis, batch_axis, layout, groups)
+    return by_gain(gain, mode, "uniform", axes.fans, fan_in, fan_out)
+
+
+@factory
+def he_normal(
+    in_axis: Axis = None,
+    out_axis: Axis = None,
+    batch_axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    fan_in: Scalar | None = None,
+    fan_out: Scalar | None = None,
+    groups: int | None = None,
+    layout: Layout | None = None,
+    mode: Mode = "fan_in",
+    gain: Scalar = 2**0.5,
+    truncated: bool = True,
+) -> Resolver:
+    """A normal draw that keeps the signal's size through a ReLU.
+
+    The std is `gain / sqrt(fan)`, by default `sqrt(2 / fan_in)`.
+    As in JAX, the draw is cut at ±2 sigma and stretched to that std.
+
+    Reference: He, Zhang, Ren and Sun, 2015.
+
+    Args:
+        in_axis: The input axes. By default -2, or in a tree the leaf's own.
+        out_axis: The output axes. By default -1, or in a tree the leaf's own.
+        batch_axis: Axes that hold independent weights.
+        dtype: The dtype for calls that name none.
+        fan_in: Replaces the counted fan in.
+        fan_out: Replaces the counted fan out.
+        groups: A convolution's groups, which divide the fan out.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+        mode: Which fan: in, out, or their arithmetic or geometric mean.
+        gain: A factor on the standard deviation.
+        truncated: False gives a plain normal.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> round(float(jinit.he_normal()(key, (400, 400)).std()), 3)
+        0.071
+    """
+    axes = Axes(in_axis, out_axis, batch_axis, layout, groups)
+    return by_gain(gain, mode, which_normal(truncated), axes.fans, fan_in, fan_out)
+
+
+@alias_of(he_uniform)
+def kaiming_uniform(
+    in_axis: Axis = None,
+    out_axis: Axis = None,
+    batch_axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    fan_in: Scalar | None = None,
+    fan_out: Scalar | None = None,
+    groups: int | None = None,
+    layout: Layout | None = None,
+    mode: Mode = "fan_in",
+    gain: Scalar = 2**0.5,
+) -> Resolver:
+    """A uniform draw that keeps the signal's size through a ReLU.
+
+    The std is `gain / sqrt(fan)`, by default `sqrt(2 / fan_in)`.
+    The bound is sqrt(3) times the std.
+    This is another name for `he_uniform`.
+
+    Reference: He, Zhang, Ren and Sun, 2015.
+
+    Args:
+        in_axis: The input axes. By default -2, or in a tree the leaf's own.
+        out_axis: The output axes. By default -1, or in a tree the leaf's own.
+        batch_axis: Axes that hold independent weights.
+        dtype: The dtype for calls that name none.
+        fan_in: Replaces the counted fan in.
+        fan_out: Replaces the counted fan out.
+        groups: A convolution's groups, which divide the fan out.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+        mode: Which fan: in, out, or their arithmetic or geometric mean.
+        gain: A factor on the standard deviation.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> round(float(jinit.kaiming_uniform()(key, (400, 400)).std()), 3)
+        0.071
+    """
+    axes = Axes(in_axis, out_axis, batch_axis, layout, groups)
+    return by_gain(gain, mode, "uniform", axes.fans, fan_in, fan_out)
+
+
+@alias_of(he_normal)
+def kaiming_normal(
+    in_axis: Axis = None,
+    out_axis: Axis = None,
+    batch_axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    fan_in: Scalar | None = None,
+    fan_out: Scalar | None = None,
+    groups: int | None = None,
+    layout: Layout | None = None,
+    mode: Mode = "fan_in",
+    gain: Scalar = 2**0.5,
+    truncated: bool = True,
+) -> Resolver:
+    """A normal draw that keeps the signal's size through a ReLU.
+
+    The std is `gain / sqrt(fan)`, by default `sqrt(2 / fan_in)`.
+    As in JAX, the draw is cut at ±2 sigma and stretched to that std.
+    This is another name for `he_normal`.
+
+    Reference: He, Zhang, Ren and Sun, 2015.
+
+    Args:
+        in_axis: The input axes. By default -2, or in a tree the leaf's own.
+        out_axis: The output axes. By default -1, or in a tree the leaf's own.
+        batch_axis: Axes that hold independent weights.
+        dtype: The dtype for calls that name none.
+        fan_in: Replaces the counted fan in.
+        fan_out: Replaces the counted fan out.
+        groups: A convolution's groups, which divide the fan out.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+        mode: Which fan: in, out, or their arithmetic or geometric mean.
+        gain: A factor on the standard deviation.
+        truncated: False gives a plain normal.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> round(float(jinit.kaiming_normal()(key, (400, 400)).std()), 3)
+        0.071
+    """
+    axes = Axes(in_axis, out_axis, batch_axis, layout, groups)
+    return by_gain(gain, mode, which_normal(truncated), axes.fans, fan_in, fan_out)

@@ -1,0 +1,99 @@
+"""The presets that keep the signal's size through a linear layer."""
+
+from jax.typing import DTypeLike
+
+from jinit._core.axes import Axes, Axis, Layout
+from jinit._core.errors import Scalar
+from jinit._core.factory import factory
+from jinit._core.scheme import Resolver
+from jinit._schemes.scaling import Mode, by_gain, which_normal
+
+
+@factory
+def lecun_uniform(
+    in_axis: Axis = None,
+    out_axis: Axis = None,
+    batch_axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    fan_in: Scalar | None = None,
+    fan_out: Scalar | None = None,
+    groups: int | None = None,
+    layout: Layout | None = None,
+    mode: Mode = "fan_in",
+    gain: Scalar = 1.0,
+) -> Resolver:
+    """A uniform draw that keeps the signal's size through a linear layer.
+
+    The std is `gain / sqrt(fan)`, by default `sqrt(1 / fan_in)`.
+    The bound is sqrt(3) times the std.
+
+    Reference: LeCun, Bottou, Orr and Müller, 1998.
+
+    Args:
+        in_axis: The input axes. By default -2, or in a tree the leaf's own.
+        out_axis: The output axes. By default -1, or in a tree the leaf's own.
+        batch_axis: Axes that hold independent weights.
+        dtype: The dtype for calls that name none.
+        fan_in: Replaces the counted fan in.
+        fan_out: Replaces the counted fan out.
+        groups: A convolution's groups, which divide the fan out.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+        mode: Which fan: in, out, or their arithmetic or geometric mean.
+        gain: A factor on the standard deviation.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> round(float(jinit.lecun_uniform()(key, (400, 400)).std()), 3)
+        0.05
+    """
+    axes = Axes(in_axis, out_axis, batch_axis, layout, groups)
+    return by_gain(gain, mode, "uniform", axes.fans, fan_in, fan_out)
+
+
+@factory
+def lecun_normal(
+    in_axis: Axis = None,
+    out_axis: Axis = None,
+    batch_axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    *,
+    fan_in: Scalar | None = None,
+    fan_out: Scalar | None = None,
+    groups: int | None = None,
+    layout: Layout | None = None,
+    mode: Mode = "fan_in",
+    gain: Scalar = 1.0,
+    truncated: bool = True,
+) -> Resolver:
+    """A normal draw that keeps the signal's size through a linear layer.
+
+    The std is `gain / sqrt(fan)`, by default `sqrt(1 / fan_in)`.
+    As in JAX, the draw is cut at ±2 sigma and stretched to that std.
+
+    Reference: LeCun, Bottou, Orr and Müller, 1998.
+
+    Args:
+        in_axis: The input axes. By default -2, or in a tree the leaf's own.
+        out_axis: The output axes. By default -1, or in a tree the leaf's own.
+        batch_axis: Axes that hold independent weights.
+        dtype: The dtype for calls that name none.
+        fan_in: Replaces the counted fan in.
+        fan_out: Replaces the counted fan out.
+        groups: A convolution's groups, which divide the fan out.
+        layout: Whose order of axes to read the shape in, if not Flax's.
+        mode: Which fan: in, out, or their arithmetic or geometric mean.
+        gain: A factor on the standard deviation.
+        truncated: False gives a plain normal.
+
+    Returns:
+        The initializer.
+
+    Examples:
+        >>> round(float(jinit.lecun_normal()(key, (400, 400)).std()), 3)
+        0.05
+    """
+    axes = Axes(in_axis, out_axis, batch_axis, layout, groups)
+    return by_gain(gain, mode, which_normal(truncated), axes.fans, fan_in, fan_out)

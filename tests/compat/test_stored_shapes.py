@@ -1,0 +1,86 @@
+"""In a rule, a preset acts on the shape that its framework would store."""
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jinit
+from jinit.compat import mnn, paddle, singa, torch
+
+
+def std_of(layer, path, init):
+    return jinit.plan(layer, {path: init})[path][0].std
+
+
+@pytest.mark.parametrize(
+    ("init", "variance"),
+    [
+        (paddle.xavier(fan_out=24), 2 / (1000 + 24)),
+        (paddle.xavier(fan_in=24), 2 / (24 + 64)),
+        (singa.msra(), 2 / 1000),
+        (mnn.msra(), 2 / 64),
+        (torch.kaiming_normal(), 2 / 64),
+    ],
+)
+def test_an_embedding(init, variance):
+    table = nnx.Embed(1000, 64, rngs=nnx.Rngs(0))
+    assert std_of(table, "embedding", init) == pytest.approx(variance**0.5)
+
+
+def test_paddle_counts_a_cell_from_its_gates(key):
+    cell = eqx.nn.LSTMCell(6, 10, key=key)
+    std = std_of(cell, "weight_ih", paddle.xavier(fan_out=24))
+    assert std == pytest.approx((2 / (40 + 24)) ** 0.5)
+
+
+@pytest.mark.parametrize(("window", "groups"), [((3, 3), 1), ((3, 3), 4), ((5,), 1)])
+def test_singa_stores_a_convolution_as_a_matrix(window, groups):
+    conv = nnx.Conv(16, 128, window, feature_group_count=groups, rngs=nnx.Rngs(0))
+    columns = conv.kernel[...].size / 128
+    xavier = std_of(conv, "kernel", singa.xavier())
+    assert xavier == pytest.approx((2 / (128 + columns)) ** 0.5)
+    assert std_of(conv, "kernel", singa.msra()) == pytest.approx((2 / 128) ** 0.5)
+
+
+def test_singa_refuses_a_transposed_convolution():
+    conv = nnx.ConvTranspose(4, 6, (3, 3), rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="transposed"):
+        std_of(conv, "kernel", singa.xavier())
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_caffe_unitball_passes_on_each_input_whole(groups, key):
+    conv = eqx.nn.ConvTranspose2d(4, 6, 3, 2, groups=groups, use_bias=False, key=key)
+    conv = jinit.reinit(key, conv, {"weight": mnn.positive_unitball()})
+    passed_on = jax.grad(lambda x: conv(x).sum())(np.ones((4, 2, 2), "f4"))
+    np.testing.assert_allclose(passed_on, 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("make", "path", "others"),
+    [
+        (lambda r: nnx.Embed(40, 200, rngs=r), "embedding", 1),
+        (lambda r: nnx.ConvTranspose(40, 8, (5, 5), rngs=r), "kernel", (0, 1, 3)),
+        (
+            lambda r: nnx.ConvTranspose(40, 8, (5, 5), transpose_kernel=True, rngs=r),
+            "kernel",
+            (0, 1, 2),
+        ),
+    ],
+)
+def test_caffe_counts_inputs_where_it_stores_them_first(make, path, others, key):
+    def drawn(init):
+        layer = jinit.reinit(key, make(nnx.Rngs(0)), {path: init})
+        return np.asarray(getattr(layer, path)[...])
+
+    np.testing.assert_allclose(drawn(mnn.positive_unitball()).sum(others), 1, rtol=1e-5)
+    kept = np.mean(drawn(mnn.gauss(sparse=10)) != 0)
+    assert kept == pytest.approx(10 / 40, abs=0.02)
+
+
+def test_pytorchs_sparse_warns_of_a_dead_layer(key):
+    with pytest.warns(UserWarning, match="all zeros"):
+        assert not torch.sparse(0.9)(key, (16, 9)).any()
+    assert not torch.sparse(1.0)(key, (16, 9)).any()
