@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test lint install-check bench notebooks torch
+.PHONY: demo test lint docs install-check bench notebooks torch
 .PRECIOUS: $(VENV)/.%
 
 demo: $(VENV)/.demo
@@ -16,6 +16,9 @@ lint: $(VENV)/.lint $(VENV)/.test
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+docs: $(VENV)/.docs
+	$(RUN) -m mkdocs build --strict
 
 install-check: $(RUN)
 	$(RUN) tests/check_install.py

@@ -22,25 +22,15 @@ def run(module: str, *args: str) -> Any:
     )
 
 
-def row(
-    work: str,
-    ours: str,
-    theirs: str,
-    ratio: float,
-    target: float,
-    at_most: bool = False,
-) -> None:
-    is_met = ratio <= target if at_most else ratio >= target
-    goal = f"{'≤ ' * at_most}{target:g}×{'' if is_met else ', **missed**'}"
-    cells = (work, ours, theirs, f"{ratio:.2f}×", goal if target else "none")
-    print(f"| {' | '.join(cells)} |", flush=True)
+def row(work: str, ours: str, theirs: str, ratio: float) -> None:
+    print(f"| {work} | {ours} | {theirs} | {ratio:.2f}× |", flush=True)
 
 
 def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 0.5 else f"{1000 * seconds:.3g} ms"
 
 
-def cold(model: str, title: str, target: float, on_cpu: bool) -> None:
+def cold(model: str, title: str, on_cpu: bool) -> None:
     methods = ("flax", "flax_jit", "jinit", "jinit_rules")
     rounds = [
         {method: run("cold", model, method) for method in methods}
@@ -59,13 +49,7 @@ def cold(model: str, title: str, target: float, on_cpu: bool) -> None:
     )
     for method, label in (("jinit", "no rules"), ("jinit_rules", "its recipe")):
         ratio = min(seconds["flax"], seconds["flax_jit"]) / seconds[method]
-        row(
-            f"Cold init, {title}, {label}",
-            duration(seconds[method]),
-            flax,
-            ratio,
-            target,
-        )
+        row(f"Cold init, {title}, {label}", duration(seconds[method]), flax, ratio)
     if model == "gpt2" and on_cpu:
         ours = f"{memory['jinit']:.2f}×, with its recipe {memory['jinit_rules']:.2f}×"
         theirs = f"`init` {memory['flax']:.2f}×, `jit(init)` {memory['flax_jit']:.2f}×"
@@ -75,30 +59,21 @@ def cold(model: str, title: str, target: float, on_cpu: bool) -> None:
             ours,
             theirs,
             worst,
-            1.15,
-            True,
         )
 
 
-def warm(results: Any, on_cpu: bool) -> None:
+def warm(results: Any) -> None:
     for name, times in results["samplers"].items():
-        ours, is_orthogonal = times["jinit"], name.startswith("orthogonal")
-        target = (1.7 if on_cpu else 3.5) if is_orthogonal else (3.5 if on_cpu else 1)
-        shown = duration(ours) + (
-            "" if is_orthogonal else f", {times['scratch']} B scratch"
-        )
-        theirs = f"JAX {duration(times['jax'])}" + (
-            "" if is_orthogonal else f"; a plain fill {duration(times['fill'])}"
-        )
-        row(f"Warm {name}", shown, theirs, times["jax"] / ours, target)
-        if "torch" in times and not is_orthogonal:
-            row(
-                f"Warm {name}",
-                duration(ours),
-                f"PyTorch {duration(times['torch'])}",
-                times["torch"] / ours,
-                1.3 if on_cpu else 0,
-            )
+        work, ours = f"Warm {name}", times["jinit"]
+        shown, theirs = duration(ours), f"JAX {duration(times['jax'])}"
+        is_elementwise = not name.startswith("orthogonal")
+        if is_elementwise:
+            shown += f", {times['scratch']} B scratch"
+            theirs += f"; a plain fill {duration(times['fill'])}"
+        row(work, shown, theirs, times["jax"] / ours)
+        if is_elementwise and "torch" in times:
+            torch = times["torch"]
+            row(work, duration(ours), f"PyTorch {duration(torch)}", torch / ours)
     for call in ("plan", "reinit"):
         small, large = (
             results["trees"][f"{call} {leaves}"] for leaves in (1000, 10000)
@@ -108,8 +83,6 @@ def warm(results: Any, on_cpu: bool) -> None:
             duration(large),
             f"1,000 leaves {duration(small)}",
             large / small,
-            12,
-            True,
         )
 
 
@@ -130,10 +103,10 @@ def main() -> None:
     processor = named[1] if named else platform.machine()
     print(f"{os.cpu_count()} cores of {processor}, device {results['device']}.")
     print(f"Python {platform.python_version()}, {', '.join(versions)}.\n")
-    print("| Work | jinit | Against | Ratio | Target |\n|---|---|---|---|---|")
-    cold("gpt2", "GPT-2 124M", 3 if on_cpu else 8, on_cpu)
-    cold("resnet50", "ResNet-50", 4 if on_cpu else 10, on_cpu)
-    warm(results, on_cpu)
+    print("| Work | jinit | Against | Ratio |\n|---|---|---|---|")
+    cold("gpt2", "GPT-2 124M", on_cpu)
+    cold("resnet50", "ResNet-50", on_cpu)
+    warm(results)
     paper = run("llama_on_paper").values()
     worst = max(paper, key=lambda each: each["peak"] / each["share"])
     sizes = [f"{worst[what] / 2**20:,.0f} MiB" for what in ("peak", "share")]
@@ -142,8 +115,6 @@ def main() -> None:
         sizes[0],
         f"its share, {sizes[1]}",
         worst["peak"] / worst["share"],
-        1.1,
-        True,
     )
 
 
