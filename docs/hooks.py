@@ -7,7 +7,9 @@ import griffe
 from mkdocs.structure.files import File
 
 ROOT = pathlib.Path(__file__).parents[1]
-EXAMPLE = re.compile(r"^>>> .*(?:\n.+)*", re.MULTILINE)
+BARE_EXAMPLE = re.compile(r"^>>> .*(?:\n.+)*", re.MULTILINE)
+# What a decorated function returns in the source, and what its caller gets.
+PUBLISHED = {"Resolver": "Scheme", "Resolver | Scheme": "Scheme", "Pairs": "list[Rule]"}
 
 
 def on_files(files, config):
@@ -22,11 +24,12 @@ def on_page_markdown(markdown, **_):
 
 
 class AsImported(griffe.Extension):
-    """Shows an object as its user meets it, which decorators hide from the source."""
+    """Shows a function as its user meets it, which decorators hide from the source."""
 
     def on_instance(self, *, obj, **_):
-        if obj.docstring:
-            # Markdown would read the prompt of an example as a quotation.
-            obj.docstring.value = EXAMPLE.sub(
-                r"```pycon\n\g<0>\n```", obj.docstring.value
-            )
+        # Outside an "Examples:" section, Markdown would read a prompt as a quotation.
+        if text := obj.docstring:
+            text.value = BARE_EXAMPLE.sub(r"```pycon\n\g<0>\n```", text.value)
+
+    def on_function_instance(self, *, func, **_):
+        func.returns = PUBLISHED.get(str(func.returns), func.returns)
