@@ -185,7 +185,8 @@ def init(
         bar.stage("tracing")
         if not is_tracing(key, args, model_kwargs):
             try:
-                with _or_unsplittable():
+                # Without jit, Flax unrolls a scan and gives its layers other keys.
+                with _or_unsplittable(), jax.disable_jit(False):
                     observed = tracing.trace(call)
                 if observed.jaxpr.effects and not call.shape_only:
                     raise _UnsplittableError("It has side effects.")

@@ -13,6 +13,7 @@ import numpy as np
 
 from jinit._core.geometry import Shape
 from jinit._core.sharding import in_device_memory, is_offloaded
+from jinit._jax.tracers import is_traced
 from jinit._random.precision import DType, round_once, working_dtype
 
 
@@ -141,6 +142,6 @@ def sample(draw: Draw, key: jax.Array, slot: Slot) -> jax.Array:
         return draw.sample(key, slot)
     draw, old = jax.tree.map(in_device_memory, (draw, slot.old))
     values = draw.sample(key, dataclasses.replace(slot, old=old))
-    if is_offloaded(slot.old):
+    if is_traced(values) and is_offloaded(slot.old):  # else the caller places them
         values = jax.device_put(values, jax.memory.Space.Host)
     return values

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jinit._jax.tracers import is_tracing
+
 
 def as_sharding(sharding: Any) -> Any:
     """A sharding, with a bare `PartitionSpec` placed on the mesh in force."""
@@ -63,6 +65,8 @@ def sharded_call(function: Callable[..., Any], sharding: Any, *args: Any) -> Any
     """Traces `function(*args)` so that each device computes only its own shard."""
     if sharding is None:
         return function(*args)
+    if not is_tracing(args):  # jit is disabled
+        return jax.device_put(function(*args), sharding)
     if not is_explicit(sharding):
         return jax.lax.with_sharding_constraint(function(*args), sharding)
     return jax.sharding.auto_axes(function, out_sharding=sharding)(*args)

@@ -153,4 +153,5 @@ class Loop:
         _, results = lax.scan(
             step, having("carry"), having("scanned"), self.length, self.reverse
         )
-        return [results[0 if self.reverse else -1] if self.gives_carry else results]
+        last_step = 0 if self.reverse else -1
+        return [results[last_step] if self.gives_carry else results]

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinit._core.sharding import is_explicit
+from jinit._core.sharding import in_device_memory, is_explicit
 from jinit._display.progress import Progress
 from jinit._engine.compiler import start_compiling
 from jinit._engine.jobs import Job, Output
@@ -46,7 +46,7 @@ def place(data: Any, output: Output) -> jax.Array:
     if isinstance(data, jax.Array) and (data.shape, data.dtype) == wanted:
         # Its own buffer, so that donating the result leaves the source whole.
         copied: jax.Array = jax.device_put(data, output.sharding, may_alias=False)
-        return copied
+        return copied if output.sharding else in_device_memory(copied)
     if is_key_dtype(output.dtype):
         return jax.random.wrap_key_data(
             _adopt(np.array(data), output.sharding), dtype=output.dtype

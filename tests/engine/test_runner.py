@@ -8,7 +8,7 @@ import pytest
 from flax import linen as nn
 
 import jinit
-from tests.helpers import Mlp, assert_same_tree
+from tests.helpers import Mlp, assert_same_tree, scanned
 
 X = np.ones((4, 6), "f4")
 
@@ -31,6 +31,12 @@ def test_a_leaf_that_spans_many_chunks(key):
     assert_same_tree(jinit.init(key, net, x), jax.jit(net.init)(key, x))
 
 
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        return nn.Dense(6)(x), None
+
+
 @contextlib.contextmanager
 def flag_on():
     """Unlike the context, the flag also holds in worker threads."""
@@ -49,18 +55,21 @@ def test_the_same_values_without_jit(disabled, width, key):
         "layers_1/kernel": jinit.blend(jinit.he_normal(), 0.5, 1),
         "**/bias": jinit.uniform(),
     }
-    sharding = jax.NamedSharding(jax.make_mesh((2,), ("a",)), jax.P("a"))
+    sharding = jax.NamedSharding(
+        jax.make_mesh((2,), ("a",)), jax.P("a"), memory_kind="pinned_host"
+    )
 
     def everything():
         own = jinit.init(key, net, X)
         drawn = jinit.truncated_normal(1.0)(key, (4, width), out_sharding=sharding)
-        assert drawn.sharding.is_equivalent_to(sharding, 2)
+        assert drawn.sharding == sharding
         return [
             own,
             jinit.init(key, net, X, rules=rules),
             jinit.reinit(key, own, rules),
             jinit.plan(own, rules).apply(key, own),
-            drawn,
+            jinit.init(key, scanned(Block, 2)(), X),
+            np.asarray(drawn),
         ]
 
     with disabled():
