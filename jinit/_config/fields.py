@@ -99,8 +99,10 @@ def first_line(data: Any) -> int | None:
 
 
 def brief(data: Any) -> str:
-    if is_mapping(data) or is_list(data):
-        return "a mapping" if is_mapping(data) else "a list"
+    if is_mapping(data):
+        return "a mapping"
+    if is_list(data):
+        return "a list"
     return "nothing" if data is None else repr(data)[:80]
 
 

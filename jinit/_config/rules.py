@@ -25,8 +25,8 @@ from jinit._core.errors import check_choice, in_context
 from jinit._core.registry import canonical
 from jinit._core.scheme import Action, Scheme
 from jinit._rules.rules import Rule
-from jinit._rules.selectors import Selector, as_selector
-from jinit.recipes._recipe import RECIPES, Origin, optional_selector
+from jinit._rules.selectors import Selector
+from jinit.recipes._recipe import RECIPES, Origin, takes_selector
 
 VERSION = 1
 _FLAGS = ("optional", "fallback")
@@ -44,10 +44,7 @@ def _read_recipe(data: Any) -> list[Rule]:
     for label in fields.keys() - {"name"}:
         value = fields[label]
         with fields.at(label):
-            if value is not None and vars(make)["_coerce"].get(label) in (
-                as_selector,
-                optional_selector,
-            ):
+            if value is not None and takes_selector(make, label):
                 arguments[label] = selectors.read_selector(value)
             elif is_mapping(value):
                 shapes = Fields(value, [str(path) for path, _, _ in entries(value)], "")
@@ -117,11 +114,9 @@ def _write_recipe(origin: Origin) -> dict[str, Any]:
     def write(value: Any) -> Any:
         if isinstance(value, Selector):
             return selectors.write_short(value)
-        return (
-            {path: plain(shape) for path, shape in value.items()}
-            if isinstance(value, dict)
-            else plain(value)
-        )
+        if isinstance(value, dict):
+            return {path: plain(shape) for path, shape in value.items()}
+        return plain(value)
 
     arguments = non_default(inspect.signature(origin.recipe), origin.arguments)
     return {

@@ -104,3 +104,7 @@ def recipe(
         return make
 
     return decorate
+
+
+def takes_selector(make: Callable[..., list[Rule]], argument: str) -> bool:
+    return vars(make)["_coerce"].get(argument) in (as_selector, optional_selector)
