@@ -1,8 +1,10 @@
 import ast
+import inspect
 import pathlib
 import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -85,3 +87,30 @@ def test_every_public_name_is_exported_and_documented():
         jinit.__all__
     )
     assert [name for name in jinit.__all__ if not getattr(jinit, name).__doc__] == []
+
+
+def public_functions(module=jinit):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public_functions(value)
+        elif inspect.isfunction(value):
+            yield pytest.param(value, id=f"{module.__name__}.{name}")
+
+
+@pytest.mark.parametrize("function", list(public_functions()))
+def test_the_source_documents_arguments_result_and_an_example(function):
+    # Editors read the source, so a docstring that is set at run time doesn't count.
+    text = ast.get_docstring(ast.parse(inspect.getsource(function)).body[0]) or ""
+    signature = inspect.signature(function)
+    section = re.search(r"^Args:\n((?: .*\n)+)", text, re.MULTILINE)
+    listed = re.findall(r"^    \**(\w+):", section[1] if section else "", re.MULTILINE)
+    assert sorted(listed) == sorted(signature.parameters)
+    assert "\nReturns:\n" in text or signature.return_annotation in (None, "None")
+    assert ">>> " in text
+
+
+def test_the_version_is_what_gets_packaged():
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())
+    source = PACKAGE.parent / project["tool"]["hatch"]["version"]["path"]
+    assert f'__version__ = "{jinit.__version__}"' in source.read_text()
