@@ -267,11 +267,11 @@ def sparse(
         # The margin keeps 0.07 * 100, which is 7.000000000000001, from becoming 8.
         wanted = sparsity * inputs * (1 - 2e-7)
         # Rounding up must not take a unit's last input.
-        most = inputs - (sparsity < 1)
         if is_traced(wanted):
+            most = jnp.where(sparsity < 1, inputs - 1.0, float(inputs))
             zeros: Scalar = jnp.minimum(jnp.ceil(wanted), most)
         else:
-            zeros = min(math.ceil(wanted), int(most))
+            zeros = min(math.ceil(wanted), inputs - 1 if sparsity < 1 else inputs)
         return in_flax_layout(Sparse(stddev * 1.0, zeros, inputs), kernel)
 
     return resolver
