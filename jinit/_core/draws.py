@@ -141,7 +141,7 @@ def sample(draw: Draw, key: jax.Array, slot: Slot) -> jax.Array:
     if not any(map(is_offloaded, jax.tree.leaves((draw, slot.old)))):
         return draw.sample(key, slot)
     draw, old = jax.tree.map(in_device_memory, (draw, slot.old))
-    values = draw.sample(key, dataclasses.replace(slot, old=old))
+    values: jax.Array = draw.sample(key, dataclasses.replace(slot, old=old))
     if is_traced(values) and is_offloaded(slot.old):  # else the caller places them
         values = jax.device_put(values, jax.memory.Space.Host)
     return values
