@@ -2,9 +2,12 @@
 
 import sys
 import types
+from typing import Any
 
+from jinit._core.scheme import Action
 from jinit._params import param, spec
 from jinit._rules import actions, rules, selectors
+from jinit.recipes import _frameworks, _models, _mup, _recipe
 
 _MOVED: dict[str, dict[str, object]] = {
     "jinit._layers.param": vars(param),
@@ -20,3 +23,23 @@ for _name, _contents in _MOVED.items():
     vars(sys.modules[_name]).update(
         {name: value for name, value in _contents.items() if name[:2] != "__"}
     )
+
+
+class _Formula(Action):
+    """Loads as the `PerParam` that it now is."""
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        if state["function"] is vars(_mup)["_lecun"]:
+            state["survey"] = _mup.whole_leaves
+        vars(self).update(state)
+        object.__setattr__(self, "__class__", actions.PerParam)
+
+
+class _ByDepth:
+    def __new__(cls) -> Any:
+        return _models.BY_DEPTH
+
+
+vars(_recipe).update(Formula=_Formula, Origin=rules.Origin)
+vars(_models).update(_ByDepth=_ByDepth)
+vars(_frameworks).update(_effective_forget_bias=actions.effective)

@@ -114,3 +114,16 @@ def test_the_version_is_what_gets_packaged():
     project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())
     source = PACKAGE.parent / project["tool"]["hatch"]["version"]["path"]
     assert f'__version__ = "{jinit.__version__}"' in source.read_text()
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_no_module_reads_the_private_fields_of_another(level):
+    for file in (PACKAGE / level).rglob("*.py"):
+        own, read = {"_replace", "_fields", "_asdict"}, set()
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                is_self = getattr(node.value, "id", "") in ("self", "cls")
+                (own if is_self else read).add(node.attr)
+            elif isinstance(node, ast.Name | ast.FunctionDef):
+                own.add(getattr(node, "id", None) or node.name)
+        assert read <= own, file

@@ -13,7 +13,7 @@ from jax import lax
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, draw_type, sample, static
 from jinit._core.geometry import Shape, without_axes
 from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
-from jinit._params.spec import pieces
+from jinit._params.spec import split
 from jinit._schemes.arranged import map_draws
 from jinit._schemes.combinators import Blocks
 
@@ -147,7 +147,7 @@ def assemble(leaf: Param, draws: Sequence[Draw]) -> Draw:
     """
     if not stack_sizes(leaf):
         return _one_layer(leaf, draws)
-    count = len(pieces(spec_of(leaf)))
+    count = len(split(spec_of(leaf)))
     joined: dict[tuple[Draw, ...], Draw] = {}
     layers = []
     for start in range(0, len(draws), count):

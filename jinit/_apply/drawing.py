@@ -1,4 +1,4 @@
-"""Carrying out decisions: as compiled jobs, or inside the caller's own trace."""
+"""Carrying out plans: as compiled jobs, or inside the caller's own trace."""
 
 import contextlib
 import functools
@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 from jinit._apply.assembly import structure_of
-from jinit._apply.deciding import Decision
 from jinit._checkpoints.copying import Copy
 from jinit._core.draws import Draw, Slot, sample
 from jinit._core.errors import in_context
@@ -17,6 +16,7 @@ from jinit._engine.interpreter import interpret, unknown
 from jinit._engine.jobs import Job, Output, Template
 from jinit._jax.jaxprs import can_replay
 from jinit._random.keys import is_key_dtype, path_key, path_keys_on_host, to_host
+from jinit._rules.planned import PlannedLeaf
 
 _UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
@@ -26,21 +26,21 @@ _UNTRACEABLE = (
 
 
 @contextlib.contextmanager
-def _naming(decision: Decision) -> Iterator[None]:
+def _naming(planned: PlannedLeaf) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        rule = next(part.rule for part in decision.parts if part.changes)
-        raise in_context(error, f"{decision.leaf.path!r}, under {rule!r}") from error
+        rule = next(part.rule for part in planned.parts if part.changes)
+        raise in_context(error, f"{planned.param.path!r}, under {rule!r}") from error
 
 
-def _fill(decision: Decision, draw: Draw, key: Any, old: Any) -> jax.Array:
-    return sample(draw, key, Slot(decision.leaf.shape, decision.leaf.dtype, old))
+def _fill(planned: PlannedLeaf, draw: Draw, key: Any, old: Any) -> jax.Array:
+    return sample(draw, key, Slot(planned.param.shape, planned.param.dtype, old))
 
 
-def _old_if_read(decision: Decision, old: Any) -> Any:
-    assert decision.draw is not None
-    return old if decision.draw.traits.reads_old else None
+def _old_if_read(planned: PlannedLeaf, old: Any) -> Any:
+    assert planned.draw is not None
+    return old if planned.draw.traits.reads_old else None
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -48,11 +48,11 @@ def _traced_fill(draw: Draw, key: Any, old: Any, shape: Any, dtype: Any) -> jax.
     return sample(draw, key, Slot(shape, dtype, old))
 
 
-def draw_in_trace(key: jax.Array, decision: Decision, old: Any, sharding: Any) -> Any:
-    leaf = decision.leaf
+def draw_in_trace(key: jax.Array, planned: PlannedLeaf, old: Any, sharding: Any) -> Any:
+    leaf = planned.param
     fill = functools.partial(_traced_fill, shape=leaf.shape, dtype=leaf.dtype)
-    with _naming(decision):
-        inputs = (decision.draw, path_key(key, leaf.path), _old_if_read(decision, old))
+    with _naming(planned):
+        inputs = (planned.draw, path_key(key, leaf.path), _old_if_read(planned, old))
         return sharded_call(fill, sharding, *inputs)
 
 
@@ -60,13 +60,13 @@ class _Traced:
     """One trace of a kind of leaf, which serves every leaf of that kind."""
 
     def __init__(
-        self, decision: Decision, key_dtype: Any, old: Any, sharding: Any
+        self, planned: PlannedLeaf, key_dtype: Any, old: Any, sharding: Any
     ) -> None:
         key = jax.ShapeDtypeStruct((), key_dtype)
-        inputs = jax.tree.map(_abstract, (decision.draw, key, old))
+        inputs = jax.tree.map(_abstract, (planned.draw, key, old))
 
         def trace() -> Any:
-            return jax.make_jaxpr(lambda *args: _fill(decision, *args))(*inputs)
+            return jax.make_jaxpr(lambda *args: _fill(planned, *args))(*inputs)
 
         with jax.set_mesh(None):
             jaxpr = trace()
@@ -99,32 +99,32 @@ def _abstract(value: Any) -> Any:
 
 def draw_jobs(
     key: jax.Array,
-    decisions: Mapping[int, Decision],
+    plans: Mapping[int, PlannedLeaf],
     values: Sequence[Any],
     shardings: Sequence[Any],
 ) -> dict[int, Job]:
-    """A job for each decision, by leaf number. `values` are the present ones."""
-    keys = path_keys_on_host(key, [each.leaf.path for each in decisions.values()])
+    """A job for each planned, by leaf number. `values` are the present ones."""
+    keys = path_keys_on_host(key, [each.param.path for each in plans.values()])
     traces: dict[Any, _Traced] = {}
     jobs = {}
-    for (number, decision), key_data in zip(decisions.items(), keys, strict=True):
-        leaf, draw, sharding = decision.leaf, decision.draw, shardings[number]
+    for (number, planned), key_data in zip(plans.items(), keys, strict=True):
+        leaf, draw, sharding = planned.param, planned.draw, shardings[number]
         assert draw is not None
         output = Output(leaf.shape, leaf.dtype, sharding)
         if (ready := _ready(draw, output)) is not None:
             jobs[number] = Job([output], None, [ready])
             continue
-        old = _old_if_read(decision, values[number])
+        old = _old_if_read(planned, values[number])
         kind = (structure_of(draw), output)
-        with _naming(decision):
+        with _naming(planned):
             if kind not in traces and can_replay():
                 # An initializer built on NumPy needs a real key, and gets one below.
                 with contextlib.suppress(*_UNTRACEABLE):
-                    traces[kind] = _Traced(decision, key.dtype, old, sharding)
+                    traces[kind] = _Traced(planned, key.dtype, old, sharding)
             if kind not in traces:
                 leaf_key = path_key(key, leaf.path)
                 jobs[number] = Job(
-                    [output], None, [_fill(decision, draw, leaf_key, old)]
+                    [output], None, [_fill(planned, draw, leaf_key, old)]
                 )
                 continue
         contents = zip(

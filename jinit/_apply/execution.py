@@ -1,4 +1,4 @@
-"""Carrying decisions out on a tree, with every leaf in its sharding."""
+"""Carrying plans out on a tree, with every leaf in its sharding."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from jinit._apply import placement
-from jinit._apply.deciding import Decision
 from jinit._apply.drawing import draw_in_trace, draw_jobs
 from jinit._core.errors import bullets
 from jinit._core.sharding import sharded_call
@@ -14,14 +13,15 @@ from jinit._display.progress import Progress
 from jinit._engine.runner import run
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.tree import Tree
+from jinit._rules.planned import PlannedLeaf
 
 
-def _check_values(tree: Tree, decisions: Mapping[int, Decision]) -> None:
+def _check_values(tree: Tree, plans: Mapping[int, PlannedLeaf]) -> None:
     empty = [
         leaf.path
         for number, leaf in enumerate(tree.leaves)
         if isinstance(leaf.value, jax.ShapeDtypeStruct)
-        and needs_own_value(decisions.get(number))
+        and needs_own_value(plans.get(number))
     ]
     if empty:
         raise ValueError(
@@ -32,26 +32,26 @@ def _check_values(tree: Tree, decisions: Mapping[int, Decision]) -> None:
         )
 
 
-def needs_own_value(decision: Decision | None) -> bool:
-    return decision is None or decision.draw is None or decision.draw.traits.reads_old
+def needs_own_value(planned: PlannedLeaf | None) -> bool:
+    return planned is None or planned.draw is None or planned.draw.traits.reads_old
 
 
 def execute(
     key: jax.Array | None,
-    decisions: Mapping[int, Decision],
+    plans: Mapping[int, PlannedLeaf],
     values: Sequence[Any],
     shardings: Sequence[Any],
     progress: Progress,
 ) -> list[Any]:
-    """`values` with the decisions carried out, and every leaf in its sharding."""
-    changing = {n: each for n, each in decisions.items() if each.draw is not None}
+    """`values` with the plans carried out, and every leaf in its sharding."""
+    changing = {n: each for n, each in plans.items() if each.draw is not None}
     draws = [each.draw for each in changing.values()]
     results, in_trace = list(values), is_tracing(key, values, draws)
     if changing:
         assert key is not None
         if in_trace:
-            for n, decision in changing.items():
-                results[n] = draw_in_trace(key, decision, values[n], shardings[n])
+            for n, planned in changing.items():
+                results[n] = draw_in_trace(key, planned, values[n], shardings[n])
         else:
             jobs = draw_jobs(key, changing, values, shardings)
             for n, (array,) in zip(
@@ -74,15 +74,15 @@ def execute(
 
 
 def carry_out(
-    key: jax.Array, tree: Tree, decisions: Mapping[int, Decision], shardings: Any
+    key: jax.Array, tree: Tree, plans: Mapping[int, PlannedLeaf], shardings: Any
 ) -> Any:
-    _check_values(tree, decisions)
+    _check_values(tree, plans)
     targets = []
     for number, (leaf, given) in enumerate(
         zip(tree.leaves, placement.requested(tree, shardings), strict=True)
     ):
         options = [given]
-        if number in decisions and decisions[number].draw is not None:
+        if number in plans and plans[number].draw is not None:
             options.append(placement.on_devices(placement.own_sharding(leaf.value)))
             if options == [None, None] and (
                 isinstance(leaf.value, jax.ShapeDtypeStruct) or is_traced(leaf.value)
@@ -90,6 +90,4 @@ def carry_out(
                 options.append(placement.declared(leaf))
         targets.append(placement.first_given(leaf, *options))
     values = [leaf.value for leaf in tree.leaves]
-    return tree.skeleton.fill(
-        execute(key, decisions, values, targets, Progress("", False))
-    )
+    return tree.skeleton.fill(execute(key, plans, values, targets, Progress("", False)))

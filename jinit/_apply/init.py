@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from jinit._apply import placement
-from jinit._apply.deciding import decide
 from jinit._apply.drawing import draw_jobs
 from jinit._apply.execution import execute, needs_own_value
+from jinit._apply.planning import Unmatched, plan_leaves
 from jinit._apply.splitting import NeedsDataError, Split
 from jinit._core.sharding import current_mesh
 from jinit._display.progress import Progress
@@ -23,7 +23,7 @@ from jinit._model import tracing
 from jinit._model.calling import ModelCall
 from jinit._model.tracing import Observed, is_built
 from jinit._random.keys import as_key, looks_like_key, params_key
-from jinit._rules.rules import Rule, as_rules
+from jinit._rules.rules import Rule, Rules, as_rules
 
 _log = logging.getLogger("jinit")
 
@@ -41,14 +41,12 @@ class Initialization:
         observed: Observed,
         rules: Sequence[Rule],
         shardings: Any,
-        unmatched: str,
+        unmatched: Unmatched,
     ) -> None:
         self._key, self._observed, self._tree = key, observed, observed.tree
-        decisions = decide(self._tree, observed.layers, rules, unmatched)
-        self._decisions = {
-            n: each for n, each in decisions.items() if each.draw is not None
-        }
-        self._rule_key = params_key(key) if self._decisions else None
+        plans = plan_leaves(self._tree, observed.layers, rules, unmatched)
+        self._plans = {n: each for n, each in plans.items() if each.draw is not None}
+        self._rule_key = params_key(key) if self._plans else None
         self._requested = placement.requested(self._tree, shardings)
 
     def _targets(self, traced: Mapping[int, Any]) -> list[Any]:
@@ -78,13 +76,13 @@ class Initialization:
         values = [leaf.value for leaf in self._tree.leaves]
         targets = self._targets({})
         return self._tree.skeleton.fill(
-            execute(self._rule_key, self._decisions, values, targets, progress)
+            execute(self._rule_key, self._plans, values, targets, progress)
         )
 
     def jobs(self) -> dict[tuple[int, ...], Job]:
         """Everything that can be made at once, by the leaves that each job makes."""
         wanted = {
-            n for n in self._observed.outputs if needs_own_value(self._decisions.get(n))
+            n for n in self._observed.outputs if needs_own_value(self._plans.get(n))
         }
         with _or_unsplittable():
             self._split = Split(self._observed, self._key, wanted)
@@ -92,7 +90,7 @@ class Initialization:
         with _or_unsplittable():
             jobs = self._split.jobs(dict(enumerate(self._shardings)))
         fresh = {
-            n: each for n, each in self._decisions.items() if not needs_own_value(each)
+            n: each for n, each in self._plans.items() if not needs_own_value(each)
         }
         if self._rule_key is not None:
             drawn = draw_jobs(
@@ -114,7 +112,7 @@ class Initialization:
         with _or_unsplittable():
             for number in self._split.weak:
                 values[number] = weakly_typed(values[number])
-        rest = {n: each for n, each in self._decisions.items() if needs_own_value(each)}
+        rest = {n: each for n, each in self._plans.items() if needs_own_value(each)}
         return self._tree.skeleton.fill(
             execute(self._rule_key, rest, values, self._shardings, progress)
         )
@@ -145,14 +143,14 @@ def _check_arguments(key: Any, model: Any) -> None:
 
 
 def init(
-    key: Any,
+    key: jax.Array | Mapping[str, jax.Array],
     model: Any,
     /,
     *args: Any,
     model_kwargs: Mapping[str, Any] | None = None,
-    rules: Any = (),
+    rules: Rules = (),
     shardings: Any = None,
-    unmatched: str = "keep",
+    unmatched: Unmatched = "keep",
     progress: bool | None = None,
 ) -> Any:
     """What `model.init(key, *args)` or `model(key, *args)` returns, only sooner.
@@ -174,10 +172,14 @@ def init(
         progress: Whether to show a progress bar. By default one appears after two
             seconds, on a terminal or in a notebook.
 
-    >>> net, x = nn.Dense(3), jnp.ones((1, 2))
-    >>> ours, flax = jinit.init(key, net, x), net.init(key, x)
-    >>> bool(jnp.allclose(ours["params"]["kernel"], flax["params"]["kernel"]))
-    True
+    Returns:
+        What the model's own init returns, with the rules' values in it.
+
+    Examples:
+        >>> net, x = nn.Dense(3), jnp.ones((1, 2))
+        >>> ours, flax = jinit.init(key, net, x), net.init(key, x)
+        >>> bool(jnp.allclose(ours["params"]["kernel"], flax["params"]["kernel"]))
+        True
     """
     _check_arguments(key, model)
     call, rules = ModelCall(model, key, args, model_kwargs), as_rules(rules)

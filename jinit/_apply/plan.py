@@ -3,13 +3,12 @@
 import contextlib
 import gc
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
-from jinit._apply.deciding import Decision, Part, decide
 from jinit._apply.execution import carry_out
-from jinit._apply.printing import plan_table
+from jinit._apply.planning import Unmatched, plan_leaves
 from jinit._core.errors import bullets
 from jinit._display.table import Table, Tabular
 from jinit._frameworks.registry import is_definition
@@ -18,28 +17,29 @@ from jinit._model.reading import read_params
 from jinit._model.tree import Tree
 from jinit._params.param import Param
 from jinit._random.keys import looks_like_key, params_key
-from jinit._rules.rules import as_rules
+from jinit._rules.planned import PlannedLeaf, PlannedPart
+from jinit._rules.rules import Rules, as_rules
+from jinit._rules.table import plan_table
+
+_Tree = TypeVar("_Tree")
 
 
-class Plan(Tabular, Mapping[str, tuple[Part, ...]]):
+class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
     """What some rules do to a tree. It prints as a table.
 
     It maps each path to its parts, most often one. A part has `param`, `rule`,
     `action`, `changes`, `fan_in`, `fan_out` and the expected `std`.
     """
 
-    def __init__(self, tree: Tree, decisions: Mapping[int, Decision]) -> None:
-        self._decisions = list(decisions.values())
-        self._parts = {
-            path: each.parts for each in self._decisions for path in each.paths
-        }
+    def __init__(self, tree: Tree, plans: Mapping[int, PlannedLeaf]) -> None:
+        self._plans = list(plans.values())
+        self._parts = {path: each.parts for each in self._plans for path in each.paths}
         self._skeleton = tree.skeleton
         self._changes = [
-            n in decisions and decisions[n].draw is not None
-            for n in range(len(tree.leaves))
+            n in plans and plans[n].draw is not None for n in range(len(tree.leaves))
         ]
 
-    def __getitem__(self, path: str) -> tuple[Part, ...]:
+    def __getitem__(self, path: str) -> tuple[PlannedPart, ...]:
         return self._parts[path]
 
     def __iter__(self) -> Iterator[str]:
@@ -49,7 +49,7 @@ class Plan(Tabular, Mapping[str, tuple[Part, ...]]):
         return len(self._parts)
 
     def _table(self) -> Table:
-        return plan_table(self._decisions)
+        return plan_table(self._plans)
 
     @property
     def mask(self) -> Any:
@@ -59,27 +59,39 @@ class Plan(Tabular, Mapping[str, tuple[Part, ...]]):
         """
         return self._skeleton.overlay(self._changes, False)
 
-    def apply(self, key: Any, tree: Any, *, shardings: Any = None) -> Any:
-        """A new tree with this plan carried out. See `reinit`."""
+    def apply(
+        self,
+        key: jax.Array | Mapping[str, jax.Array],
+        tree: _Tree,
+        *,
+        shardings: Any = None,
+    ) -> _Tree:
+        """Carries this plan out.
+
+        Args:
+            key: As for `reinit`.
+            tree: A tree with the paths, shapes and dtypes that were planned for.
+            shardings: As for `reinit`.
+
+        Returns:
+            A new tree of the same type.
+        """
         key = params_key(key)
         with _paused_collector():
             flat = _flatten(tree)
-            return carry_out(key, flat, self._aligned(flat), shardings)
+            new: _Tree = carry_out(key, flat, self._aligned(flat), shardings)
+        return new
 
-    def _aligned(self, tree: Tree) -> dict[int, Decision]:
-        """The decisions by the leaf numbers of `tree`, which must match the plan."""
-        planned = {
-            (each.leaf.path, each.is_statistic): each for each in self._decisions
-        }
+    def _aligned(self, tree: Tree) -> dict[int, PlannedLeaf]:
+        """The plans by the leaf numbers of `tree`, which must match the plan."""
+        unseen = {(each.param.path, each.is_statistic): each for each in self._plans}
         found, problems = {}, []
         for number, leaf in enumerate(tree.leaves):
-            decision = (
-                None
-                if leaf.purpose == OTHER
-                else planned.pop((leaf.path, leaf.purpose != PARAMETER), None)
-            )
-            if decision is not None:
-                found[number], expected = decision, decision.leaf
+            if leaf.purpose == OTHER:
+                continue
+            planned = unseen.pop((leaf.path, leaf.purpose != PARAMETER), None)
+            if planned is not None:
+                found[number], expected = planned, planned.param
                 if (leaf.shape, leaf.dtype) != (expected.shape, expected.dtype):
                     problems.append(
                         f"{leaf.path}: {leaf.dtype}{leaf.shape}, but planned as "
@@ -87,7 +99,7 @@ class Plan(Tabular, Mapping[str, tuple[Part, ...]]):
                     )
             elif leaf.purpose == PARAMETER:
                 problems.append(f"{leaf.path}: not in the plan")
-        problems += [f"{path}: not in the tree" for path, _ in planned]
+        problems += [f"{path}: not in the tree" for path, _ in unseen]
         if problems:
             raise ValueError(
                 "This plan was made for another tree. Call jinit.plan on this one."
@@ -129,40 +141,50 @@ def _flatten(tree: Any) -> Tree:
     return flat
 
 
-def _decide(
-    tree: Tree, rules: Any, layers: Mapping[str, Param] | None, unmatched: str
-) -> dict[int, Decision]:
-    return decide(tree, read_params(tree, layers), as_rules(rules), unmatched)
+def _planned(
+    tree: Tree, rules: Rules, layers: Mapping[str, Param] | None, unmatched: Unmatched
+) -> dict[int, PlannedLeaf]:
+    return plan_leaves(tree, read_params(tree, layers), as_rules(rules), unmatched)
 
 
 def plan(
     tree: Any,
-    rules: Any,
+    rules: Rules,
     *,
     layers: Mapping[str, Param] | None = None,
-    unmatched: str = "keep",
+    unmatched: Unmatched = "keep",
 ) -> Plan:
-    """What `reinit` would do, with nothing allocated. Its arguments are the same.
+    """What `reinit` would do, with nothing allocated.
 
-    >>> params = {"kernel": jax.ShapeDtypeStruct((8, 4), jnp.float32)}
-    >>> (part,) = jinit.plan(params, {"kernel": jinit.he_normal()})["kernel"]
-    >>> part.fan_in, round(part.std, 6)
-    (8, 0.5)
+    Args:
+        tree: As for `reinit`. Shapes will do.
+        rules: As for `reinit`.
+        layers: As for `reinit`.
+        unmatched: As for `reinit`.
+
+    Returns:
+        A `Plan`, which prints as a table.
+
+    Examples:
+        >>> params = {"kernel": jax.ShapeDtypeStruct((8, 4), jnp.float32)}
+        >>> (part,) = jinit.plan(params, {"kernel": jinit.he_normal()})["kernel"]
+        >>> part.fan_in, round(part.std, 6)
+        (8, 0.5)
     """
     with _paused_collector():
         flat = _flatten(tree)
-        return Plan(flat, _decide(flat, rules, layers, unmatched))
+        return Plan(flat, _planned(flat, rules, layers, unmatched))
 
 
 def reinit(
-    key: Any,
-    tree: Any,
-    rules: Any,
+    key: jax.Array | Mapping[str, jax.Array],
+    tree: _Tree,
+    rules: Rules,
     *,
     layers: Mapping[str, Param] | None = None,
     shardings: Any = None,
-    unmatched: str = "keep",
-) -> Any:
+    unmatched: Unmatched = "keep",
+) -> _Tree:
     """A new tree whose parameters are initialized by rules. `tree` is left untouched.
 
     Dtypes, shardings, metadata boxes and ties survive. A leaf's values depend on the
@@ -180,13 +202,20 @@ def reinit(
         shardings: A tree of shardings or a prefix of one, in place of the leaves' own.
         unmatched: "keep" parameters that no rule matches, or raise an "error".
 
-    >>> params = {"head": {"kernel": jnp.ones((2, 1)), "bias": jnp.ones(1)}}
-    >>> jinit.reinit(key, params, [("**/bias", jinit.zeros)])["head"]["bias"]
-    Array([0.], dtype=float32)
+    Returns:
+        A tree of the same type.
+
+    Examples:
+        >>> params = {"head": {"kernel": jnp.ones((2, 1)), "bias": jnp.ones(1)}}
+        >>> jinit.reinit(key, params, [("**/bias", jinit.zeros)])["head"]["bias"]
+        Array([0.], dtype=float32)
     """
     if not looks_like_key(key) and looks_like_key(tree):
         raise TypeError("The key comes first: reinit(key, tree, rules).")
     key = params_key(key)
     with _paused_collector():
         flat = _flatten(tree)
-        return carry_out(key, flat, _decide(flat, rules, layers, unmatched), shardings)
+        new: _Tree = carry_out(
+            key, flat, _planned(flat, rules, layers, unmatched), shardings
+        )
+    return new

@@ -24,9 +24,9 @@ from jinit._core.arguments import non_default
 from jinit._core.errors import check_choice, in_context
 from jinit._core.registry import canonical
 from jinit._core.scheme import Action, Scheme
-from jinit._rules.rules import Rule
+from jinit._rules.rules import Origin, Rule, origin_of
 from jinit._rules.selectors import Selector
-from jinit.recipes._recipe import RECIPES, Origin, takes_selector
+from jinit.recipes._recipe import RECIPES, takes_selector
 
 VERSION = 1
 _FLAGS = ("optional", "fallback")
@@ -134,10 +134,10 @@ def _write_rule(rule: Rule) -> dict[str, Any]:
             )
         selector, init = selectors.write_selector(rule.selector), to_config(rule.action)
     except TypeError:
-        if rule._origin is None:
+        if (origin := origin_of(rule)) is None:
             raise
         raise TypeError(
-            f"This rule of recipes.{rule._origin.recipe.__name__} can be "
+            f"This rule of recipes.{origin.recipe.__name__} can be "
             "saved only with "
             "all of its recipe. Keep the recipe whole, "
             "and override it with earlier rules."
@@ -150,13 +150,12 @@ def write_rules(rules: Sequence[Rule]) -> dict[str, Any]:
     written, number = [], 0
     while number < len(rules):
         rule = rules[number]
-        origin = rule._origin
-        is_whole = (
-            origin and tuple(rules[number : number + len(origin.rules)]) == origin.rules
-        )
+        origin = origin_of(rule)
+        if origin and tuple(rules[number : number + len(origin.rules)]) != origin.rules:
+            origin = None
         try:
-            written.append(_write_recipe(origin) if is_whole else _write_rule(rule))
+            written.append(_write_recipe(origin) if origin else _write_rule(rule))
         except (TypeError, ValueError) as error:
             raise in_context(error, f"rules[{number}] {rule!r}") from None
-        number += len(origin.rules) if is_whole else 1
+        number += len(origin.rules) if origin else 1
     return {"version": VERSION, "rules": written}

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinit._apply.deciding import decide
+from jinit._apply.planning import plan_leaves
 from jinit._core.errors import bullets
 from jinit._diagnostics.diagnose import region_of
 from jinit._diagnostics.marking import MarkedModel
@@ -199,7 +199,7 @@ def lsuv(
         if is_skipped is not None:
             # Raises, with the nearest paths, if the selector matches nothing.
             rule = Rule(Required(is_skipped, where(role="kernel"), "skip="), keep)
-            decide(
+            plan_leaves(
                 marked.tree,
                 {
                     p: dataclasses.replace(v, _owners=())

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from jinit._core.geometry import Shape
-from jinit._params.spec import ModuleRules, Spec, pieces
+from jinit._params.spec import ModuleRules, Spec, split
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -46,6 +46,16 @@ class Param:
         return self._spec.gates[0] if len(self._spec.gates) == 1 else None
 
     @property
+    def projection(self) -> str | None:
+        """query, key, value or output in attention, else None."""
+        return "output" if self._spec.projection == "out" else self._spec.projection
+
+    @property
+    def norm(self) -> str | None:
+        """The kind of norm: batch, layer, group, instance or rms. Else None."""
+        return self._spec.norm
+
+    @property
     def in_axis(self) -> Shape | None:
         """The input axes, or None for a vector or an ambiguous shape."""
         return self._stored(self._spec.weight.in_axes)
@@ -79,7 +89,7 @@ class Param:
 
     @property
     def _fans(self) -> tuple[float | None, float | None]:
-        return pieces(self._spec)[0].spec.weight.fans or (None, None)
+        return split(self._spec)[0].weight.fans or (None, None)
 
     @property
     def _stack_axes(self) -> Shape:
@@ -110,14 +120,15 @@ def stack_axes_of(leaf: Param) -> Shape:
     return leaf._stack_axes
 
 
-def stack_sizes(leaf: Param) -> Shape:
-    return tuple(leaf.shape[axis] for axis in leaf._stack_axes)
+def stack_sizes(param: Param) -> Shape:
+    """The sizes of the stack that a leaf is, or that a part belongs to."""
+    return param._stack or tuple(param.shape[axis] for axis in param._stack_axes)
 
 
 def parts(leaf: Param) -> list[Param]:
-    """A leaf's parts: layer by layer, and within a layer piece by piece."""
-    stack = stack_sizes(leaf)
-    specs = [piece.spec for piece in pieces(leaf._spec)]
+    """A leaf's parts: layer by layer, and within a layer gate by gate."""
+    stack = tuple(leaf.shape[axis] for axis in leaf._stack_axes)
+    specs = split(leaf._spec)
     if not stack and len(specs) == 1:
         return [leaf]
     indices = range(max(math.prod(stack), 1)) if stack else [None]

@@ -3,11 +3,11 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, TypeAlias, get_args
 
-from jinit._core.geometry import Geometry, Shape, without_axes
+from jinit._core.geometry import Geometry, Shape, with_size, without_axes
 
-LAYERS = (
+Layer: TypeAlias = Literal[
     "dense",
     "conv",
     "conv_transpose",
@@ -17,10 +17,14 @@ LAYERS = (
     "lstm",
     "gru",
     "rnn",
+    "lora",
     "other",
-)
-ROLES = ("kernel", "recurrent_kernel", "bias", "embedding", "scale", "other")
-GATES = ("input", "forget", "cell", "output", "reset", "update", "new")
+]
+Role: TypeAlias = Literal[
+    "kernel", "recurrent_kernel", "bias", "embedding", "scale", "other"
+]
+Gate: TypeAlias = Literal["input", "forget", "cell", "output", "reset", "update", "new"]
+LAYERS, ROLES, GATES = get_args(Layer), get_args(Role), get_args(Gate)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Spec:
     norm: str | None = None  # "batch", "layer", "group", "instance" or "rms"
     projection: str | None = None  # in attention: "query", "key", "value" or "out"
     inferred: bool = False
+    corner: Shape = ()  # where a part starts in its layer's weight
 
     def with_weight(self, **changes: Any) -> "Spec":
         weight = dataclasses.replace(self.weight, **changes)
@@ -65,45 +70,26 @@ class Spec:
         )
 
 
-class Piece(NamedTuple):
-    """One gate of one layer: the unit that gets its own rule and fans."""
+def _cut(spec: Spec, axis: int, start: int, size: int, **changes: Any) -> Spec:
+    corner = with_size(spec.corner or (0,) * len(spec.weight.shape), axis, start)
+    weight = spec.weight.resized(axis, size)
+    return dataclasses.replace(spec, weight=weight, corner=corner, **changes)
 
-    spec: Spec
-    region: tuple[slice, ...]
 
-
-def pieces(spec: Spec) -> list[Piece]:
-    """The pieces of one layer's weight: rows first, then gates within them."""
-    weight = spec.weight
-    whole = (slice(None),) * len(weight.shape)
+def split(spec: Spec) -> list[Spec]:
+    """The parts of one layer's weight: rows first, then gates within them."""
     if len(spec.gates) < 2 and not spec.rows:
-        return [Piece(spec, whole)]
-
-    def cut(piece: Piece, axis: int, start: int, size: int, **changes: Any) -> Piece:
-        narrow = piece.spec.weight.resized(axis, size)
-        span = slice(start, start + size)
-        region = (*piece.region[:axis], span, *piece.region[axis + 1 :])
-        return Piece(dataclasses.replace(piece.spec, weight=narrow, **changes), region)
-
-    found = [Piece(spec, whole)]
-    if spec.rows:
-        assert weight.in_axes
-        starts = itertools.accumulate((size for _, size in spec.rows), initial=0)
-        found = [
-            cut(found[0], weight.in_axes[0], start, size, role=role, rows=())
-            for start, (role, size) in zip(starts, spec.rows, strict=False)
-        ]
-    axis, count = weight.block_axis, len(spec.gates)
-    size = weight.shape[axis] // count
+        return [spec]
+    rows, start = [], 0
+    for role, size in spec.rows:
+        assert spec.weight.in_axes
+        rows.append(_cut(spec, spec.weight.in_axes[0], start, size, role=role, rows=()))
+        start += size
+    axis, count = spec.weight.block_axis, len(spec.gates)
+    size = spec.weight.shape[axis] // count
     return [
-        cut(
-            piece._replace(spec=piece.spec.with_weight(gate=(n, count))),
-            axis,
-            n * size,
-            size,
-            gates=(gate,),
-        )
-        for piece in found
+        _cut(row.with_weight(gate=(n, count)), axis, n * size, size, gates=(gate,))
+        for row in rows or [spec]
         for n, gate in enumerate(spec.gates)
     ]
 

@@ -1,23 +1,24 @@
 """Which rule wins each part, and the errors for rules that win nothing."""
 
 import dataclasses
-import difflib
-import re
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jinit._core.errors import bullets, in_context
-from jinit._params.param import Param, owners_of
+from jinit._params.param import Param, owners_of, parts
 from jinit._params.paths import ancestors
 from jinit._params.spec import ModuleRules
-from jinit._rules.globs import compile_glob
+from jinit._rules.actions import ActionLike, PerParam, Scope, keep
+from jinit._rules.advice import advice
 from jinit._rules.rules import Rule, as_rules
-from jinit._rules.selectors import Required, Selector, globs_in
+from jinit._rules.selectors import Required, Selector
 
 _ORDINARY, _MODULE, _FALLBACK = range(3)
+_MOST_COMPLAINTS = 20
 
 
 @dataclasses.dataclass(eq=False)
-class Entry:
+class RankedRule:
     """A rule at its place in the order."""
 
     rule: Rule
@@ -30,11 +31,15 @@ class Entry:
     def is_ordinary(self) -> bool:
         return self.rank[0] == _ORDINARY
 
+    @property
+    def root(self) -> str:
+        """The prefix that the rule's author leaves out of their paths."""
+        return f"{self.owner.path}/" if self.owner and self.owner.path else ""
+
     def view(self, part: Param) -> Param:
-        """The part as the rule's author sees it: relative to their module."""
-        if self.owner is None or not self.owner.path:
+        if not self.root:
             return part
-        return dataclasses.replace(part, path=part.path[len(self.owner.path) + 1 :])
+        return dataclasses.replace(part, path=part.path.removeprefix(self.root))
 
     def matches(self, part: Param) -> bool:
         try:
@@ -46,172 +51,174 @@ class Entry:
         return f"{self.label} {self.rule!r}"
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Claim:
+    """A part, the rule that won it, and what that rule does there."""
+
+    part: Param
+    winner: RankedRule | None = None
+    action: ActionLike = keep
+
+    @property
+    def rule(self) -> Rule | None:
+        return self.winner.rule if self.winner else None
+
+    def __str__(self) -> str:
+        return f"{self.part.path!r}, under {self.winner}"
+
+
 class Matcher:
     def __init__(
-        self,
-        rules: Sequence[Rule],
-        parts: Mapping[str, Sequence[Param]],
-        others: Sequence[str],
+        self, rules: Sequence[Rule], leaves: Mapping[str, Param], state: Sequence[str]
     ) -> None:
-        self._parts = parts
-        self._others = others  # the paths of arrays that are no parameters
-        entries = [
-            Entry(rule, (_FALLBACK if rule.fallback else _ORDINARY, n), f"rules[{n}]")
+        self._leaves = leaves
+        self._parts = {path: parts(leaf) for path, leaf in leaves.items()}
+        self._state = state  # the paths of arrays that are no parameters
+        ranked = [
+            RankedRule(
+                rule, (_FALLBACK if rule.fallback else _ORDINARY, n), f"rules[{n}]"
+            )
             for n, rule in enumerate(rules)
         ]
-        self._ordinary = [each for each in entries if each.is_ordinary]
-        self._fallback = [each for each in entries if not each.is_ordinary]
-        owners = {
-            owner: None for each in parts.values() for owner in owners_of(each[0])
-        }
-        self._modules = {owner: _module_entries(owner) for owner in owners}
+        self._ordinary = [each for each in ranked if each.is_ordinary]
+        self._fallback = [each for each in ranked if not each.is_ordinary]
+        owners = {owner: None for leaf in leaves.values() for owner in owners_of(leaf)}
+        self._modules = {owner: _ranked_rules_of(owner) for owner in owners}
+        self._scopes: dict[RankedRule, Scope] = {}
 
     def owners_above(self, path: str) -> tuple[ModuleRules, ...]:
         by_path = {owner.path: owner for owner in self._modules}
         return tuple(by_path[each] for each in ancestors(path) if each in by_path)
 
-    def winner(self, part: Param) -> Entry | None:
-        own = (entry for owner in owners_of(part) for entry in self._modules[owner])
-        for entry in (*self._ordinary, *own, *self._fallback):
-            if entry.matches(part):
-                return entry
+    def claims(self, paths: Sequence[str]) -> list[Claim]:
+        """A claim for each part of the leaf with these paths: several, for a tie."""
+        first, *others = (self._parts[path] for path in paths)
+        for number, view in enumerate(others):
+            # A tie's paths can be compared part by part only if they cut it alike.
+            if [part.shape for part in view] != [part.shape for part in first]:
+                path = view[0].path
+                others[number] = [dataclasses.replace(p, path=path) for p in first]
+        found = []
+        for aliases in zip(first, *others, strict=True):
+            winner, part = self._winner_of_tie(aliases)
+            found.append(self.claim(part, winner))
+        return found
+
+    def claim(self, part: Param, winner: RankedRule | None) -> Claim:
+        if winner is None:
+            return Claim(part)
+        action = winner.rule.action
+        if isinstance(action, PerParam):
+            try:
+                action = action.choose(winner.view(part), self._scope(winner))
+            except (TypeError, ValueError) as error:
+                raise in_context(error, str(Claim(part, winner))) from error
+        return Claim(part, winner, action)
+
+    def winner(self, part: Param) -> RankedRule | None:
+        own = (each for owner in owners_of(part) for each in self._modules[owner])
+        for ranked in (*self._ordinary, *own, *self._fallback):
+            if ranked.matches(part):
+                return ranked
         return None
 
-    def winner_of_tie(self, parts: Sequence[Param]) -> tuple[Entry | None, Param]:
+    def _winner_of_tie(
+        self, aliases: Sequence[Param]
+    ) -> tuple[RankedRule | None, Param]:
         """The rule for one part under all its paths, and the path that it matched."""
-        claims = [(entry, part) for part in parts if (entry := self.winner(part))]
-        if not claims:
-            return None, parts[0]
-        best, chosen = min(claims, key=lambda claim: claim[0].rank)
-        for entry, part in claims:
-            entry.has_won = True
-            if (
-                entry.is_ordinary
-                and entry is not best
-                and entry.rule.action != best.rule.action
-            ):
+        bids = [(ranked, part) for part in aliases if (ranked := self.winner(part))]
+        if not bids:
+            return None, aliases[0]
+        best, chosen = min(bids, key=lambda bid: bid[0].rank)
+        for ranked, part in bids:
+            ranked.has_won = True
+            is_rival = ranked.is_ordinary and ranked is not best
+            if is_rival and ranked.rule.action != best.rule.action:
                 raise ValueError(
                     f"{chosen.path!r} and {part.path!r} are one tied parameter, but "
-                    f"{best} and {entry} disagree on it. Put a rule for both paths "
+                    f"{best} and {ranked} disagree on it. Put a rule for both paths "
                     f"first: '{{{chosen.path},{part.path}}}'."
                 )
         return best, chosen
 
-    def _scope(self, entry: Entry) -> Iterator[Param]:
-        for parts in self._parts.values():
-            if entry.owner is None or entry.owner in owners_of(parts[0]):
-                yield from parts
+    def _within_reach(self, ranked: RankedRule) -> Iterator[Param]:
+        for own in self._parts.values():
+            if ranked.owner is None or ranked.owner in owners_of(own[0]):
+                yield from own
 
-    def matched_by(self, entry: Entry) -> list[Param]:
-        return [part for part in self._scope(entry) if entry.matches(part)]
+    def _scope(self, ranked: RankedRule) -> Scope:
+        if ranked not in self._scopes:
+            seen = map(ranked.view, self._within_reach(ranked))
+            leaves = self._leaves
+            if ranked.root:
+                inside = (p for p in leaves.values() if p.path.startswith(ranked.root))
+                leaves = {leaf.path: leaf for leaf in map(ranked.view, inside)}
+            self._scopes[ranked] = Scope(ranked.rule.selector, seen, leaves)
+        return self._scopes[ranked]
 
     def check_all_used(self) -> None:
-        own = (entry for entries in self._modules.values() for entry in entries)
-        entries = (*self._ordinary, *own, *self._fallback)
-        problems = [text for each in entries if (text := self._complaint(each))]
-        if problems:
-            text = (
-                problems[0]
-                if len(problems) == 1
-                else "Some rules win nothing:" + bullets(problems, 20)
+        own = (each for ranked in self._modules.values() for each in ranked)
+        every = (*self._ordinary, *own, *self._fallback)
+        complaints = [found for each in every if (found := self._complaint(each))]
+        if len(complaints) == 1:
+            raise ValueError(complaints[0]())
+        if complaints:
+            # Only those that are shown get worded, since advice searches every path.
+            lines = [word() for word in complaints[:_MOST_COMPLAINTS]]
+            lines += [""] * (len(complaints) - len(lines))
+            raise ValueError(
+                "Some rules win nothing:" + bullets(lines, _MOST_COMPLAINTS)
             )
-            raise ValueError(text)
 
-    def _complaint(self, entry: Entry) -> str | None:
-        selector = entry.rule.selector
+    def _complaint(self, ranked: RankedRule) -> Callable[[], str] | None:
+        selector = ranked.rule.selector
         if isinstance(selector, Required):
             for each in selector.alternatives:
-                if not any(each(entry.view(part)) for part in self._scope(entry)):
-                    advice = self._advice(entry, each)
-                    return (
-                        f"{selector.argument} matches no parameter with "
-                        f"{each!r}. {advice}"
-                    )
-        elif entry.rule.optional:
+                if not any(map(each, self._scope(ranked).parts)):
+                    start = f"{selector.argument} matches no parameter with {each!r}."
+                    return functools.partial(self._advised, start, ranked, each)
+        elif ranked.rule.optional:
             return None
-        if entry.has_won:
+        if ranked.has_won:
             return None
-        matched = self.matched_by(entry)
-        if not matched:
-            return (
-                f"{entry} matches no parameter. {self._advice(entry, selector)} "
-                "If that is fine, mark it optional=True."
-            )
-        shadows = [winner for part in matched if (winner := self.winner(part))]
-        # A module's or a recipe's rule may be overridden from outside.
-        if any(
-            each.owner is not entry.owner or each.rank[0] < entry.rank[0]
-            for each in shadows
-        ) and (entry.owner is not None or isinstance(selector, Required)):
+        may_be_overridden = ranked.owner is not None or isinstance(selector, Required)
+        if may_be_overridden and self._is_overridden(ranked):
             return None
-        return (
-            f"{entry} wins nothing: it is shadowed by {shadows[0]}, which takes "
-            f"{matched[0].path!r} first. Move it before that rule, or remove it."
+        return functools.partial(self._why_it_wins_nothing, ranked)
+
+    def _is_overridden(self, ranked: RankedRule) -> bool:
+        """Whether a rule from outside a module or a recipe takes this one's parts."""
+        matched = filter(ranked.matches, self._within_reach(ranked))
+        return any(
+            winner.owner is not ranked.owner or winner.rank[0] < ranked.rank[0]
+            for winner in filter(None, map(self.winner, matched))
         )
 
-    def _advice(self, entry: Entry, selector: Selector) -> str:
-        globs = [compile_glob(glob) for glob in globs_in(selector)]
-        parts = [entry.view(part) for part in self._scope(entry)]
-        for path in self._others:
-            if any(
-                glob(path) and not any(glob(p.path) for p in parts) for glob in globs
-            ):
-                return f"{path!r} exists, but is state rather than a parameter."
-        return _nearest(selector, parts)
+    def _why_it_wins_nothing(self, ranked: RankedRule) -> str:
+        part = next(filter(ranked.matches, self._within_reach(ranked)), None)
+        if part is None:
+            start = f"{ranked} matches no parameter."
+            advised = self._advised(start, ranked, ranked.rule.selector)
+            return f"{advised} If that is fine, mark it optional=True."
+        return (
+            f"{ranked} wins nothing: it is shadowed by {self.winner(part)}, which "
+            f"takes {part.path!r} first. Move it before that rule, or remove it."
+        )
+
+    def _advised(self, start: str, ranked: RankedRule, selector: Selector) -> str:
+        return f"{start} {advice(selector, self._scope(ranked).parts, self._state)}"
 
 
-def _module_entries(owner: ModuleRules) -> list[Entry]:
-    label = f"{owner.class_name}.init_rules()" + (
-        f" at {owner.path!r}" if owner.path else ""
-    )
+def _ranked_rules_of(owner: ModuleRules) -> list[RankedRule]:
+    label, depth = f"{owner.class_name}.init_rules()", 0
+    if owner.path:
+        label, depth = f"{label} at {owner.path!r}", owner.path.count("/") + 1
     try:
         rules = as_rules(owner.rules)
     except (TypeError, ValueError) as error:
         raise in_context(error, label) from None
-    depth = len(owner.path.split("/")) if owner.path else 0
-    entries = [
-        Entry(rule, (_MODULE, -depth, rule.fallback, n), label, owner)
+    ranked = [
+        RankedRule(rule, (_MODULE, -depth, rule.fallback, n), label, owner)
         for n, rule in enumerate(rules)
     ]
-    return sorted(entries, key=lambda entry: entry.rank)
-
-
-def _nearest(selector: Selector, parts: Sequence[Param]) -> str:
-    paths = list(dict.fromkeys(part.path for part in parts))
-    if not paths:
-        return "The tree has no parameters."
-    for glob in globs_in(selector):
-        if any(map(compile_glob(glob), paths)):
-            continue
-        unwrapped = glob.removeprefix("params/").removesuffix("/value").strip("/")
-        plain = unwrapped.replace(".", "/")
-        deep = re.sub(r"(?<![^/])\*(?![^/])", "**", plain)
-        for guess in (
-            unwrapped,
-            plain,
-            f"{plain}/**",
-            deep,
-            f"**/{plain}",
-            f"**/{plain}/**",
-        ):
-            if hit := next(filter(compile_glob(guess), paths), None):
-                return f"Did you mean {guess!r}, which matches {hit!r}?"
-        words = glob.replace("*", "").strip("/")
-        count = len(words.split("/"))
-
-        def likeness(path: str, words: str = words, count: int = count) -> float:
-            ends = (
-                path,
-                *(
-                    "/".join(s)
-                    for s in (path.split("/")[-count:], path.split("/")[:count])
-                ),
-            )
-            return max(
-                difflib.SequenceMatcher(None, words, each).ratio() for each in ends
-            )
-
-        nearest = sorted(paths, key=likeness, reverse=True)[:3]
-        return f"The nearest paths are {', '.join(map(repr, nearest))}."
-    kinds = sorted({f"{part.layer} {part.role}" for part in parts})
-    return f"The tree has: {', '.join(kinds)}; at paths such as {paths[0]!r}."
+    return sorted(ranked, key=lambda each: each.rank)

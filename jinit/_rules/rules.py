@@ -2,17 +2,17 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 from jinit._core.arguments import show
 from jinit._core.errors import check_flag, in_context
 from jinit._core.scheme import Action, Scheme
-from jinit._rules.actions import as_action
-from jinit._rules.selectors import Selector, as_selector
+from jinit._rules.actions import ActionLike, as_action
+from jinit._rules.selectors import Selector, SelectorLike, as_selector
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False, init=False)
 class Rule:
     """Applies `action` to the parts that `selector` matches. The first match wins.
 
@@ -25,38 +25,66 @@ class Rule:
         optional: Whether the rule may win nothing. Otherwise that is an error.
         fallback: Whether it waits until after the ordinary rules and the modules' own.
 
-    >>> jinit.Rule("**/bias", "zeros", optional=True)
-    Rule('**/bias', zeros, optional=True)
+    Examples:
+        >>> jinit.Rule("**/bias", "zeros", optional=True)
+        Rule('**/bias', zeros, optional=True)
     """
 
-    selector: Any
-    action: Any
+    selector: Selector
+    action: ActionLike
     _: dataclasses.KW_ONLY
     optional: bool = False
     fallback: bool = False
-    # The recipe call that made it, so that a whole recipe is saved as that call.
-    _origin: Any = dataclasses.field(default=None, init=False, compare=False)
+    _origin: "Origin | None" = dataclasses.field(
+        default=None, init=False, compare=False
+    )
 
-    def __post_init__(self) -> None:
-        is_swapped = isinstance(self.action, Selector | re.Pattern) or (
-            isinstance(self.action, str) and any(sign in self.action for sign in "*/")
-        )
-        is_action = isinstance(self.selector, Action)
-        if is_swapped or (is_action and not isinstance(self.selector, Scheme)):
+    def __init__(
+        self,
+        selector: SelectorLike,
+        action: ActionLike,
+        *,
+        optional: bool = False,
+        fallback: bool = False,
+    ) -> None:
+        is_glob = isinstance(action, str) and any(sign in action for sign in "*/")
+        is_action = isinstance(selector, Action) and not isinstance(selector, Scheme)
+        if is_glob or is_action or isinstance(action, Selector | re.Pattern):
             raise TypeError(
-                f"The selector comes first: "
-                f"write ({self.action!r}, {show(self.selector)})."
+                f"The selector comes first: write ({action!r}, {show(selector)})."
             )
-        check_flag("optional", self.optional)
-        check_flag("fallback", self.fallback)
-        object.__setattr__(self, "selector", as_selector(self.selector))
-        object.__setattr__(self, "action", as_action(self.action))
+        check_flag("optional", optional)
+        check_flag("fallback", fallback)
+        vars(self).update(selector=as_selector(selector), action=as_action(action))
+        vars(self).update(optional=optional, fallback=fallback)
 
     def __repr__(self) -> str:
         flags = "".join(
             f", {name}=True" for name in ("optional", "fallback") if getattr(self, name)
         )
         return f"Rule({self.selector!r}, {show(self.action)}{flags})"
+
+
+# Rules and (selector, action) pairs in a list, one of them alone, or a dict.
+_Pair: TypeAlias = tuple[SelectorLike, ActionLike]
+Rules: TypeAlias = Iterable[Rule | _Pair] | Mapping[Any, ActionLike] | Rule | _Pair
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Origin:
+    """The call that made a recipe's rules, so that they are saved as that call."""
+
+    recipe: Callable[..., list[Rule]]
+    arguments: dict[str, Any]
+    rules: tuple[Rule, ...]
+
+    def stamp(self) -> None:
+        for rule in self.rules:
+            vars(rule)["_origin"] = self
+
+
+def origin_of(rule: Rule) -> Origin | None:
+    return rule._origin
 
 
 def _is_pair(item: Any) -> bool:
@@ -75,11 +103,8 @@ def as_rules(rules: Any) -> list[Rule]:
     ):
         rules = [rules]
     if isinstance(rules, str | Scheme) or not isinstance(rules, Iterable):
-        advice = (
-            "Call it first."
-            if callable(rules) and not isinstance(rules, Scheme)
-            else ""
-        )
+        is_uncalled = callable(rules) and not isinstance(rules, Scheme)
+        advice = "Call it first." if is_uncalled else ""
         raise TypeError(
             f"rules must be a list of (selector, action) pairs or a dict, such as "
             f"[('**/kernel', jinit.he_normal())], but got {show(rules)[:80]}. {advice}"

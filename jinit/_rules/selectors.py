@@ -2,17 +2,23 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Collection
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
 
 from jinit._core.arguments import show
 from jinit._core.errors import check_choice
 from jinit._core.scheme import Scheme
 from jinit._params.param import Param
-from jinit._params.spec import GATES, LAYERS, ROLES
+from jinit._params.spec import GATES, LAYERS, ROLES, Gate, Layer, Role
 from jinit._rules.globs import compile_glob
 
-SelectorLike: TypeAlias = "str | re.Pattern[str] | Callable[[Param], bool]"
+# A glob, a regex, a test such as a `Selector`, or a list of which any may match.
+SelectorLike: TypeAlias = (
+    str | re.Pattern[str] | Callable[[Param], object] | Sequence["SelectorLike"]
+)
+_T = TypeVar("_T")
+# Not a Collection, which any misspelled string would pass for.
+_Several: TypeAlias = list[_T] | tuple[_T, ...] | set[_T] | frozenset[_T]
 FIELDS = {"role": ROLES, "layer": LAYERS, "gate": GATES}
 
 
@@ -68,7 +74,7 @@ class Regex(Selector):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Predicate(Selector):
-    function: Callable[[Param], bool]
+    function: Callable[[Param], object]
 
     def __call__(self, param: Param) -> bool:
         return bool(self.function(param))
@@ -170,7 +176,7 @@ def _with_inline_flags(regex: re.Pattern[str]) -> re.Pattern[str]:
     return re.compile(f"(?{flags}){regex.pattern}")
 
 
-def as_selector(selector: Any) -> Selector:
+def as_selector(selector: SelectorLike) -> Selector:
     if isinstance(selector, Selector):
         return selector
     if isinstance(selector, str):
@@ -203,32 +209,33 @@ def globs_in(selector: Selector | None) -> list[str]:
 
 
 def where(
-    path: "SelectorLike | None" = None,
+    path: SelectorLike | None = None,
     *,
-    role: str | Collection[str] | None = None,
-    layer: str | Collection[str] | None = None,
-    gate: str | Collection[str] | None = None,
+    role: Role | _Several[Role] | None = None,
+    layer: Layer | _Several[Layer] | None = None,
+    gate: Gate | _Several[Gate] | None = None,
 ) -> Selector:
     """Selects the parts that meet every condition given. Each may list several names.
 
     Args:
         path: A glob or a compiled regex.
         role: kernel, recurrent_kernel, bias, embedding, scale or other.
-        layer: dense, conv, conv_transpose, attention, embed, norm, lstm, gru, rnn or
-            other.
+        layer: dense, conv, conv_transpose, attention, embed, norm, lstm, gru, rnn,
+            lora or other.
         gate: input, forget, cell or output; reset, update or new.
 
-    >>> jinit.where(role="kernel") & ~jinit.where("head/**")
-    where(role='kernel') & ~where(path='head/**')
+    Returns:
+        A selector, which combines with others by `&`, `|` and `~`.
+
+    Examples:
+        >>> jinit.where(role="kernel") & ~jinit.where("head/**")
+        where(role='kernel') & ~where(path='head/**')
     """
     fields = []
     for name, given in {"role": role, "layer": layer, "gate": gate}.items():
         if given is not None:
-            names = (
-                list(given)
-                if isinstance(given, list | tuple | set | frozenset)
-                else [given]
-            )
+            is_list = isinstance(given, list | tuple | set | frozenset)
+            names = list(given) if is_list else [given]
             for each in names or [given]:
                 check_choice(name, each, FIELDS[name])
             fields.append((name, tuple(each for each in FIELDS[name] if each in names)))

@@ -17,6 +17,7 @@ from jinit._core.draws import Draw, Slot, Traits, draw_type, static
 from jinit._core.factory import definition_behind, factory
 from jinit._core.geometry import Geometry
 from jinit._core.scheme import (
+    Action,
     Definition,
     InitializerLike,
     Resolver,
@@ -29,6 +30,7 @@ from jinit._jax.tracers import is_traced
 from jinit._random.precision import DType
 from jinit._schemes.arranged import Arranged, in_flax_layout
 from jinit._schemes.basic import ones, zeros
+from jinit._schemes.deferred import Deferred
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +121,10 @@ def as_scheme(init: Any) -> Scheme:
     if isinstance(init, str):
         named: Scheme = registry.lookup(init)()
         return named
+    if isinstance(init, Action):
+        return _Wrapped(
+            _WRAPPER, {"function": init}, lambda weight, _: Deferred(init, weight.shape)
+        )
     if not callable(init):
         advice = f" Write constant({init})." if isinstance(init, int | float) else ""
         raise TypeError(

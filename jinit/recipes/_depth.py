@@ -1,11 +1,13 @@
 """Which layer of a deep model a parameter belongs to."""
 
+import itertools
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from jinit._params.param import Param
+from jinit._rules.actions import Scope
 
 _NUMBERED = re.compile(r"(.*?)(\d*)")
 _SET_APART = re.compile(r"(?:^|[/_.-])(\d+)/")
@@ -18,14 +20,14 @@ def _loop_numbers(parts: Sequence[Param], segment: int = 0) -> dict[str, int]:
     for part in parts:
         names = part.path.split("/")[:-1]
         # Inside a stack, the last number only tells one block's layers apart.
-        if segment < len(names) - bool(part._stack):
+        if segment < len(names) - (part.index is not None):
             name, number = _NUMBERED.fullmatch(names[segment]).groups()  # type: ignore[union-attr]
             namesakes[name + "#" * bool(number)][part] = number
     found: dict[str, int] = {}
     for numbers in namesakes.values():
         if len(set(numbers.values())) == 1:
             found |= _loop_numbers(list(numbers), segment + 1)
-        elif all(part._stack for part in numbers):
+        elif all(part.index is not None for part in numbers):
             raise ValueError(
                 "These kernels are both numbered and stacked, and either could be the "
                 f"depth. {_WAY_OUT}"
@@ -35,10 +37,25 @@ def _loop_numbers(parts: Sequence[Param], segment: int = 0) -> dict[str, int]:
     return found
 
 
-def depth_finder(parts: Sequence[Param]) -> Callable[[Param], int]:
+def stack_of(part: Param, leaf: Param) -> list[int]:
+    """The axes of `leaf` along which layers like `part` are stacked."""
+    count = len(leaf.shape) - len(part.shape)
+    for axes in itertools.combinations(leaf.batch_axis, count):
+        own = [axis for axis in range(len(leaf.shape)) if axis not in axes]
+        if all(leaf.shape[own[axis]] == part.shape[axis] for axis in part.batch_axis):
+            return list(axes)
+    raise AssertionError(f"{part} is no part of {leaf}")
+
+
+def depth_finder(scope: Scope) -> Callable[[Param], int]:
     """Finds each part's layer number, from 0: in its path, or else in its stack."""
-    numbers = _loop_numbers(list({part.path: part for part in parts}.values()))
-    ranks = [len(part._stack) for part in parts if part.path not in numbers]
+    parts = {part.path: part for part in scope.matched}
+    numbers = _loop_numbers(list(parts.values()))
+    stacks = {
+        path: [scope.leaves[path].shape[a] for a in stack_of(part, scope.leaves[path])]
+        for path, part in parts.items()
+    }
+    ranks = [len(sizes) for path, sizes in stacks.items() if path not in numbers]
     if any(ranks) and (numbers or not all(ranks)):
         raise ValueError(
             "Some of these kernels are stacked and some are not, so the order of "
@@ -50,7 +67,7 @@ def depth_finder(parts: Sequence[Param]) -> Callable[[Param], int]:
             return numbers[part.path]
         if part.index is not None:
             # Stack axes beyond those that all kernels have hold experts, not depth.
-            return part.index // math.prod(part._stack[min(ranks) :])
+            return part.index // math.prod(stacks[part.path][min(ranks) :])
         if len(alone := set(_SET_APART.findall(part.path))) == 1:
             return int(alone.pop())
         raise ValueError(

@@ -1,50 +1,54 @@
 """ESPnet's `initialize(model, method)`."""
 
 import math
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from jinit._core.axes import Axes
+from jinit._core.axes import fans
 from jinit._core.errors import Scalar, check_choice, check_flag
-from jinit._core.geometry import Geometry
 from jinit._core.scheme import Scheme
-from jinit._params.param import Param, spec_of
+from jinit._params.param import Param
 from jinit._params.stock import GRU_GATES
+from jinit._rules.actions import PerParam, effective
 from jinit._rules.selectors import where
-from jinit._schemes.basic import constant, normal, ones, zeros
-from jinit._schemes.scaling import variance_scaling
-from jinit.compat._counting import stored_fans
-from jinit.recipes._frameworks import forget_rule
+from jinit._schemes.basic import normal, ones, zeros
+from jinit._schemes.scaling import Distribution, Mode, variance_scaling
+from jinit.recipes._frameworks import forget_rule, stored_fans, width_of
 from jinit.recipes._recipe import (
-    BIASES,
     EMBEDDINGS,
-    KERNELS,
     NORM_SCALES,
-    Formula,
+    WEIGHTS,
     Pairs,
-    kernel_of,
     recipe,
 )
 
-_SCALINGS = {
+_SCALINGS: dict[str, tuple[float, Mode, Distribution]] = {
     "xavier_uniform": (1.0, "fan_avg", "uniform"),
     "xavier_normal": (1.0, "fan_avg", "normal"),
     "kaiming_uniform": (2.0, "fan_in", "uniform"),
     "kaiming_normal": (2.0, "fan_in", "normal"),
     "chainer": (1.0, "fan_in", "normal"),
 }
-_METHODS = (*_SCALINGS, "normal")
+Method: TypeAlias = Literal[
+    "xavier_uniform",
+    "xavier_normal",
+    "kaiming_uniform",
+    "kaiming_normal",
+    "chainer",
+    "normal",
+]
 
 
 def _matrix(part: Param, method: str) -> Scheme:
     if part.role == "other" and part.layer == "other":
         # No layer rearranges such a parameter, so it has PyTorch's shape already.
-        fans = Axes(layout="torch").fans(Geometry(part.shape))
+        fan_in, fan_out = fans(part.shape, layout="torch")
     else:
-        fans = stored_fans(kernel_of(part))
-    if 0 in fans:
+        fan_in, fan_out = stored_fans(part)
+    if not fan_in or not fan_out:
         return zeros
-    return variance_scaling(*_SCALINGS[method], fan_in=fans[0], fan_out=fans[1])
+    return variance_scaling(*_SCALINGS[method], fan_in=fan_in, fan_out=fan_out)
 
 
 def _vector(part: Param) -> Scheme:
@@ -53,13 +57,11 @@ def _vector(part: Param) -> Scheme:
 
 def _misplaced_forget_bias(part: Param, value: Scalar) -> Scheme:
     """ESPnet fills the second quarter of every cell's bias, as if it were an LSTM."""
-    cell = spec_of(part).cell
-    assert cell is not None
-    gates = GRU_GATES if part.layer == "gru" else (part.gate,)
-    total = len(gates) * cell.hidden
-    place = gates.index(part.gate) * cell.hidden + np.arange(cell.hidden)
+    gates, width = GRU_GATES if part.layer == "gru" else (part.gate,), width_of(part)
+    total = len(gates) * width
+    place = gates.index(part.gate) * width + np.arange(width)
     is_filled = (total // 4 <= place) & (place < total // 2)
-    return constant(is_filled * (value / cell.biases)) if is_filled.any() else zeros
+    return effective(part, is_filled * value) if is_filled.any() else zeros
 
 
 def has_two_axes_or_more(part: Param) -> bool:
@@ -71,12 +73,25 @@ def is_vector(part: Param) -> bool:
 
 
 def is_layer_or_group_norm(part: Param) -> bool:
-    return spec_of(part).norm in ("layer", "group")
+    return part.norm in ("layer", "group")
+
+
+def is_a_layers_table(part: Param) -> bool:
+    """As opposed to a raw table of positions, which is drawn like any matrix."""
+    return part.path.rpartition("/")[2] in ("embedding", "embeddings", "weight")
+
+
+def is_zeroed(part: Param) -> bool:
+    """ESPnet looks for ".bias" in the name, so it finds `bias_k` but not `pos_bias`."""
+    name = part.path.rpartition("/")[2]
+    if name.startswith("bias"):
+        return part.role == "bias" or is_vector(part)
+    return part.role == "bias" and not name.endswith("bias")
 
 
 @recipe()
 def espnet(
-    method: str, *, forget_bias: Scalar | None = None, quirks: bool = False
+    method: Method, *, forget_bias: Scalar | None = None, quirks: bool = False
 ) -> Pairs:
     """ESPnet's initialization, with PyTorch's fans.
 
@@ -89,30 +104,36 @@ def espnet(
         quirks: Also repeat two accidents of "chainer": norm scales from N(1/√n), and
             the forget value in the second quarter of a GRU's or plain RNN's bias.
 
-    >>> layer = nnx.Linear(100, 200, rngs=nnx.Rngs(0))
-    >>> plan = jinit.plan(layer, jinit.recipes.espnet("kaiming_normal"))
-    >>> round(plan["kernel"][0].std, 4)
-    0.1414
+    Returns:
+        The rules.
+
+    Examples:
+        >>> layer = nnx.Linear(100, 200, rngs=nnx.Rngs(0))
+        >>> plan = jinit.plan(layer, jinit.recipes.espnet("kaiming_normal"))
+        >>> round(plan["kernel"][0].std, 4)
+        0.1414
     """
-    check_choice("method", method, _METHODS)
+    check_choice("method", method, get_args(Method))
     check_flag("quirks", quirks)
     is_chainer = method == "chainer"
     if forget_bias is None and is_chainer:
         forget_bias = 1.0
-    matrices = KERNELS | (where(role="other") & has_two_axes_or_more)
-    draw = normal(0.02) if method == "normal" else Formula(method, _matrix, (method,))
-    vector = Formula("N(1/√n)", _vector)
-    rules: Pairs = [(EMBEDDINGS, normal(1.0)), (matrices, draw)]
+    matrices = WEIGHTS | (
+        where(role="other") & ~where(layer="lora") & has_two_axes_or_more
+    )
+    draw = normal(0.02) if method == "normal" else PerParam(_matrix, method, (method,))
+    vector = PerParam(_vector, "N(1/√n)")
+    rules: Pairs = [(EMBEDDINGS & is_a_layers_table, normal(1.0)), (matrices, draw)]
     if forget_bias is not None:
         rules.append(forget_rule(forget_bias))
     if is_chainer and quirks:
-        misplaced = Formula(
-            f"{forget_bias} in the second quarter",
+        misplaced = PerParam(
             _misplaced_forget_bias,
+            f"{forget_bias} in the second quarter",
             (forget_bias,),
         )
         rules.append((where(role="bias", layer=("gru", "rnn")), misplaced))
-    rules.append((BIASES, zeros))
+    rules.append((is_zeroed, zeros))
     if not is_chainer:
         return [*rules, (NORM_SCALES & is_layer_or_group_norm, ones)]
     return [*rules, (NORM_SCALES, vector if quirks else ones), (is_vector, vector)]

@@ -1,15 +1,13 @@
 """The initializations of well-known architectures."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 from jinit._core.errors import Scalar, check_count, check_flag
 from jinit._core.scheme import Scheme
 from jinit._params.param import Param
-from jinit._rules.actions import Chooser
-from jinit._rules.selectors import as_selector, where
+from jinit._rules.actions import PerParam
+from jinit._rules.selectors import SelectorLike, as_selector, where
 from jinit._schemes.basic import normal, truncated_normal, zeros
 from jinit._schemes.presets import he_normal
 from jinit.recipes._depth import depth_finder
@@ -19,10 +17,9 @@ from jinit.recipes._recipe import (
     KERNELS,
     NORM_SCALES,
     WEIGHTS,
-    Formula,
     Pairs,
     chosen,
-    kernel_of,
+    fans_of,
     optional_selector,
     recipe,
 )
@@ -30,10 +27,18 @@ from jinit.recipes._recipe import (
 
 @recipe()
 def bert(stddev: Scalar = 0.02, truncated: bool = False) -> Pairs:
-    """Kernels and embeddings from N(stddev). The original cuts it at ±2 sigma.
+    """Kernels and embeddings from N(stddev).
 
-    >>> jinit.recipes.bert()[-2]
-    Rule(where(role='bias'), zeros, optional=True, fallback=True)
+    Args:
+        stddev: The std before any cut.
+        truncated: Whether to cut at ±2 sigma, as the original does.
+
+    Returns:
+        The rules.
+
+    Examples:
+        >>> jinit.recipes.bert()[-2]
+        Rule(where(role='bias'), zeros, optional=True, fallback=True)
     """
     check_flag("truncated", truncated)
     return [
@@ -43,11 +48,20 @@ def bert(stddev: Scalar = 0.02, truncated: bool = False) -> Pairs:
 
 
 @recipe(residual=as_selector)
-def gpt2(num_layers: int, *, residual: Any, stddev: Scalar = 0.02) -> Pairs:
+def gpt2(num_layers: int, *, residual: SelectorLike, stddev: Scalar = 0.02) -> Pairs:
     """As `bert`, with `stddev / sqrt(2 * num_layers)` for the `residual` kernels.
 
-    `residual` selects the projections that write to the residual stream, such as
-    "**/{out,down}/kernel".
+    Args:
+        num_layers: How many blocks the model has.
+        residual: Selects the kernels that write to the residual stream.
+        stddev: The std of all other kernels, and of embeddings.
+
+    Returns:
+        The rules.
+
+    Examples:
+        >>> jinit.recipes.gpt2(2, residual="**/{out,down}/kernel")[0].action
+        normal()
     """
     check_count("num_layers", num_layers)
     plain = normal(stddev)
@@ -61,23 +75,20 @@ def gpt2(num_layers: int, *, residual: Any, stddev: Scalar = 0.02) -> Pairs:
     ]
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class _ByDepth(Chooser):
-    def chooser(self, matched: Callable[[], Sequence[Param]]) -> Callable[[Param], Any]:
-        depth = depth_finder(matched())
-        return lambda part: normal(0.02 / math.sqrt(2 * (depth(part) + 1)))
+def _by_depth(part: Param, depth: Callable[[Param], int]) -> Scheme:
+    return normal(0.02 / math.sqrt(2 * (depth(part) + 1)))
 
-    def __repr__(self) -> str:
-        return "<N(0.02/√(2(layer + 1)))>"
+
+BY_DEPTH = PerParam(_by_depth, "N(0.02/√(2(layer + 1)))", survey=depth_finder)
 
 
 def _llama_head(part: Param) -> Scheme:
-    width = (kernel_of(part).fans or (1,))[0]
+    width = fans_of(part)[0]
     return truncated_normal(width**-0.5, lower=-3, upper=3)
 
 
 @recipe(residual=as_selector, head=optional_selector)
-def llama(*, residual: Any, head: Any) -> Pairs:
+def llama(*, residual: SelectorLike, head: SelectorLike | None) -> Pairs:
     """Llama as torchtitan initializes it: N(0.02), and N(1) for the embedding.
 
     Args:
@@ -86,26 +97,44 @@ def llama(*, residual: Any, head: Any) -> Pairs:
             or the place in the stack.
         head: Selects the output kernel, which gets `1 / sqrt(width)` cut at ±3 sigma.
             None if there is none.
+
+    Returns:
+        The rules.
+
+    Examples:
+        >>> layers = {"layers": [{"down": jnp.zeros((8, 4))}] * 2}
+        >>> plan = jinit.plan(layers, jinit.recipes.llama(residual="**", head=None))
+        >>> plan["layers/1/down"][0].std
+        0.01
     """
-    rules: Pairs = [(chosen("residual", residual, KERNELS), _ByDepth())]
+    rules: Pairs = [(chosen("residual", residual, KERNELS), BY_DEPTH)]
     if head is not None:
         rules.append(
             (
                 chosen("head", head, WEIGHTS),
-                Formula("N(1/√width) within ±3σ", _llama_head),
+                PerParam(_llama_head, "N(1/√width) within ±3σ"),
             )
         )
     return [*rules, (EMBEDDINGS, normal(1.0)), (KERNELS, normal(0.02)), *DEFAULTS]
 
 
 @recipe(last_norm=optional_selector)
-def resnet(*, last_norm: Any = None) -> Pairs:
+def resnet(*, last_norm: SelectorLike | None = None) -> Pairs:
     """Convolutions from N(sqrt(2 / fan_out)). Dense kernels stay as they are.
 
     The fan out is the true one. torchvision's ignores groups, and so is larger.
 
-    `last_norm` selects the last norm of each residual branch, whose scale starts at 0
-    so that the block starts as the identity (Goyal et al., 2017).
+    Args:
+        last_norm: Selects the last norm of each residual branch, whose scale starts at
+            0 so that the block starts as the identity (Goyal et al., 2017).
+
+    Returns:
+        The rules.
+
+    Examples:
+        >>> conv = nnx.Conv(4, 8, (5, 5), rngs=nnx.Rngs(0))
+        >>> round(jinit.plan(conv, jinit.recipes.resnet())["kernel"][0].std, 3)
+        0.1
     """
     convolutions = where(role="kernel", layer=("conv", "conv_transpose"))
     rules: Pairs = [

@@ -6,22 +6,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from jinit._core.errors import in_context, is_integer
-from jinit._core.geometry import Shape, without_axes
+from jinit._core.geometry import Shape
 from jinit._core.scheme import Scheme
 from jinit._model.reading import parameter_shapes, read_params
 from jinit._model.tree import Tree
-from jinit._params.param import Param, parts, spec_of
-from jinit._rules.selectors import as_selector
+from jinit._params.param import Param, parts
+from jinit._rules.actions import PerParam, Scope
+from jinit._rules.selectors import SelectorLike, as_selector
 from jinit._schemes.basic import normal
 from jinit.recipes._recipe import (
     DEFAULTS,
     EMBEDDINGS,
     KERNELS,
     WEIGHTS,
-    Formula,
     Pairs,
     chosen,
-    kernel_of,
+    fans_of,
     recipe,
 )
 
@@ -53,35 +53,43 @@ class _Base:
     def __hash__(self) -> int:
         return len(self.shapes)
 
-    def widening(self, part: Param) -> float:
+    def widening(self, part: Param, leaf: Param) -> float:
         """m: how many times more inputs this weight has than in the base model."""
-        kernel, base = kernel_of(part), self.shapes.get(part.path)
-        stack = kernel.stack_axes
-        if base is None or len(base) != len(kernel.shape) + len(stack):
+        fans_of(part)
+        base = self.shapes.get(part.path)
+        if base is None or len(base) != len(leaf.shape):
             found = (
                 "has no such parameter" if base is None else f"has shape {base} there"
             )
             raise ValueError(
                 f"The base model {found}. It must be the same model, only narrower."
             )
-        layer = without_axes(base, stack)
-        axes = (kernel.out_axes if kernel.is_lookup else kernel.in_axes) or ()
-        narrow = math.prod(layer[axis] for axis in axes)
-        if spec_of(part).cell and spec_of(part).cell.stacks_inputs:
-            # Haiku's LSTM holds input and state rows in one matrix.
-            hidden = layer[-1] // 4
+        narrow, wide = _inputs(leaf, base), _inputs(part, part.shape)
+        if wide != _inputs(leaf, leaf.shape):
+            # This LSTM holds the rows for its input and its state in one matrix.
+            hidden = base[-1] // 4
             narrow = hidden if part.role == "recurrent_kernel" else narrow - hidden
-        return kernel.size_of(axes) / narrow
+        return wide / narrow
 
 
-def _lecun(part: Param, base: _Base, at_base_width: bool) -> Scheme:
-    widening = base.widening(part)
-    assert part.fan_in is not None
-    return normal((part.fan_in / widening if at_base_width else part.fan_in) ** -0.5)
+def _inputs(param: Param, shape: Shape) -> int:
+    axes = param.out_axis if param.role == "embedding" else param.in_axis
+    return math.prod(shape[axis] for axis in axes or ())
+
+
+def whole_leaves(scope: Scope) -> Mapping[str, Param]:
+    return scope.leaves
+
+
+def _lecun(
+    part: Param, base: _Base, at_base_width: bool, leaves: Mapping[str, Param]
+) -> Scheme:
+    widening = base.widening(part, leaves[part.path])
+    return normal((fans_of(part)[0] / (widening if at_base_width else 1)) ** -0.5)
 
 
 @recipe(base=base_shapes, readout=as_selector)
-def mup(base: Any, *, readout: Any) -> Pairs:
+def mup(base: Any, *, readout: SelectorLike) -> Pairs:
     """muP's initialization, which at the base width is N(1/√fan_in) throughout.
 
     At m times that width, hidden kernels get the base std over √m, and the readout and
@@ -90,13 +98,21 @@ def mup(base: Any, *, readout: Any) -> Pairs:
     Args:
         base: The narrow model, its variables or its `describe`. Only shapes are kept.
         readout: Selects the output layer's kernel.
+
+    Returns:
+        The rules.
+
+    Examples:
+        >>> narrow, wide = ({"head": jnp.zeros((width, 2))} for width in (4, 64))
+        >>> jinit.plan(wide, jinit.recipes.mup(narrow, readout="head"))["head"][0].std
+        0.5
     """
     narrow = _Base(base)
-    same = Formula("the base std", _lecun, (narrow, True))
+    same = PerParam(_lecun, "the base std", (narrow, True), whole_leaves)
     return [
         (chosen("readout", readout, WEIGHTS), same),
         (EMBEDDINGS, same),
-        (KERNELS, Formula("the base std/√m", _lecun, (narrow, False))),
+        (KERNELS, PerParam(_lecun, "the base std/√m", (narrow, False), whole_leaves)),
         *DEFAULTS,
     ]
 
@@ -133,7 +149,11 @@ class Multipliers:
 
 
 def mup_multipliers(
-    model: Any, base: Any, *, readout: Any, layers: Mapping[str, Param] | None = None
+    model: Any,
+    base: Any,
+    *,
+    readout: SelectorLike,
+    layers: Mapping[str, Param] | None = None,
 ) -> Multipliers:
     """What muP changes in training: Adam's rate for hidden kernels, and the readout.
 
@@ -147,12 +167,16 @@ def mup_multipliers(
         readout: As for `mup`.
         layers: `describe(model, x)`, for a tree that doesn't know its layers.
 
-    >>> def mlp(width):
-    ...     sizes = [(3, width), (width, width), (width, 2)]
-    ...     return [{"kernel": jnp.zeros(size)} for size in sizes]
-    >>> scales = jinit.recipes.mup_multipliers(mlp(32), mlp(8), readout="2/kernel")
-    >>> scales.learning_rate, scales.readout
-    ([{'kernel': 1.0}, {'kernel': 0.25}, {'kernel': 1.0}], 0.25)
+    Returns:
+        The transformation.
+
+    Examples:
+        >>> def mlp(width):
+        ...     sizes = [(3, width), (width, width), (width, 2)]
+        ...     return [{"kernel": jnp.zeros(size)} for size in sizes]
+        >>> scales = jinit.recipes.mup_multipliers(mlp(32), mlp(8), readout="2/kernel")
+        >>> scales.learning_rate, scales.readout
+        ([{'kernel': 1.0}, {'kernel': 0.25}, {'kernel': 1.0}], 0.25)
     """
     tree, narrow = Tree(model), _Base(base_shapes(base))
     is_readout = as_selector(readout) & WEIGHTS
@@ -160,7 +184,7 @@ def mup_multipliers(
     for path, param in read_params(tree, layers).items():
         part = parts(param)[-1]
         try:
-            widening = narrow.widening(part) if WEIGHTS(part) else 1.0
+            widening = narrow.widening(part, param) if WEIGHTS(part) else 1.0
         except ValueError as error:
             raise in_context(error, repr(path)) from None
         if is_readout(part):

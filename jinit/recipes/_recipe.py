@@ -1,22 +1,21 @@
 """What recipes are made of."""
 
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias
 
 from jinit._core.arguments import freeze
 from jinit._core.axes import Axes
 from jinit._core.errors import in_context
-from jinit._core.geometry import Geometry
-from jinit._params.param import Param, spec_of
-from jinit._rules.actions import Chooser
-from jinit._rules.rules import Rule
-from jinit._rules.selectors import Required, Selector, as_selector, where
+from jinit._core.geometry import Fans, Geometry
+from jinit._params.param import Param
+from jinit._rules.actions import ActionLike
+from jinit._rules.rules import Origin, Rule
+from jinit._rules.selectors import Required, Selector, SelectorLike, as_selector, where
 from jinit._schemes.basic import ones, zeros
 
-Pairs: TypeAlias = list[tuple[Any, Any]]
+Pairs: TypeAlias = list[tuple[SelectorLike, ActionLike]]
 
 KERNELS = where(role=("kernel", "recurrent_kernel"))
 WEIGHTS = where(role=("kernel", "recurrent_kernel", "embedding"))
@@ -26,42 +25,21 @@ NORM_SCALES = where(role="scale", layer="norm")
 DEFAULTS: Pairs = [(BIASES, zeros), (NORM_SCALES, ones)]
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Formula(Chooser):
-    """An action worked out for each part. Unlike a closure, it is equal by value."""
-
-    text: str
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...] = ()
-
-    def chooser(self, matched: Callable[[], Sequence[Param]]) -> Callable[[Param], Any]:
-        return lambda part: self.function(part, *self.arguments)
-
-    def __repr__(self) -> str:
-        return f"<{self.text}>"
+def fans_of(part: Param) -> Fans:
+    """The part's true fans, or the error that says why they aren't known."""
+    if part.fan_in is None or part.fan_out is None:
+        Axes().apply(Geometry(part.shape, in_tree=True))
+    assert part.fan_in is not None
+    assert part.fan_out is not None
+    return part.fan_in, part.fan_out
 
 
-def kernel_of(part: Param) -> Geometry:
-    """The kernel of a part's layer, or the error that says why it isn't known."""
-    weight = spec_of(part).weight
-    return Axes().apply(weight.kernel or weight)
+def chosen(argument: str, selector: SelectorLike, kind: Selector) -> Required:
+    return Required(as_selector(selector), kind, f"{argument}=")
 
 
-def chosen(argument: str, selector: Selector, kind: Selector) -> Required:
-    return Required(selector, kind, f"{argument}=")
-
-
-def optional_selector(selector: Any) -> Selector | None:
+def optional_selector(selector: SelectorLike | None) -> Selector | None:
     return None if selector is None else as_selector(selector)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Origin:
-    """The call that made a recipe's rules."""
-
-    recipe: Callable[..., list[Rule]]
-    arguments: dict[str, Any]
-    rules: tuple[Rule, ...]
 
 
 RECIPES: dict[str, Callable[..., list[Rule]]] = {}
@@ -92,9 +70,7 @@ def recipe(
                     error, f"recipes.{build.__name__}"
                 ) from error.__cause__
             rules = [Rule(*pair, optional=True, fallback=True) for pair in pairs]
-            origin = Origin(make, dict(bound.arguments), tuple(rules))
-            for rule in rules:
-                object.__setattr__(rule, "_origin", origin)
+            Origin(make, dict(bound.arguments), tuple(rules)).stamp()
             return rules
 
         public = signature.replace(return_annotation=list[Rule])

@@ -9,7 +9,7 @@ from flax import linen as nn
 from flax import nnx
 
 import jinit
-from tests.helpers import Tied, by_path
+from tests.helpers import Tied, assert_same_tree, by_path
 
 TOKENS = np.arange(20).reshape(10, 2) % 10
 
@@ -205,3 +205,30 @@ def test_a_copy_that_would_lose_something_is_an_error(key):
         jinit.plan(
             {"w": np.ones(1, "f2")}, {"w": jinit.copy_from({"w": np.array([1e6])})}
         )
+
+
+def test_blending_with_a_copy_averages_two_models(key):
+    net, x = nn.Sequential([nn.Dense(3), nn.BatchNorm(False)]), np.ones((2, 4), "f4")
+    ours = jax.tree.map(lambda x: x + 1, net.init(key, x))
+    theirs = jax.tree.map(lambda x: 5 * x + 2, net.init(jax.random.key(1), x))
+    soup = jinit.reinit(
+        key, ours, {"**": jinit.blend(jinit.copy_from(theirs), 0.5, 0.5)}
+    )
+    assert_same_tree(soup, jax.tree.map(lambda a, b: (a + b) / 2, ours, theirs))
+
+
+def test_any_action_works_inside_a_combinator(key):
+    ours, source = {"w": np.ones((3, 2), "f4")}, {"w": np.full((3, 2), 4, "f4")}
+    copy, by_rows = jinit.copy_from(source), lambda p: jinit.constant(p.shape[0])
+    for action, column in [
+        (jinit.scaled(copy, 0.5), [2, 2, 2]),
+        (jinit.with_rows(copy, {0: jinit.zeros, 1: jinit.keep}), [0, 1, 4]),
+        (jinit.blend(jinit.per_param(by_rows), 1, 2), [7, 7, 7]),
+    ]:
+        assert jinit.reinit(key, ours, {"w": action})["w"][:, 0].tolist() == column
+    with pytest.raises(ValueError, match="whole part, not one block"):
+        jinit.plan(ours, {"w": jinit.blocks([copy, jinit.zeros])})
+    with pytest.raises(ValueError, match="w: not in the source"):
+        jinit.plan(ours, {"w": jinit.scaled(jinit.copy_from({"v": ours["w"]}), 2)})
+    with pytest.raises(TypeError, match="only as the action of a rule"):
+        jinit.scaled(copy, 2)(key, (3, 2))

@@ -467,3 +467,37 @@ def test_a_selector_that_another_recipe_shadows_is_an_error(forms):
         ][0].action
         is jinit.zeros
     )
+
+
+def test_espnet_knows_a_raw_table_and_a_bias_as_espnet_does(key):
+    class Raw(nnx.Module):
+        def __init__(self):
+            self.embed = nnx.Embed(200, 64, rngs=nnx.Rngs(0))
+            self.pos_embedding = nnx.Param(jnp.ones((200, 64)))
+            self.pos_bias, self.bias_k = (nnx.Param(jnp.ones(8)) for _ in range(2))
+
+    for tree in (Raw(), nnx.to_pure_dict(nnx.state(Raw()))):
+        drawn = by_path(jinit.reinit(key, tree, recipes.espnet("xavier_normal")))
+        assert_drawn_from(drawn["embed/embedding"], stats.norm())
+        assert_drawn_from(drawn["pos_embedding"], stats.norm(0, (2 / 264) ** 0.5))
+        assert (drawn["pos_bias"] == 1).all()
+        assert not drawn["bias_k"].any()
+
+
+@pytest.mark.parametrize("multiplier", [1, 4])
+def test_keras_counts_a_depthwise_kernel_as_it_stores_it(multiplier, key):
+    conv = nnx.Conv(
+        64, 64 * multiplier, (3, 3), feature_group_count=64, rngs=nnx.Rngs(0)
+    )
+    drawn = jinit.reinit(key, conv, recipes.keras_default()).kernel[...]
+    stored = jax.nn.initializers.glorot_uniform()(key, (3, 3, 64, multiplier))
+    assert float(abs(drawn).max()) == pytest.approx(float(abs(stored).max()), rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["torch", "keras", "bert", *METHODS])
+def test_no_recipe_redraws_a_lora_factor(name, key):
+    layer = nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0))
+    for tree in (layer, nnx.state(layer), nnx.to_pure_dict(nnx.state(layer))):
+        plan = jinit.plan(tree, RECIPES[name])
+        changed = {path for path in plan if plan[path][0].changes}
+        assert changed == {"kernel", "bias"}

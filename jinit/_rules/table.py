@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jinit._apply.deciding import Decision, Part
 from jinit._core.arguments import show
 from jinit._display.table import Table, figure
 from jinit._params.param import spec_of
+from jinit._rules.planned import PlannedLeaf, PlannedPart
 
 _NUMBER = re.compile(r"(\d+)")
 _LONG_DECIMAL = re.compile(r"\d+\.\d{5,}(e-?\d+)?")
@@ -18,8 +18,8 @@ _LONG_DECIMAL = re.compile(r"\d+\.\d{5,}(e-?\d+)?")
 
 class _Row(NamedTuple):
     path: str
-    parts: Sequence[Part]
-    decision: Decision
+    parts: Sequence[PlannedPart]
+    planned: PlannedLeaf
 
 
 def _ranges(numbers: Iterable[int]) -> str:
@@ -32,13 +32,13 @@ def _ranges(numbers: Iterable[int]) -> str:
     return ",".join(f"{a}" if a == b else f"{a}..{b}" for a, b in ends)
 
 
-def _action(part: Part) -> str:
+def _action(part: PlannedPart) -> str:
     if part.rule is None:
         return "(no rule)"
     return _LONG_DECIMAL.sub(lambda found: f"{float(found[0]):.3g}", show(part.action))
 
 
-def _likeness(part: Part) -> tuple[object, ...]:
+def _likeness(part: PlannedPart) -> tuple[object, ...]:
     """Equal for parts that can share a row. One rule's numbers may vary with depth."""
     action = _action(part)
     is_chosen = part.rule is not None and part.rule.action is not part.action
@@ -49,9 +49,9 @@ def _likeness(part: Part) -> tuple[object, ...]:
     )
 
 
-def _leaf_rows(decision: Decision) -> list[_Row]:
-    groups: dict[object, list[Part]] = defaultdict(list)
-    for part in decision.parts:
+def _leaf_rows(planned: PlannedLeaf) -> list[_Row]:
+    groups: dict[object, list[PlannedPart]] = defaultdict(list)
+    for part in planned.parts:
         groups[_likeness(part)].append(part)
     rows = []
     for parts in groups.values():
@@ -59,12 +59,12 @@ def _leaf_rows(decision: Decision) -> list[_Row]:
         for field in ("index", "role", "gate"):
             own, every = (
                 {getattr(p.param, field): 0 for p in ps}
-                for ps in (parts, decision.parts)
+                for ps in (parts, planned.parts)
             )
             if len(own) < len(every):
                 labels.append(_ranges(own) if field == "index" else ",".join(own))
-        path = " = ".join(decision.paths) + "".join(f" [{label}]" for label in labels)
-        rows.append(_Row(path, parts, decision))
+        path = " = ".join(planned.paths) + "".join(f" [{label}]" for label in labels)
+        rows.append(_Row(path, parts, planned))
     return rows
 
 
@@ -103,13 +103,11 @@ def _natural(path: str) -> list[object]:
 
 def _cells(path: str, rows: Sequence[_Row]) -> list[str]:
     parts = [part for row in rows for part in row.parts]
-    first, last, leaf = parts[0], parts[-1], rows[0].decision.leaf
+    first, last, leaf = parts[0], parts[-1], rows[0].planned.param
     stds = dict.fromkeys(figure(part.std) for part in (first, last))
     varies = any(_action(part) != _action(first) for part in parts)
-    fans = (
-        ""
-        if first.fan_in is None
-        else f"{figure(first.fan_in)}/{figure(first.fan_out)}"
+    fans = "/".join(
+        figure(fan) for fan in (first.fan_in, first.fan_out) if fan is not None
     )
     return [
         path,
@@ -122,13 +120,17 @@ def _cells(path: str, rows: Sequence[_Row]) -> list[str]:
     ]
 
 
-def _totals(decisions: Sequence[Decision]) -> str:
+def _totals(plans: Sequence[PlannedLeaf]) -> str:
     counts = {"initialized": 0, "kept by a rule": 0, "matched by no rule": 0}
-    leaves = [each for each in decisions if not each.is_statistic]
+    leaves = [each for each in plans if not each.is_statistic]
     for part in (part for each in leaves for part in each.parts):
-        outcome = 0 if part.changes else 1 if part.rule else 2
-        counts[list(counts)[outcome]] += math.prod(part.param.shape)
-    size = sum(math.prod(each.leaf.shape) * each.leaf.dtype.itemsize for each in leaves)
+        untouched = "kept by a rule" if part.rule else "matched by no rule"
+        counts["initialized" if part.changes else untouched] += math.prod(
+            part.param.shape
+        )
+    size = sum(
+        math.prod(each.param.shape) * each.param.dtype.itemsize for each in leaves
+    )
     power = min(max(size.bit_length() - 1, 0) // 10, 4)
     memory = f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
     shares = ", ".join(f"{count:,} {label}" for label, count in counts.items() if count)
@@ -136,11 +138,11 @@ def _totals(decisions: Sequence[Decision]) -> str:
     return f"{total} ({memory}): {shares or 'none'}."
 
 
-def plan_table(decisions: Sequence[Decision]) -> Table:
+def plan_table(plans: Sequence[PlannedLeaf]) -> Table:
     alike: dict[object, list[_Row]] = defaultdict(list)
-    for decision in sorted(decisions, key=lambda each: _natural(each.leaf.path)):
-        leaf = decision.leaf
-        for row in _leaf_rows(decision):
+    for planned in sorted(plans, key=lambda each: _natural(each.param.path)):
+        leaf = planned.param
+        for row in _leaf_rows(planned):
             stem, _, labels = row.path.partition(" [")
             look = (
                 _NUMBER.sub("#", stem),
@@ -155,9 +157,9 @@ def plan_table(decisions: Sequence[Decision]) -> Table:
         for rows in alike.values()
         for path, members in _fold_paths([row.path for row in rows])
     ]
-    folded.sort(key=lambda each: _natural(each[0][0].decision.leaf.path))
-    notes = [_totals(decisions)]
-    if any(spec_of(each.leaf).inferred for each in decisions):
+    folded.sort(key=lambda each: _natural(each[0][0].planned.param.path))
+    notes = [_totals(plans)]
+    if any(spec_of(each.param).inferred for each in plans):
         notes.append("* Inferred from names and shapes, not read from a known layer.")
     headers = ("path", "shape", "rule", "fan in/out", "std", "params")
     return Table(

@@ -1,0 +1,116 @@
+"""From rules to a draw for every leaf. Nothing is allocated here."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypeAlias
+
+from jinit._apply.assembly import assemble
+from jinit._apply.statistics import statistics_claims
+from jinit._checkpoints.copying import Copier, CopyFrom
+from jinit._core.draws import Draw
+from jinit._core.errors import bullets, check_choice, in_context
+from jinit._core.scheme import Scheme, resolve
+from jinit._frameworks.walk import PARAMETER, STATISTIC
+from jinit._model.tree import Tree
+from jinit._params.param import Param, spec_of
+from jinit._rules.actions import PerParam, Scope
+from jinit._rules.matching import Claim, Matcher
+from jinit._rules.planned import PlannedLeaf, PlannedPart
+from jinit._rules.rules import Rule
+from jinit._schemes.deferred import Deferred, settled
+from jinit._schemes.foreign import as_scheme
+
+Unmatched: TypeAlias = Literal["keep", "error"]
+
+
+class _Planner:
+    def __init__(self) -> None:
+        self.copier = Copier()
+        self._resolved: dict[object, Draw] = {}
+
+    def leaf(
+        self, leaf: Param, paths: Sequence[str], claims: Sequence[Claim]
+    ) -> PlannedLeaf:
+        draws = []
+        for claim in claims:
+            try:
+                draws.append(self._draw(claim, leaf, paths))
+            except (TypeError, ValueError) as error:
+                raise in_context(error, str(claim)) from error
+        parts = tuple(
+            PlannedPart(claim.part, claim.rule, claim.action, draw)
+            for claim, draw in zip(claims, draws, strict=True)
+        )
+        if not any(part.changes for part in parts):
+            return PlannedLeaf(leaf, paths, parts, None)
+        whole = self.copier.whole(claims, leaf, paths) or assemble(leaf, draws)
+        return PlannedLeaf(leaf, paths, parts, whole)
+
+    def _draw(self, claim: Claim, leaf: Param, paths: Sequence[str]) -> Draw:
+        part = claim.part
+
+        def settle(inner: Deferred) -> Draw:
+            if inner.shape != part.shape:
+                raise ValueError(
+                    f"{inner.action!r} fills a whole part, not one block or row of it."
+                )
+            action = inner.action
+            if isinstance(action, PerParam) and claim.winner:
+                scope = Scope(claim.winner.rule.selector, [], {})
+                return draw_of(action.choose(claim.winner.view(part), scope))
+            return draw_of(action)
+
+        def draw_of(action: object) -> Draw:
+            if isinstance(action, CopyFrom):
+                return settled(self.copier.part(action, claim, leaf, paths), settle)
+            return settled(self._resolve(as_scheme(action), part), settle)
+
+        return draw_of(claim.action)
+
+    def _resolve(self, scheme: Scheme, part: Param) -> Draw:
+        """Equal layers share one draw, by which a stack knows that none differs."""
+        request = (scheme, spec_of(part).weight, part.dtype)
+        try:
+            hash(request)
+        except TypeError:  # the scheme has a traced number
+            return resolve(*request)
+        if request not in self._resolved:
+            self._resolved[request] = resolve(*request)
+        return self._resolved[request]
+
+
+def plan_leaves(
+    tree: Tree, layers: Mapping[str, Param], rules: Sequence[Rule], unmatched: Unmatched
+) -> dict[int, PlannedLeaf]:
+    """What happens to each parameter and each changed statistic, by leaf number."""
+    check_choice("unmatched", unmatched, ("keep", "error"))
+    leaves = dict(enumerate(tree.leaves))
+    state = [leaf.path for leaf in tree.leaves if leaf.purpose != PARAMETER]
+    matcher, planner = Matcher(rules, layers, state), _Planner()
+    claims = {
+        number: matcher.claims(leaf.paths)
+        for number, leaf in leaves.items()
+        if leaf.purpose == PARAMETER
+    }
+    planned = {
+        n: planner.leaf(layers[leaves[n].path], leaves[n].paths, own)
+        for n, own in claims.items()
+    }
+    statistics = {n: leaf for n, leaf in leaves.items() if leaf.purpose == STATISTIC}
+    by_path = {path: own for n, own in claims.items() for path in leaves[n].paths}
+    for number, param, own in statistics_claims(statistics, by_path, matcher):
+        followed = planner.leaf(param, leaves[number].paths, own)
+        if followed.draw is not None:
+            planned[number] = dataclasses.replace(followed, is_statistic=True)
+
+    matcher.check_all_used()
+    planner.copier.check()
+    missed = [
+        leaves[n].path for n, own in claims.items() if not all(c.rule for c in own)
+    ]
+    if missed and unmatched == "error":
+        raise ValueError(
+            "No rule matches these parameters, and unmatched='error'. Add rules for "
+            "them, with jinit.keep for those that should stay:" + bullets(missed, 30)
+        )
+    return planned

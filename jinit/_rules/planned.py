@@ -1,0 +1,72 @@
+"""What a plan does to each leaf, and to each of its parts."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from jinit._core.arguments import show
+from jinit._core.distributions import Keep
+from jinit._core.draws import Draw
+from jinit._core.scheme import expected_moments
+from jinit._jax.tracers import is_traced
+from jinit._params.param import Param
+from jinit._rules.actions import ActionLike
+from jinit._rules.rules import Rule
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PlannedPart:
+    """What a plan does to one part of a leaf.
+
+    Attributes:
+        param: The part: its path, shape, role, `index` and `gate`.
+        rule: The rule that won it, or None.
+        action: What that rule does here, with `per_param` resolved.
+    """
+
+    param: Param
+    rule: Rule | None
+    action: ActionLike
+    _draw: Draw
+
+    @property
+    def changes(self) -> bool:
+        return not isinstance(self._draw, Keep)
+
+    @property
+    def fan_in(self) -> float | None:
+        """The fan that the scheme counted, or else the layer's."""
+        return self._fan(0, self.param.fan_in)
+
+    @property
+    def fan_out(self) -> float | None:
+        """The fan that the scheme counted, or else the layer's."""
+        return self._fan(1, self.param.fan_out)
+
+    @functools.cached_property
+    def std(self) -> float | None:
+        """The expected std of the new values, if the scheme knows it."""
+        moments = None if 0 in self.param.shape else expected_moments(self._draw)
+        return None if moments is None else float(moments.std)
+
+    def _fan(self, which: int, default: float | None) -> float | None:
+        counted = self._draw.fans()[which]
+        return default if counted is None or is_traced(counted) else counted
+
+    def __repr__(self) -> str:
+        place = {"index": self.param.index, "gate": self.param.gate}
+        shown = [f"{name}={v!r}" for name, v in place.items() if v is not None]
+        shown.append(f"action={show(self.action)}")
+        shown += [f"{n}={getattr(self, n)}" for n in ("fan_in", "fan_out", "std")]
+        return f"Part({', '.join(shown)})"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PlannedLeaf:
+    """A leaf's parts, and the one draw that makes them all."""
+
+    param: Param
+    paths: Sequence[str]
+    parts: tuple[PlannedPart, ...]
+    draw: Draw | None  # None: it stays as it is
+    is_statistic: bool = False
