@@ -151,6 +151,8 @@ class Axes:
                 groups=self.groups or weight.groups,
                 transposed_stride=weight.transposed_stride,
                 flipped=weight.flipped,
+                input_dilation=weight.input_dilation,
+                own_taps=weight.own_taps,
             )
         if self.layout == "paddle" and len(free) < 2:
             size = found.size_of(free)

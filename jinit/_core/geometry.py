@@ -43,6 +43,11 @@ class Geometry:
     gate: tuple[int, int] = (0, 1)  # which of how many gates in its leaf this is
     in_tree: bool = False
     stack_axes: Shape = ()  # where the stored leaf stacks such weights
+    input_dilation: int = 1  # its product, for a convolution not stored as transposed
+    # For each axis of the window, where in it the output's own position lies. None
+    # where the padding changes the size, and a fraction where dilation steps over it.
+    own_taps: tuple[float | None, ...] = ()
+    window: Shape = ()  # a locally connected layer's, folded into its input axis
 
     def size_of(self, axes: Shape | None) -> int:
         return math.prod(self.shape[axis] for axis in axes or ())
@@ -77,25 +82,30 @@ class Geometry:
         if not self.has_axes:
             return None
         fan_in, fan_out = self.plain_fans
-        stride, groups = self.transposed_stride or 1, self.groups or 1
-        return tidy(fan_in / stride), tidy(fan_out / groups)
+        spacing = (self.transposed_stride or 1) * self.input_dilation
+        return tidy(fan_in / spacing), tidy(fan_out / (self.groups or 1))
 
     @property
     def centre(self) -> Shape:
-        """The tap that sits on the output's own position under "SAME" padding."""
-        late = self.transposed_stride is not None and not self.flipped
-        return tuple((self.shape[axis] - (not late)) // 2 for axis in self.spatial_axes)
+        """The tap that reads the output's own position, or else the middle one."""
+        is_late = self.transposed_stride is not None and not self.flipped
+        own_taps = dict(enumerate(self.own_taps))
+        centre = []
+        for number, axis in enumerate(self.spatial_axes):
+            size, own = self.shape[axis], own_taps.get(number)
+            middle = size // 2 if is_late else (size - 1) // 2
+            centre.append(
+                int(own) if own is not None and own in range(size) else middle
+            )
+        return tuple(centre)
 
     @property
     def block_axis(self) -> int:
         """The axis along which gates or fused projections follow one another."""
-        return (
-            self.out_axes[0]
-            if self.out_axes
-            else 0
-            if self.kernel
-            else len(self.shape) - 1
-        )
+        if self.out_axes:
+            return self.out_axes[0]
+        is_bias = self.kernel is not None
+        return 0 if is_bias else len(self.shape) - 1
 
     @property
     def flax_order(self) -> Shape:

@@ -12,6 +12,7 @@ from jinit._diagnostics.marking import MarkedModel, is_float
 from jinit._diagnostics.probing import Region, evaluate, survey
 from jinit._diagnostics.report import Report
 from jinit._diagnostics.rows import Row, rows_of
+from jinit._frameworks.adapter import Rngs
 from jinit._params.param import stack_axes_of
 from jinit._schemes.basic import normal
 
@@ -70,12 +71,12 @@ def _annotated(rows: list[Row], marked: MarkedModel) -> list[Row]:
 
 
 def diagnose(
-    model: Any,
+    model: object,
     /,
     *args: Any,
     model_kwargs: Mapping[str, Any] | None = None,
-    rngs: Any = None,
-    loss: Callable[[Any], Any] | None = None,
+    rngs: Rngs | None = None,
+    loss: Callable[[Any], jax.Array] | None = None,
 ) -> Report:
     """Runs one batch forward and back, and reports each layer's signal and gradient.
 
@@ -88,6 +89,9 @@ def diagnose(
         model_kwargs: Keyword arguments for the model.
         rngs: A key or a dict of keys, as for dropout. NNX models get it as `rngs=`.
         loss: Maps the model's output to a scalar. By default unit noise is sent back.
+
+    Returns:
+        A `Report`, with a row for each layer and a verdict.
 
     >>> net = nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(4)])
     >>> x = jax.random.normal(key, (16, 8))

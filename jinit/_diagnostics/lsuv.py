@@ -16,6 +16,7 @@ from jinit._diagnostics.marking import MarkedModel
 from jinit._diagnostics.probing import evaluate
 from jinit._diagnostics.rows import Row, rows_of
 from jinit._display.progress import Progress
+from jinit._frameworks.adapter import Rngs
 from jinit._frameworks.walk import PARAMETER
 from jinit._params.param import Param, parts, stack_axes_of, stack_sizes
 from jinit._rules.actions import keep
@@ -162,20 +163,19 @@ def _complaint(row: Row, is_shared: bool) -> str:
 
 
 def lsuv(
-    model: Any,
+    model: object,
     /,
     *args: Any,
     model_kwargs: Mapping[str, Any] | None = None,
-    rngs: Any = None,
+    rngs: Rngs | None = None,
     skip: Any = None,
     progress: bool | None = None,
 ) -> Any:
     """Rescales kernels in running order, until each output's std is within 0.1 of 1.
 
-    Call it as `lsuv(model, variables, *args)` for Linen, which returns new variables,
-    and as `lsuv(model, *args)` for NNX, which returns a new model. It covers dense
-    and convolutional layers and attention's projections. A layer that no scale can
-    fix stays as it was, and a warning names it.
+    Call it as `lsuv(model, variables, *args)` for Linen, and as `lsuv(model, *args)`
+    for NNX. It covers dense and convolutional layers and attention's projections. A
+    layer that no scale can fix stays as it was, and a warning names it.
 
     Args:
         model: A Linen or an NNX module.
@@ -184,6 +184,9 @@ def lsuv(
         rngs: As for `diagnose`.
         skip: A selector for the kernels to leave alone, such as "head/**".
         progress: As for `init`.
+
+    Returns:
+        New variables for Linen, a new model for NNX. What was passed is unchanged.
 
     >>> net, x = nn.Dense(64), 5 * jax.random.normal(key, (32, 16))
     >>> variables = jinit.lsuv(net, jinit.init(key, net, x), x)

@@ -1,7 +1,7 @@
 """Reports as Matplotlib figures."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,10 +9,13 @@ from jinit._diagnostics.measuring import BINS, REACH
 from jinit._diagnostics.rows import Row
 from jinit._diagnostics.verdict import Problem
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _HISTOGRAMS = 5
 
 
-def _figure(**options: Any) -> Any:
+def _figure(**options: Any) -> "Figure":
     try:
         from matplotlib import pyplot
     except ImportError as error:
@@ -118,7 +121,7 @@ def _histogram(panel: Any, row: Row, position: int) -> None:
     panel.set_xlabel("output")
 
 
-def plot_one(rows: Sequence[Row], problems: Sequence[Problem]) -> Any:
+def plot_one(rows: Sequence[Row], problems: Sequence[Problem]) -> "Figure":
     figure = _figure(figsize=(10, 5.6))
     top, bottom = figure.add_gridspec(2, 1, height_ratios=(2.2, 1))
     _depth_plots(list(top.subgridspec(1, 2).subplots()), {"": (rows, problems)})
@@ -130,7 +133,7 @@ def plot_one(rows: Sequence[Row], problems: Sequence[Problem]) -> Any:
     return figure
 
 
-def plot_many(runs: Mapping[str, tuple[Sequence[Row], Sequence[Problem]]]) -> Any:
+def plot_many(runs: Mapping[str, tuple[Sequence[Row], Sequence[Problem]]]) -> "Figure":
     figure = _figure(figsize=(10, 3.8))
     _depth_plots(list(figure.subplots(1, 2)), runs)
     return figure

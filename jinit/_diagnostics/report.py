@@ -1,12 +1,15 @@
 """What `diagnose` returns, and several of them side by side."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinit._diagnostics import plots
 from jinit._diagnostics.rows import Row
 from jinit._diagnostics.verdict import problems
 from jinit._display.table import Table, Tabular
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _RECORD = (
     "name path index layer mean std grad_std dead saturated nonfinite grad_nonfinite"
@@ -24,7 +27,15 @@ def _nonfinite(row: Row) -> str:
 
 
 class Report(Tabular):
-    """Each layer's statistics for one batch, and a verdict. It prints as a table."""
+    """Each layer's statistics for one batch, and a verdict. It prints as a table.
+
+    `diagnose` makes one.
+
+    >>> net, x = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(8)]), jnp.eye(8)
+    >>> report = jinit.diagnose(net, jinit.init(key, net, x), x)
+    >>> report.ok, [row["path"] for row in report.records()]
+    (True, ['layers_0', 'layers_2'])
+    """
 
     def __init__(self, rows: Sequence[Row], loss: float, unseen: Sequence[str]) -> None:
         self._rows = rows
@@ -52,10 +63,17 @@ class Report(Tabular):
         return verdict
 
     def records(self) -> list[dict[str, Any]]:
-        """One dict of plain values for each layer, in the order in which they ran."""
+        """One dict of plain values for each layer, in the order in which they ran.
+
+        Returns:
+            Dicts with the layer's `name`, `path`, `index` in a stack and kind of
+            `layer`; its output's `mean` and `std`, and its gradient's `grad_std`; the
+            shares of `dead` units and `saturated` values; and the counts of
+            `nonfinite` and `grad_nonfinite` values.
+        """
         return [{name: getattr(row, name) for name in _RECORD} for row in self._rows]
 
-    def plot(self) -> Any:
+    def plot(self) -> "Figure":
         """A Matplotlib figure: signal and gradient against depth, and histograms."""
         return plots.plot_one(self._rows, self._problems)
 
@@ -94,8 +112,14 @@ class Report(Tabular):
         return Table(headers, headers[2:-1], cells, notes)
 
 
-def compare(reports: Mapping[str, Report]) -> Any:
+def compare(reports: Mapping[str, Report]) -> "Figure":
     """A Matplotlib figure that overlays the signal and gradient of named reports.
+
+    Args:
+        reports: What `diagnose` returned, each under its name in the legend.
+
+    Returns:
+        A figure with one panel for the signal and one for the gradient, against depth.
 
     >>> net, x = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(8)]), jnp.eye(8)
     >>> report = jinit.diagnose(net, jinit.init(key, net, x), x)

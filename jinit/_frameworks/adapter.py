@@ -5,7 +5,7 @@ To add one, subclass `Adapter` in a file of its own, and name it in `registry.py
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import jax
 
@@ -14,7 +14,14 @@ from jinit._frameworks.record import Record
 from jinit._frameworks.walk import Builder, Place, Walk
 from jinit._params.spec import Spec
 
-Rngs: TypeAlias = jax.Array | Mapping[str, jax.Array]
+
+class Streams(Protocol):
+    """A library's own source of keys, such as `nnx.Rngs`."""
+
+    def __call__(self) -> jax.Array: ...
+
+
+Rngs: TypeAlias = jax.Array | Mapping[str, jax.Array] | Streams
 # forward(tree, *inputs, **kwargs) gives the model's output, and changes nothing.
 Forward: TypeAlias = Callable[..., Any]
 Context: TypeAlias = contextlib.AbstractContextManager[None]

@@ -10,6 +10,7 @@ from jinit._core.geometry import Shape
 from jinit._frameworks.adapter import Adapter
 from jinit._frameworks.walk import OTHER, Builder, Child, Place, Walk
 from jinit._params import stock
+from jinit._params.padding import padded
 from jinit._params.spec import Spec, stacked
 from jinit._params.stock import in_cell, outputs_first, weighted
 
@@ -51,10 +52,11 @@ def _layer(module: Any) -> dict[str, Spec]:
         kernel = outputs_first((*shape, *module.kernel_size), module.groups)
         bias = (module.out_channels, *(1,) * module.num_spatial_dims)
         if isinstance(module, nn.Conv):
+            kernel = padded(kernel, module.padding, module.dilation)
             return weighted("conv", kernel, bias, _NAMES)
-        return weighted(
-            "conv_transpose", stock.transposed(kernel, module.stride), bias, _NAMES
-        )
+        kernel = stock.transposed(kernel, module.stride)
+        kernel = padded(kernel, module.padding, module.dilation, crops=True)
+        return weighted("conv_transpose", kernel, bias, _NAMES)
     if isinstance(module, nn.Embedding):
         return {
             "weight": stock.embedding((module.num_embeddings, module.embedding_size))

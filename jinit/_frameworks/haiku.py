@@ -11,6 +11,7 @@ from jinit._frameworks.adapter import Adapter
 from jinit._frameworks.record import Record
 from jinit._params import stock
 from jinit._params.infer import Custom
+from jinit._params.padding import padded
 from jinit._params.paths import join, path_of
 from jinit._params.spec import ModuleRules, Spec
 from jinit._params.stock import in_cell, weighted
@@ -34,20 +35,24 @@ def _layer(module: Any, shapes: Mapping[str, Shape]) -> dict[str, Spec]:
         return {"embeddings": stock.embedding(shapes["embeddings"])}
     if isinstance(module, hk.GRU) and shapes.keys() >= {"w_i", "w_h", "b"}:
         return stock.split_gru(shapes)
+    if isinstance(module, hk.Bias) and "b" in shapes:
+        return {"b": Spec("other", "bias", stock.plain(shapes["b"]))}
     if "w" not in shapes:
         return {}
     shape, bias = shapes["w"], shapes.get("b")
     if isinstance(module, hk.Linear):
         return weighted("dense", stock.dense(shape), bias, _NAMES)
     if isinstance(module, hk.ConvND):
-        return weighted(
-            "conv", stock.conv(shape, module.feature_group_count), bias, _NAMES
-        )
+        kernel = stock.conv(shape, module.feature_group_count)
+        kernel = padded(kernel, module.padding, module.kernel_dilation)
+        return weighted("conv", kernel, bias, _NAMES)
     if isinstance(module, hk.DepthwiseConv1D | hk.DepthwiseConv2D | hk.DepthwiseConv3D):
-        groups = shape[-1] // module.channel_multiplier
-        return weighted("conv", stock.conv(shape, groups), bias, _NAMES)
+        kernel = stock.conv(shape, shape[-1] // module.channel_multiplier)
+        kernel = padded(kernel, module.padding, module.rhs_dilation)
+        return weighted("conv", kernel, bias, _NAMES)
     if isinstance(module, hk.ConvNDTranspose):
         kernel = stock.transposed(stock.conv(shape), module.stride, swapped=True)
+        kernel = padded(kernel, module.padding, crops=isinstance(module.padding, str))
         return weighted("conv_transpose", kernel, bias, _NAMES)
     return {}
 

@@ -1,25 +1,24 @@
 """Flax Linen: layers are seen by intercepting their calls while `init` is traced."""
 
-import dataclasses
 import logging
-import math
+import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 from flax import linen as nn
-from flax import struct
 from flax.core import meta
 
 from jinit._core.geometry import Shape
+from jinit._frameworks import flax
 from jinit._frameworks.adapter import Adapter, Context, Forward, Rngs
-from jinit._frameworks.partitioning import Partitioned
-from jinit._frameworks.record import Record
+from jinit._frameworks.linen_stacks import AxisProbe, probed_axes
+from jinit._frameworks.record import Record, Sighting
 from jinit._frameworks.walk import Builder, Child, Place, Walk
 from jinit._params import stock
 from jinit._params.infer import Custom
-from jinit._params.paths import join, key_name, path_of
-from jinit._params.spec import ModuleRules, Spec
+from jinit._params.paths import join, path_of
+from jinit._params.spec import ModuleRules, Spec, stacked
 from jinit._params.stock import as_tuple, weighted
 
 _log = logging.getLogger("jinit")
@@ -55,22 +54,35 @@ def _layer(module: Any, shapes: Mapping[str, Shape], equation: Any) -> dict[str,
     if isinstance(module, nn.DenseGeneral):
         inputs, batch = len(as_tuple(module.axis)), len(as_tuple(module.batch_dims))
         return weighted("dense", stock.dense(shape, inputs, batch), bias)
-    if isinstance(module, nn.Einsum):
-        return weighted(
-            "dense", stock.einsum(shape, module.einsum_str or equation), bias
-        )
+    if isinstance(module, nn.Einsum) and (equation := module.einsum_str or equation):
+        return weighted("dense", stock.einsum(shape, equation), bias)
     if isinstance(module, nn.Conv):
-        return weighted("conv", stock.conv(shape, module.feature_group_count), bias)
+        return weighted("conv", flax.conv(module, shape), bias)
     if isinstance(module, nn.ConvLocal):
-        taps = math.prod(as_tuple(module.kernel_size))
-        kernel = stock.dense(shape, batch=len(shape) - 2)
-        fans = (shape[-2], taps * shape[-1])
-        return weighted("conv", dataclasses.replace(kernel, fixed_fans=fans), bias)
+        return weighted("conv", flax.conv_local(module, shape), bias)
     if isinstance(module, nn.ConvTranspose):
-        kernel, flip = stock.conv(shape), module.transpose_kernel
-        kernel = stock.transposed(kernel, module.strides, swapped=flip, flipped=flip)
-        return weighted("conv_transpose", kernel, bias)
+        return weighted("conv_transpose", flax.conv_transpose(module, shape), bias)
     return {}
+
+
+def _stack_depth(module: Any, shapes: Mapping[str, Shape]) -> int:
+    """How many more axes the stored parameters have than one such layer's."""
+    if isinstance(module, nn.Conv | nn.ConvLocal | nn.ConvTranspose):
+        rank = len(as_tuple(module.kernel_size)) + 2
+    elif isinstance(module, nn.DenseGeneral):
+        rank = sum(
+            len(as_tuple(each))
+            for each in (module.batch_dims, module.axis, module.features)
+        )
+    elif isinstance(module, nn.Einsum):
+        rank = len(module.shape)
+    elif stock.lookup(_NORMS, module):
+        rank = len(
+            as_tuple(getattr(module, "feature_axes", getattr(module, "axis", -1)))
+        )
+    else:
+        rank = 2
+    return max(max(map(len, shapes.values())) - rank, 0)
 
 
 def _module_path(module: Any) -> str:
@@ -87,30 +99,9 @@ def _own_parameters(module: Any) -> dict[str, Any]:
     return {name: v for name, v in params.items() if not isinstance(v, Mapping)}
 
 
-class _AxisProbe(struct.PyTreeNode, meta.AxisMetadata[Any]):
-    """A box that `scan` and `vmap` tell of each axis that they add."""
-
-    value: Any
-    layer_rank: int = struct.field(pytree_node=False)
-    axes: Shape = struct.field(pytree_node=False, default=())
-
-    def unbox(self) -> Any:
-        return self.value
-
-    def replace_boxed(self, val: Any) -> "_AxisProbe":
-        return self.replace(value=val)
-
-    def add_axis(self, index: int, params: dict[Any, Any]) -> "_AxisProbe":
-        new = index % (self.layer_rank + len(self.axes) + 1)
-        axes = tuple(sorted((new, *(axis + (axis >= new) for axis in self.axes))))
-        return self.replace(value=meta.add_axis(self.value, index, params), axes=axes)
-
-    def remove_axis(self, index: int, params: dict[Any, Any]) -> "_AxisProbe":
-        gone = index % (self.layer_rank + len(self.axes))
-        axes = tuple(axis - (axis > gone) for axis in self.axes if axis != gone)
-        return self.replace(
-            value=meta.remove_axis(self.value, index, params), axes=axes
-        )
+def _is_bridge(module: Any) -> bool:
+    bridge = sys.modules.get("flax.nnx.bridge")
+    return bridge is not None and isinstance(module, bridge.ToLinen)
 
 
 class _Recorder:
@@ -119,6 +110,10 @@ class _Recorder:
         self._probed = probed
         self._parents: dict[str, str | None] = {}
         self._asked: set[str] = set()
+        self._depth = 0
+        # One init may run several models, whose paths may be alike.
+        self._root: object = None
+        self._in_root: dict[str, Sighting] = {}
 
     def __call__(
         self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any
@@ -132,13 +127,38 @@ class _Recorder:
             self._parents[path] = kind
         if hasattr(type(module), "init_rules") and context.method_name != "setup":
             self._ask_for_rules(module, path)
+        if not self._depth and module.scope.root is not self._root:
+            self._root, self._in_root = module.scope.root, {}
+        if _is_bridge(module) and context.method_name != "__call__":
+            # It hands the NNX module that it has built to one of its own methods.
+            for built in args:
+                for name, sighting in self._record.read_module(built).items():
+                    self._add(join(path, name), sighting)
         before = _own_parameters(module).keys()
-        result = method(*args, **kwargs)
+        self._depth += 1
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            self._depth -= 1
         created = {n: v for n, v in _own_parameters(module).items() if n not in before}
         if created:
             equation = args[1] if len(args) > 1 else kwargs.get("einsum_str")
             self._note(module, path, created, equation)
+        if not self._depth:
+            self._note_arrays(path, module.variables.get("params", {}))
         return result
+
+    def _add(self, path: str, sighting: Sighting) -> None:
+        self._record.add(path, *sighting)
+        self._in_root.setdefault(path, sighting)
+
+    def _note_arrays(self, path: str, params: Any) -> None:
+        for name, value in params.items():
+            if isinstance(value, Mapping):
+                self._note_arrays(join(path, name), value)
+            elif sighting := self._in_root.get(join(path, name)):
+                for array in jax.tree.leaves(value):
+                    self._record.arrays[id(array)] = (array, sighting)
 
     def _ask_for_rules(self, module: Any, path: str) -> None:
         if path not in self._asked:
@@ -163,22 +183,10 @@ class _Recorder:
             leaf = join(path, name)
             if isinstance(module, nn.WeightNorm):
                 specs[name] = Spec("other", "scale", stock.plain(shape))
-            self._record.add(
-                leaf, shape, specs.get(name) or Custom(type(module).__name__)
-            )
+            self._add(leaf, (shape, specs.get(name) or Custom(type(module).__name__)))
             value = created[name]
-            if leaf in self._probed and not isinstance(value, _AxisProbe):
-                module.put_variable("params", name, _AxisProbe(value, len(shape)))
-
-
-def _probed_axes(variables: Any) -> dict[str, Shape]:
-    """The stack axes of each leaf that the recorder was asked to probe."""
-    entries = jax.tree.leaves_with_path(variables, lambda x: isinstance(x, _AxisProbe))
-    return {
-        path_of(name for name in map(key_name, path) if name != "params"): probe.axes
-        for path, probe in entries
-        if isinstance(probe, _AxisProbe)
-    }
+            if leaf in self._probed and not isinstance(value, AxisProbe):
+                module.put_variable("params", name, AxisProbe(value, len(shape)))
 
 
 class Linen(Adapter):
@@ -190,7 +198,7 @@ class Linen(Adapter):
             return super().visit(walk, node, place)
         partitioning = None
         if isinstance(node, meta.Partitioned):
-            partitioning = Partitioned(
+            partitioning = flax.Partitioned(
                 node.names,
                 node.mesh,
                 getattr(node, "rules", None),
@@ -201,6 +209,14 @@ class Linen(Adapter):
         return walk.visit_children(
             node, place._replace(partitioning=partitioning), content
         )
+
+    def specs(
+        self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
+    ) -> dict[str, Spec]:
+        """For a layer inside NNX, which holds the parameters for it."""
+        depth = _stack_depth(module, shapes)
+        one_layer = {name: shape[depth:] for name, shape in shapes.items()}
+        return stacked(_layer(module, one_layer, None), shapes)
 
     def recording(self, record: Record) -> Context:
         return nn.intercept_methods(_Recorder(record, ()))
@@ -221,7 +237,7 @@ class Linen(Adapter):
             recorder = _Recorder(record, paths)
             try:
                 with nn.intercept_methods(recorder), jax.disable_jit(is_hidden):
-                    record.stack_axes |= _probed_axes(retrace())
+                    record.stack_axes |= probed_axes(retrace())
             except Exception as error:
                 # The first trace worked, so this only leaves more to be inferred.
                 _log.debug("The init could not be traced a second time: %r", error)

@@ -10,8 +10,9 @@ import jax
 from flax import nnx
 
 from jinit._core.geometry import Shape
+from jinit._frameworks import flax
 from jinit._frameworks.adapter import Adapter, Context, Forward, Rngs
-from jinit._frameworks.partitioning import Partitioned
+from jinit._frameworks.linen import Linen
 from jinit._frameworks.walk import (
     OTHER,
     PARAMETER,
@@ -43,7 +44,13 @@ _PARENTS = {
 }
 
 
-def _layer(module: Any) -> dict[str, Spec]:
+def _layer(module: Any, shapes: Mapping[str, Shape]) -> dict[str, Spec]:
+    if isinstance(module, nnx.LoRA) and "lora_a" in shapes:
+        rank = shapes["lora_a"][-1]
+        return {
+            "lora_a": stock.lora(stock.dense((module.in_features, rank))),
+            "lora_b": stock.lora(stock.dense((rank, module.out_features))),
+        }
     if isinstance(module, nnx.Linear):
         shape = (module.in_features, module.out_features)
         return weighted("dense", stock.dense(shape), shape[1:])
@@ -57,11 +64,10 @@ def _layer(module: Any) -> dict[str, Spec]:
         bias = None if module.bias_shape is None else as_tuple(module.bias_shape)
         return weighted("dense", kernel, bias)
     if isinstance(module, nnx.Conv):
-        kernel = stock.conv(module.kernel_shape, module.feature_group_count)
+        kernel = flax.conv(module, module.kernel_shape)
         return weighted("conv", kernel, (module.out_features,))
     if isinstance(module, nnx.ConvTranspose):
-        kernel, flip = stock.conv(module.kernel_shape), module.transpose_kernel
-        kernel = stock.transposed(kernel, module.strides, swapped=flip, flipped=flip)
+        kernel = flax.conv_transpose(module, module.kernel_shape)
         return weighted("conv_transpose", kernel, (module.out_features,))
     if isinstance(module, nnx.Embed):
         return {"embedding": stock.embedding((module.num_embeddings, module.features))}
@@ -86,7 +92,7 @@ def _in_variable(variable: nnx.Variable[Any], place: Place) -> Place:
     metadata, partitioning = variable.get_metadata(), None
     if names := metadata.get("out_sharding"):
         rules = metadata.get("sharding_rules")
-        partitioning = Partitioned(names, metadata.get("mesh"), rules)
+        partitioning = flax.Partitioned(names, metadata.get("mesh"), rules)
     return place._replace(purpose=purpose, partitioning=partitioning)
 
 
@@ -208,7 +214,9 @@ class NNX(Adapter):
     def specs(
         self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
     ) -> dict[str, Spec]:
-        own = _layer(module)
+        if isinstance(module, nnx.bridge.ToNNX):
+            return Linen().specs(module.to_nnx__module, None, name, shapes)
+        own = _layer(module, shapes)
         if "kernel" in own:
             own = stock.in_flax_parent(own, stock.lookup(_PARENTS, parent), name)
         return stacked(own, shapes)

@@ -1,19 +1,24 @@
 """What the adapters have seen of a model's layers."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
 
-from jinit._core.geometry import Shape
+from jinit._core.geometry import Shape, without_axes
 from jinit._params.infer import Custom
 from jinit._params.spec import ModuleRules, Spec, stack_candidates
+
+# The shape that a layer created, and what that layer makes of it.
+Sighting: TypeAlias = tuple[Shape, Spec | Custom]
 
 
 @dataclasses.dataclass
 class Record:
-    # For each path: the shape that its layer created, and what that layer makes of it.
-    seen: dict[str, tuple[Shape, Spec | Custom]] = dataclasses.field(
-        default_factory=dict
-    )
+    # Reads a module that holds its parameters, where an init builds one on its way.
+    read_module: Callable[[object], dict[str, Sighting]]
+    seen: dict[str, Sighting] = dataclasses.field(default_factory=dict)
+    # By the identity of a finished array, which is held so that it keeps that identity.
+    arrays: dict[int, tuple[object, Sighting]] = dataclasses.field(default_factory=dict)
     rules: list[ModuleRules] = dataclasses.field(default_factory=list)
     stack_axes: dict[str, Shape] = dataclasses.field(default_factory=dict)
     libraries: set[str] = dataclasses.field(default_factory=set)  # whose layers ran
@@ -21,6 +26,13 @@ class Record:
     def add(self, path: str, shape: Shape, meaning: Spec | Custom) -> None:
         """The innermost call ends first, and it alone sees one layer of a stack."""
         self.seen.setdefault(path, (shape, meaning))
+
+    def follow(self, leaves: Iterable[tuple[str, object]]) -> None:
+        """Finds a model's parameters again where it became part of a larger tree."""
+        for path, array in leaves:
+            if id(array) in self.arrays:
+                _, self.seen[path] = self.arrays[id(array)]
+        self.arrays.clear()
 
     def candidates(self, path: str, stored: Shape) -> list[Shape]:
         """The stack axes that could turn the created shape into the stored one."""
@@ -34,9 +46,17 @@ class Record:
         found: dict[str, Spec | Custom] = {}
         for path, stored in shapes.items():
             for axes in self.candidates(path, stored)[:1]:
-                meaning = self.seen[path][1]
-                if isinstance(meaning, Custom):
-                    found[path] = meaning._replace(stack_axes=axes)
-                else:
-                    found[path] = meaning.with_weight(stack_axes=axes)
+                found[path] = _in_stack(self.seen[path][1], axes, len(stored))
         return found
+
+
+def _in_stack(meaning: Spec | Custom, axes: Shape, rank: int) -> Spec | Custom:
+    """`meaning` with stack axes around those that it has."""
+    if not axes:
+        return meaning
+    inner = meaning if isinstance(meaning, Custom) else meaning.weight
+    others = without_axes(tuple(range(rank)), axes)
+    axes = tuple(sorted((*axes, *(others[axis] for axis in inner.stack_axes))))
+    if isinstance(meaning, Custom):
+        return meaning._replace(stack_axes=axes)
+    return meaning.with_weight(stack_axes=axes)

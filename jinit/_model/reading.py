@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jinit._core.geometry import Shape
-from jinit._frameworks.record import Record
+from jinit._frameworks.record import Record, Sighting
 from jinit._frameworks.registry import adapter_of
 from jinit._frameworks.walk import STATISTIC
 from jinit._model.tree import Tree
@@ -37,6 +37,13 @@ def _from_modules(tree: Tree, shapes: Mapping[str, Shape]) -> dict[str, Spec | C
             custom |= {join(path, name): unknown for name in own if name not in found}
     custom = {path: each for path, each in custom.items() if path not in specs}
     return {**_with_neighbours_stack(custom, specs, shapes), **specs}
+
+
+def read_module(module: object) -> dict[str, Sighting]:
+    tree = Tree(module)
+    shapes = parameter_shapes(tree)
+    meanings = _from_modules(tree, shapes)
+    return {path: (shapes[path], meanings[path]) for path in shapes if path in meanings}
 
 
 def _with_neighbours_stack(

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jinit._frameworks.walk import is_array
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.calling import ModelCall
 from jinit._model.leaks import holds_tracer
-from jinit._model.reading import parameter_shapes, read_params
+from jinit._model.reading import parameter_shapes, read_module, read_params
 from jinit._model.tree import Tree
 from jinit._params.param import Param
 from jinit._random.keys import looks_like_key
@@ -66,13 +66,11 @@ def run(call: ModelCall) -> Observed:
 
 
 def _trace(call: ModelCall) -> Observed:
-    record, trees = Record(), []
+    record, trees = Record(read_module), []
     outputs: list[int] = []
 
     def flat(key: Any, *stand_ins: Any) -> list[Any]:
-        with _recording(record):
-            result = call(key, *stand_ins)
-        tree = Tree(result, record.libraries)
+        tree = _record(call, record, key, *stand_ins)
         trees.append(tree)
         outputs.extend(n for n, leaf in enumerate(tree.leaves) if is_traced(leaf.value))
         return [tree.leaves[number].value for number in outputs]
@@ -89,18 +87,18 @@ def _trace(call: ModelCall) -> Observed:
 
 
 def _run(call: ModelCall) -> Observed:
-    record = Record()
-    with _recording(record):
-        # Only a caller's own trace gets here with shapes, and there zeros drop out.
-        result = call(call.key, *(jnp.zeros(x.shape, x.dtype) for x in call.shape_only))
-    tree = Tree(result, record.libraries)
+    record = Record(read_module)
+    # Only a caller's own trace gets here with shapes, and there zeros drop out.
+    zeros = (jnp.zeros(each.shape, each.dtype) for each in call.shape_only)
+    tree = _record(call, record, call.key, *zeros)
     return Observed(tree, _layers(call, tree, record))
 
 
 def _layers(call: ModelCall, tree: Tree, record: Record) -> dict[str, Param]:
     def retrace() -> Any:
         # A new function each time, or JAX would answer from its cache.
-        return jax.eval_shape(lambda *inputs: call(*inputs), call.key, *call.shape_only)
+        with jax.check_tracer_leaks(False):
+            return jax.eval_shape(lambda *x: call(*x), call.key, *call.shape_only)
 
     if not tree.sites:
         for adapter in adapters():
@@ -110,16 +108,19 @@ def _layers(call: ModelCall, tree: Tree, record: Record) -> dict[str, Param]:
     return layers
 
 
-@contextlib.contextmanager
-def _recording(record: Record) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
+def _record(call: ModelCall, record: Record, *arguments: Any) -> Tree:
+    # The record holds arrays until the end, also those of the init's inner traces.
+    with contextlib.ExitStack() as stack, jax.check_tracer_leaks(False):
         for adapter in adapters():
             stack.enter_context(adapter.recording(record))
-        yield
+        result = call(*arguments)
+    tree = Tree(result, record.libraries)
+    record.follow((path, leaf.value) for leaf in tree.parameters for path in leaf.paths)
+    return tree
 
 
 def describe(
-    model: Any,
+    model: object,
     /,
     *args: Any,
     model_kwargs: Mapping[str, Any] | None = None,

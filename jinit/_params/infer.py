@@ -27,6 +27,12 @@ _NORM_KINDS = {
     "rms": r"rms",
     "layer": r"layer|(^|_)ln",
 }
+# A cell's two layers, and its kind by the number of gates that each one holds.
+_FUSED_CELLS = {
+    ("dense_i", "dense_h"): {1: "rnn", 3: "gru", 4: "lstm"},
+    ("i", "h"): {1: "rnn", 3: "gru", 4: "lstm"},
+    ("ih", "hh"): {4: "conv_lstm"},
+}
 
 
 class Custom(NamedTuple):
@@ -80,44 +86,38 @@ def _norm(module: _Module) -> dict[str, Spec]:
 
 def _projection(module: _Module) -> str | None:
     name = module.name
+    in_attention = bool(_ATTENTION.search(module.parent_name))
     if name in stock.PROJECTIONS[:3]:
-        rank = len(module.sibling_kernel(name) or ())
-        complete = all(each in module.siblings for each in stock.PROJECTIONS[:3])
-        return (
-            name
-            if complete or rank > 2 or _ATTENTION.search(module.parent_name)
-            else None
-        )
+        has_heads = len(module.sibling_kernel(name) or ()) > 2
+        is_complete = all(each in module.siblings for each in stock.PROJECTIONS[:3])
+        return name if is_complete or has_heads or in_attention else None
     if name in ("out", "linear") and "query" in module.siblings:
         return "out"
-    return "out" if name == "out" and _ATTENTION.search(module.parent_name) else None
+    return "out" if name == "out" and in_attention else None
 
 
-def _heads(
-    module: _Module, kernel: Shape, bias: Shape | None
-) -> tuple[int, int] | None:
-    """For an attention kernel with a head axis: its counts of stack and input axes."""
-    stack = len(kernel) - 3
-    if stack < 0:
-        return None
+def _has_heads(
+    module: _Module, kernel: Shape, bias: Shape | None, is_out: bool
+) -> bool:
+    """Whether a projection's last three axes are its width, heads and head size."""
+    if len(kernel) < 3:
+        return False
+    stack, own = kernel[:-3], kernel[-3:]
     query, out = module.sibling_kernel("query"), module.sibling_kernel("out")
     if query and out and query[-2:] != out[-3:-1]:
-        return None
-    is_out = _projection(module) == "out"
-    if bias is None and not (query and out):
-        # Nothing confirms heads, and a stack of bias-free matrices has the same rank.
-        others = (
-            module.sibling_kernel(n) or ()
-            for n in module.siblings.keys() - {*stock.PROJECTIONS}
-        )
-        is_stacked_too = any(
-            len(each) == len(kernel) and each[0] == kernel[0] for each in others
-        )
-        if is_stacked_too or kernel[-3 + 2 * is_out] < kernel[-2 - is_out]:
-            return None
-    if bias is not None and bias != (*kernel[:stack], *kernel[-1 if is_out else -2 :]):
-        return None
-    return stack, 1 + is_out
+        return False
+    if bias is not None:
+        outputs = own[-1:] if is_out else own[-2:]
+        return bias == (*stack, *outputs)
+    if query and out:
+        return True
+    # Nothing confirms heads, and a stack of bias-free matrices has the same rank.
+    for name in module.siblings.keys() - {*stock.PROJECTIONS}:
+        other = module.sibling_kernel(name) or ()
+        if len(other) == len(kernel) and other[0] == kernel[0]:
+            return False
+    width, heads = (own[2], own[0]) if is_out else (own[0], own[1])
+    return width >= heads
 
 
 def _bias_stack(kernel: Shape, bias: Shape | None) -> Shape:
@@ -134,21 +134,26 @@ def _kernel(
     module: _Module, name: str, shape: Shape, bias: Shape | None
 ) -> tuple[str, Geometry]:
     """The layer kind and axes of one layer's kernel."""
-    if len(shape) == 2:
-        is_torch = name == "weight" and bias == shape[:1] != shape[1:]
-        return "dense", stock.outputs_first(shape) if is_torch else stock.dense(shape)
     if len(shape) < 2:
         return "other", stock.plain(shape)
+    if len(shape) == 2:
+        fits_rows_only = bias == shape[:1] and bias != shape[1:]
+        if name == "weight" and fits_rows_only:
+            return "dense", stock.outputs_first(shape)
+        return "dense", stock.dense(shape)
     if bias is not None and 2 <= len(bias) < len(shape) and bias == shape[-len(bias) :]:
-        return "dense", stock.dense(shape, len(shape) - len(bias))
-    is_mirrored = name == "w" or bias == shape[-2:-1] != shape[-1:]
-    swapped = is_mirrored and bool(_TRANSPOSED.search(module.name))
-    matches = bias == shape[-2:-1] if swapped else bias == shape[-1:]
-    if not matches and not _CONV.search(module.name):
+        return "dense", stock.dense(shape, inputs=len(shape) - len(bias))
+
+    is_transposed = bool(_TRANSPOSED.search(module.name))
+    fits_last, fits_second_last = bias == shape[-1:], bias == shape[-2:-1]
+    # Haiku, and Flax with `transpose_kernel`, store the outputs before the inputs.
+    swapped = is_transposed and (name == "w" or (fits_second_last and not fits_last))
+    bias_fits = fits_second_last if swapped else fits_last
+    if not bias_fits and not _CONV.search(module.name):
         return "other", stock.plain(shape)
-    is_torch = name == "weight" and not matches
+    is_torch = name == "weight" and not bias_fits
     kernel = stock.outputs_first(shape, None) if is_torch else stock.conv(shape, None)
-    if _TRANSPOSED.search(module.name):
+    if is_transposed:
         return "conv_transpose", stock.transposed(kernel, 1, swapped=swapped)
     return "conv", kernel
 
@@ -161,10 +166,11 @@ def _flax_cell(module: _Module) -> str | None:
         return "gru"
     if siblings == {"if", "hf", "in", "hn"}:
         return "rnn"
-    for inputs, hidden in (("dense_i", "dense_h"), ("i", "h"), ("ih", "hh")):
-        if inputs in siblings and len(shape := module.sibling_kernel(hidden) or ()) > 1:
-            kind = {1: "rnn", 3: "gru", 4: "lstm"}.get(shape[-1] / max(shape[-2], 1))  # type: ignore[call-overload]
-            return kind if hidden != "hh" else "conv_lstm" if kind == "lstm" else None
+    for (inputs, hidden), cells in _FUSED_CELLS.items():
+        shape = module.sibling_kernel(hidden) or ()
+        if inputs in siblings and len(shape) > 1:
+            gates, rest = divmod(shape[-1], max(shape[-2], 1))
+            return None if rest else cells.get(gates)
     return None
 
 
@@ -174,61 +180,54 @@ def _linear(module: _Module) -> dict[str, Spec]:
         return {}
     kernel, bias = module.shapes[name], module.shapes.get(bias_name or "")
     projection = _projection(module)
-    heads = _heads(module, kernel, bias) if projection else None
-    stack = tuple(range(heads[0])) if heads else _bias_stack(kernel, bias)
+    is_out = projection == "out"
+    has_heads = projection is not None and _has_heads(module, kernel, bias, is_out)
+    stack = tuple(range(len(kernel) - 3)) if has_heads else _bias_stack(kernel, bias)
     kernel, bias = without_axes(kernel, stack), bias and without_axes(bias, stack)
-    if heads:
-        layer, weight = "dense", stock.dense(kernel, heads[1])
+    if has_heads:
+        layer, weight = "dense", stock.dense(kernel, inputs=2 if is_out else 1)
     else:
         layer, weight = _kernel(module, name, kernel, bias)
-    if (
-        _EMBEDDING.search(module.name)
-        and name == "weight"
-        and bias is None
-        and layer == "dense"
-    ):
+    is_bare_matrix = name == "weight" and bias is None and layer == "dense"
+    if is_bare_matrix and _EMBEDDING.search(module.name):
         return {name: stock.embedding(kernel)}
     specs = stock.weighted(layer, weight, bias, (name, bias_name or ""))
     if not weight.has_axes:
         return {name: specs[name]}
+    in_lstm = module.name == "linear" and "lstm" in module.parent_name
     if projection:
         specs = stock.in_attention(specs, projection)
-    elif (
-        module.name == "linear"
-        and "lstm" in module.parent_name
-        and kernel[-1] < 4 * kernel[0]
-    ):
+    elif in_lstm and kernel[-1] < 4 * kernel[0]:
         specs = stock.fused_lstm(specs)
     else:
         specs = stock.in_flax_parent(specs, _flax_cell(module), module.name)
-    if not stack:
-        return specs
     return {each: spec.with_weight(stack_axes=stack) for each, spec in specs.items()}
+
+
+def _lone_layer(name: str, shape: Shape, custom: Custom | None) -> Spec:
+    if len(shape) != 2:
+        if name in _BIASES or (len(shape) == 1 and name.endswith("bias")):
+            return Spec("other", "bias", stock.plain(shape))
+        return Spec("other", name if name == "kernel" else "other", stock.plain(shape))
+    if _EMBEDDING.search(name):
+        return stock.embedding(shape)
+    flip = custom is not None and custom.outputs_first
+    matrix = stock.outputs_first(shape) if flip else stock.dense(shape)
+    if name in stock.LORA_FACTORS:
+        return stock.lora(matrix)
+    if name in _KERNELS or (custom is None and "bias" not in name):
+        return Spec("dense", "kernel", matrix)
+    return Spec("other", "other", matrix)
 
 
 def _lone(name: str, shape: Shape, custom: Custom | None) -> Spec:
     """A parameter that no sibling explains."""
     stack = custom.stack_axes if custom else ()
-    is_table = name in ("embedding", "embeddings")
-    if is_table and not custom:
-        stack = tuple(range(len(shape) - 2)) if shape[:1] != (1,) else ()
-    shape = without_axes(shape, stack)
-    if len(shape) != 2:
-        is_bias = name in _BIASES or (len(shape) == 1 and name.endswith("bias"))
-        role = "bias" if is_bias else "kernel" if name == "kernel" else "other"
-        spec = Spec("other", role, stock.plain(shape))
-    elif _EMBEDDING.search(name):
-        spec = stock.embedding(shape)
-    else:
-        flip = custom is not None and custom.outputs_first
-        matrix = stock.outputs_first(shape) if flip else stock.dense(shape)
-        is_kernel = name in _KERNELS or (custom is None and "bias" not in name)
-        spec = (
-            Spec("dense", "kernel", matrix)
-            if is_kernel
-            else Spec("other", "other", matrix)
-        )
-    return spec.with_weight(stack_axes=stack) if stack else spec
+    is_table = name in ("embedding", "embeddings") and shape[:1] != (1,)
+    if not custom and (is_table or name in stock.LORA_FACTORS):
+        stack = tuple(range(len(shape) - 2))
+    spec = _lone_layer(name, without_axes(shape, stack), custom)
+    return spec.with_weight(stack_axes=stack)
 
 
 def _custom(
@@ -285,6 +284,8 @@ def infer(
                 specs = _custom(own, known)
             elif own.keys() == {"w_i", "w_h", "b"} and len(own["b"]) == 1:
                 specs = stock.split_gru(own)
+            elif own.keys() == {"b"} and re.fullmatch(r"bias(_\d+)?", owner_name):
+                specs = {"b": Spec("other", "bias", stock.plain(own["b"]))}
             else:
                 specs = _norm(module) or _linear(module)
             for name, shape in own.items():

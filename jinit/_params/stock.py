@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinit._core.geometry import Geometry, Shape
+from jinit._params.padding import Sizes, per_axis
 from jinit._params.spec import Cell, Spec
 
 LSTM_GATES = ("input", "forget", "cell", "output")
 LSTM_GATES_CELL_FIRST = ("input", "cell", "forget", "output")
 GRU_GATES = ("reset", "update", "new")
 PROJECTIONS = ("query", "key", "value", "out")
+LORA_FACTORS = ("lora_a", "lora_b")
 
 _GATE_LETTERS = {
     "lstm": dict(zip("ifgo", LSTM_GATES, strict=True)),
@@ -51,18 +53,14 @@ def conv(shape: Shape, groups: int | None = 1) -> Geometry:
 
 
 def transposed(
-    kernel: Geometry, strides: Any, *, swapped: bool = False, flipped: bool = False
+    kernel: Geometry, strides: Sizes, *, swapped: bool = False, flipped: bool = False
 ) -> Geometry:
     if swapped:
         kernel = dataclasses.replace(
             kernel, in_axes=kernel.out_axes, out_axes=kernel.in_axes
         )
-    strides = 1 if strides is None else strides
-    if not isinstance(strides, Sequence):
-        strides = (strides,) * len(kernel.spatial_axes)
-    return dataclasses.replace(
-        kernel, transposed_stride=math.prod(strides), flipped=flipped
-    )
+    stride = math.prod(per_axis(strides, len(kernel.spatial_axes)))
+    return dataclasses.replace(kernel, transposed_stride=stride, flipped=flipped)
 
 
 def einsum(shape: Shape, equation: str) -> Geometry:
@@ -99,6 +97,11 @@ def embedding(shape: Shape) -> Spec:
     fans = (shape[1], shape[1])
     table = dataclasses.replace(dense(shape), fixed_fans=fans, is_lookup=True)
     return Spec("embed", "embedding", table)
+
+
+def lora(factor: Geometry) -> Spec:
+    # No kernel: a pair starts as no change only while its author's zeros stay.
+    return Spec("lora", "other", factor)
 
 
 def norm(kind: str, shapes: Mapping[str, Shape]) -> dict[str, Spec]:

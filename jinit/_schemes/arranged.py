@@ -67,3 +67,15 @@ def flax_shape(weight: Geometry) -> Shape:
 
 def in_flax_layout(inner: Draw, weight: Geometry) -> Arranged:
     return Arranged(inner, flax_shape(weight), weight.flax_order)
+
+
+def by_window(kernel: Geometry, draw: Callable[[Geometry], Draw]) -> Draw:
+    """`draw(kernel)`, but a locally connected layer is a convolution at each place."""
+    if not kernel.window:
+        return draw(kernel)
+    *_, folded, outputs = kernel.shape
+    shape = (folded // math.prod(kernel.window), *kernel.window, outputs)
+    unfolded = Geometry(
+        shape, (0,), (len(shape) - 1,), groups=1, own_taps=kernel.own_taps
+    )
+    return Arranged(draw(unfolded), shape, kernel.flax_order)

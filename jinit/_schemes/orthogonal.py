@@ -16,7 +16,7 @@ from jinit._core.factory import factory
 from jinit._core.geometry import Geometry, Shape
 from jinit._core.scheme import Resolver
 from jinit._random.precision import DType
-from jinit._schemes.arranged import flax_shape, in_flax_layout
+from jinit._schemes.arranged import by_window, flax_shape, in_flax_layout
 
 
 def _haar(key: jax.Array, rows: int, columns: int, dtype: DType) -> jax.Array:
@@ -184,6 +184,11 @@ def delta_orthogonal(
         )
     axes = Axes(batch_axis=batch_axis, layout=layout)
 
+    def at_centre(kernel: Geometry) -> Draw:
+        shape, groups = flax_shape(kernel), kernel.groups or 1
+        draw = Orthogonal(scale * 1.0, shape, groups, kernel.centre)
+        return in_flax_layout(draw, kernel)
+
     def resolver(weight: Geometry, dtype: DType) -> Draw:
         kernel = _settle(axes, weight)
         if not kernel.spatial_axes and not weight.in_tree:
@@ -191,9 +196,6 @@ def delta_orthogonal(
                 f"Shape {weight.shape} has no spatial axes. "
                 "Use orthogonal() for a matrix."
             )
-        shape, groups = flax_shape(kernel), kernel.groups or 1
-        return in_flax_layout(
-            Orthogonal(scale * 1.0, shape, groups, kernel.centre), kernel
-        )
+        return by_window(kernel, at_centre)
 
     return resolver

@@ -1,6 +1,7 @@
 """Schemes with a pattern: identity, bilinear, unit ball and sparse."""
 
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ from jinit._core.scheme import Resolver
 from jinit._jax.tracers import is_traced
 from jinit._random import sampling
 from jinit._random.precision import DType
-from jinit._schemes.arranged import flax_shape, in_flax_layout
+from jinit._schemes.arranged import by_window, flax_shape, in_flax_layout
 from jinit._schemes.basic import constant_draw
 
 
@@ -84,7 +85,8 @@ def identity(
     """A layer whose output is `scale` times its input: eye, or Dirac for a convolution.
 
     Outputs beyond the number of inputs are zero. Where `groups` is not known, a
-    convolution kernel with one input channel counts as depthwise.
+    convolution kernel with one input channel counts as depthwise. As a rule, it
+    follows the layer's padding and dilation.
 
     Args:
         scale: The value on the diagonal.
@@ -104,8 +106,18 @@ def identity(
     axes = Axes(layout=layout, groups=groups)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        kernel = axes.apply(weight)
-        return diagonal(impulse(kernel, kernel.centre, scale, dtype), kernel)
+        def dirac(kernel: Geometry) -> Draw:
+            taps = zip(kernel.own_taps, kernel.centre, strict=False)
+            if any(own not in (None, centre) for own, centre in taps):
+                warnings.warn(
+                    f"identity() shifts its input in a kernel of shape {weight.shape}: "
+                    "with this padding and dilation, no tap reads the output's own "
+                    "position. Pad before it by a multiple of the dilation.",
+                    stacklevel=2,
+                )
+            return diagonal(impulse(kernel, kernel.centre, scale, dtype), kernel)
+
+        return by_window(axes.apply(weight), dirac)
 
     return resolver
 

@@ -1,0 +1,60 @@
+"""What Linen and NNX have in common: convolutions and partitioning metadata."""
+
+import dataclasses
+import math
+from typing import Any
+
+from flax import linen
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jinit._core.geometry import Geometry, Shape, tidy
+from jinit._params import stock
+from jinit._params.padding import padded, per_axis
+
+
+def conv(module: Any, shape: Shape) -> Geometry:
+    kernel = stock.conv(shape, module.feature_group_count)
+    spacing = math.prod(per_axis(module.input_dilation, len(shape) - 2))
+    kernel = dataclasses.replace(kernel, input_dilation=spacing)
+    return padded(kernel, module.padding, module.kernel_dilation)
+
+
+def conv_local(module: Any, shape: Shape) -> Geometry:
+    """(*positions, inputs * taps, outputs)."""
+    window = stock.as_tuple(module.kernel_size)
+    spacing = math.prod(per_axis(module.input_dilation, len(window)))
+    fans = (tidy(shape[-2] / spacing), math.prod(window) * shape[-1])
+    kernel = stock.dense(shape, batch=len(window))
+    kernel = dataclasses.replace(kernel, fixed_fans=fans, window=window)
+    return padded(kernel, module.padding, module.kernel_dilation)
+
+
+def conv_transpose(module: Any, shape: Shape) -> Geometry:
+    flip, padding = module.transpose_kernel, module.padding
+    kernel = stock.transposed(
+        stock.conv(shape), module.strides, swapped=flip, flipped=flip
+    )
+    # Flax wraps a flipped kernel's output around from the other side.
+    crops = isinstance(padding, str) and not (flip and padding == "CIRCULAR")
+    return padded(kernel, padding, module.kernel_dilation, crops=crops)
+
+
+@dataclasses.dataclass(frozen=True)
+class Partitioned:
+    names: Any
+    mesh: Mesh | None
+    rules: Any  # from logical axis names to those of the mesh
+    is_logical: bool = False  # Linen's kind, where a name without a rule is replicated
+
+    def __call__(self, current_mesh: Mesh | None) -> Sharding | None:
+        if isinstance(self.names, Sharding):
+            return self.names
+        mesh = current_mesh if self.mesh is None else self.mesh
+        if mesh is None:
+            return None
+        if self.is_logical:
+            spec = linen.logical_to_mesh_axes(self.names, self.rules)
+            return NamedSharding(mesh, spec or PartitionSpec())
+        rules = dict((*linen.get_logical_axis_rules(), *(self.rules or ())))
+        axes = (rules.get(name, name) for name in self.names)
+        return NamedSharding(mesh, PartitionSpec(*axes))
