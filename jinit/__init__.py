@@ -13,6 +13,7 @@ from jinit._diagnostics.criticality import critical_point
 from jinit._diagnostics.diagnose import diagnose
 from jinit._diagnostics.lsuv import lsuv
 from jinit._diagnostics.report import Report, compare
+from jinit._frameworks.for_haiku import for_haiku
 from jinit._model.tracing import describe
 from jinit._params.param import Param
 from jinit._rules.actions import blend, keep, per_param
@@ -27,7 +28,7 @@ from jinit._schemes.basic import (
     zeros,
 )
 from jinit._schemes.combinators import blocks, scaled, with_rows
-from jinit._schemes.foreign import for_haiku, scheme
+from jinit._schemes.foreign import scheme
 from jinit._schemes.gains import gain
 from jinit._schemes.orthogonal import delta_orthogonal, orthogonal
 from jinit._schemes.presets import (

@@ -5,13 +5,16 @@ import types
 from typing import Any
 
 from jinit._core.scheme import Action
+from jinit._frameworks.for_haiku import ForHaiku
 from jinit._params import param, spec
 from jinit._rules import actions, rules, selectors
+from jinit._schemes import foreign
 from jinit.recipes import _frameworks, _models, _mup, _recipe
 
 _MOVED: dict[str, dict[str, object]] = {
     "jinit._layers.param": vars(param),
     "jinit._layers.spec": vars(spec),
+    foreign.__name__: {"_ForHaiku": ForHaiku},
     "jinit._tree.actions": vars(actions),
     "jinit._tree.rules": vars(rules),
     "jinit._tree.selectors": vars(selectors),

@@ -67,6 +67,17 @@ def test_only_one_room_uses_the_unstable_parts_of_jax():
         assert not list(filter(unstable.match, [*imports(file), *dotted])), file
 
 
+def test_only_one_room_knows_the_libraries_of_layers():
+    library = re.compile(r"(flax|equinox|haiku|optax)(\.\w+)*")
+    adapter = re.compile(r"jinit\._frameworks\.(linen|nnx|flax|equinox|haiku).*")
+    for file in set(PACKAGE.rglob("*.py")) - set((PACKAGE / "_frameworks").iterdir()):
+        nodes = ast.walk(ast.parse(file.read_text()))
+        texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+        # "flax" alone is also the name of a layout.
+        names = [*imports(file), *(text for text in texts if text != "flax")]
+        assert not [n for n in names if library.fullmatch(n) or adapter.match(n)], file
+
+
 def test_importing_loads_and_changes_nothing():
     script = """
 import sys, jax

@@ -93,10 +93,11 @@ def diagnose(
     Returns:
         A `Report`, with a row for each layer and a verdict.
 
-    >>> net = nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(4)])
-    >>> x = jax.random.normal(key, (16, 8))
-    >>> jinit.diagnose(net, jinit.init(key, net, x), x).verdict
-    'No signal vanishes, explodes or turns NaN in these 2 layers.'
+    Examples:
+        >>> net = nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(4)])
+        >>> x = jax.random.normal(key, (16, 8))
+        >>> jinit.diagnose(net, jinit.init(key, net, x), x).verdict
+        'No signal vanishes, explodes or turns NaN in these 2 layers.'
     """
     marked = MarkedModel(model, args, model_kwargs, rngs, "diagnose")
 

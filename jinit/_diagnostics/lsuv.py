@@ -1,6 +1,5 @@
 """Layer-sequential unit-variance initialization (Mishkin and Matas, 2016)."""
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -18,10 +17,10 @@ from jinit._diagnostics.rows import Row, rows_of
 from jinit._display.progress import Progress
 from jinit._frameworks.adapter import Rngs
 from jinit._frameworks.walk import PARAMETER
-from jinit._params.param import Param, parts, stack_axes_of, stack_sizes
+from jinit._params.param import Param, parts, spec_of, stack_axes_of, stack_sizes
 from jinit._rules.actions import keep
 from jinit._rules.rules import Rule
-from jinit._rules.selectors import Required, as_selector, where
+from jinit._rules.selectors import Required, SelectorLike, as_selector, where
 
 _TOLERANCE = 0.1
 _TRIES = 10
@@ -168,7 +167,7 @@ def lsuv(
     *args: Any,
     model_kwargs: Mapping[str, Any] | None = None,
     rngs: Rngs | None = None,
-    skip: Any = None,
+    skip: "SelectorLike | None" = None,
     progress: bool | None = None,
 ) -> Any:
     """Rescales kernels in running order, until each output's std is within 0.1 of 1.
@@ -188,10 +187,11 @@ def lsuv(
     Returns:
         New variables for Linen, a new model for NNX. What was passed is unchanged.
 
-    >>> net, x = nn.Dense(64), 5 * jax.random.normal(key, (32, 16))
-    >>> variables = jinit.lsuv(net, jinit.init(key, net, x), x)
-    >>> round(float(net.apply(variables, x).std()), 2)
-    1.0
+    Examples:
+        >>> net, x = nn.Dense(64), 5 * jax.random.normal(key, (32, 16))
+        >>> variables = jinit.lsuv(net, jinit.init(key, net, x), x)
+        >>> round(float(net.apply(variables, x).std()), 2)
+        1.0
 
     Reference: Mishkin and Matas, 2016.
     """
@@ -202,15 +202,11 @@ def lsuv(
         if is_skipped is not None:
             # Raises, with the nearest paths, if the selector matches nothing.
             rule = Rule(Required(is_skipped, where(role="kernel"), "skip="), keep)
-            plan_leaves(
-                marked.tree,
-                {
-                    p: dataclasses.replace(v, _owners=())
-                    for p, v in marked.params.items()
-                },
-                [rule],
-                "keep",
-            )
+            without_module_rules = {
+                path: Param(path, param.shape, param.dtype, spec_of(param))
+                for path, param in marked.params.items()
+            }
+            plan_leaves(marked.tree, without_module_rules, [rule], "keep")
         rescaler = _Rescaler(marked)
 
         def is_wanted(row: Row) -> bool:

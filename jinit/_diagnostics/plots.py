@@ -123,8 +123,11 @@ def _histogram(panel: Any, row: Row, position: int) -> None:
 
 def plot_one(rows: Sequence[Row], problems: Sequence[Problem]) -> "Figure":
     figure = _figure(figsize=(10, 5.6))
-    top, bottom = figure.add_gridspec(2, 1, height_ratios=(2.2, 1))
-    _depth_plots(list(top.subgridspec(1, 2).subplots()), {"": (rows, problems)})
+    grid = figure.add_gridspec(2, 1, height_ratios=(2.2, 1))
+    top, bottom = grid[0], grid[1]
+    _depth_plots(
+        list(top.subgridspec(1, 2).subplots(squeeze=False)[0]), {"": (rows, problems)}
+    )
     chosen = np.unique(np.linspace(0, len(rows) - 1, _HISTOGRAMS).round().astype(int))
     panels = bottom.subgridspec(1, len(chosen)).subplots(squeeze=False)[0]
     for panel, position in zip(panels, chosen, strict=True):

@@ -31,10 +31,11 @@ class Report(Tabular):
 
     `diagnose` makes one.
 
-    >>> net, x = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(8)]), jnp.eye(8)
-    >>> report = jinit.diagnose(net, jinit.init(key, net, x), x)
-    >>> report.ok, [row["path"] for row in report.records()]
-    (True, ['layers_0', 'layers_2'])
+    Examples:
+        >>> net, x = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(8)]), jnp.eye(8)
+        >>> report = jinit.diagnose(net, jinit.init(key, net, x), x)
+        >>> report.ok, [row["path"] for row in report.records()]
+        (True, ['layers_0', 'layers_2'])
     """
 
     def __init__(self, rows: Sequence[Row], loss: float, unseen: Sequence[str]) -> None:
@@ -121,9 +122,10 @@ def compare(reports: Mapping[str, Report]) -> "Figure":
     Returns:
         A figure with one panel for the signal and one for the gradient, against depth.
 
-    >>> net, x = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(8)]), jnp.eye(8)
-    >>> report = jinit.diagnose(net, jinit.init(key, net, x), x)
-    >>> jinit.compare({"default": report}).savefig("signal.png")
+    Examples:
+        >>> net, x = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(8)]), jnp.eye(8)
+        >>> report = jinit.diagnose(net, jinit.init(key, net, x), x)
+        >>> jinit.compare({"default": report}).savefig("signal.png")
     """
     if (
         not isinstance(reports, Mapping)

@@ -248,7 +248,7 @@ class Linen(Adapter):
             probe(unsure)
 
     def forward(self, model: Any, rngs: Rngs | None) -> Forward:
-        keys = {"params": jax.random.key(0)}
+        keys: dict[str, object] = {"params": jax.random.key(0)}
         if rngs is not None:
             keys |= rngs if isinstance(rngs, Mapping) else {"params": rngs}
 

@@ -223,12 +223,10 @@ class NNX(Adapter):
 
     def forward(self, model: Any, rngs: Rngs | None) -> Forward | None:
         def call(tree: Any, /, *inputs: Any, **kwargs: Any) -> Any:
-            if isinstance(rngs, nnx.Rngs):
-                kwargs["rngs"] = rngs
-            elif isinstance(rngs, Mapping):
+            if isinstance(rngs, Mapping):
                 kwargs["rngs"] = nnx.Rngs(**rngs)
             elif rngs is not None:
-                kwargs["rngs"] = nnx.Rngs(rngs)
+                kwargs["rngs"] = rngs if callable(rngs) else nnx.Rngs(rngs)
             # A call advances statistics and random streams, so it gets copies.
             tree, inputs, kwargs = nnx.clone((tree, inputs, kwargs), graph=True)
             return tree(*inputs, **kwargs)

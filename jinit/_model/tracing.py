@@ -141,9 +141,10 @@ def describe(
         A dict from paths such as "attn/query/kernel" to `Param`s, which `reinit` and
         `plan` take as `layers=`.
 
-    >>> layers = jinit.describe(nn.Conv(8, (3, 3)), jnp.ones((1, 5, 5, 4)))
-    >>> layers["bias"].layer, layers["bias"].fan_in, layers["bias"].fan_out
-    ('conv', 36, 72)
+    Examples:
+        >>> layers = jinit.describe(nn.Conv(8, (3, 3)), jnp.ones((1, 5, 5, 4)))
+        >>> layers["bias"].layer, layers["bias"].fan_in, layers["bias"].fan_out
+        ('conv', 36, 72)
     """
     if is_array(model):
         given = "a key" if looks_like_key(model) else "an array"

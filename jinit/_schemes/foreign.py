@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from jinit._core import registry
 from jinit._core.arguments import fingerprint, show
@@ -19,11 +19,9 @@ from jinit._core.geometry import Geometry
 from jinit._core.scheme import (
     Action,
     Definition,
-    InitializerLike,
     Resolver,
     Scheme,
     arguments_of,
-    definition_of,
     uncalled_factory,
 )
 from jinit._jax.tracers import is_traced
@@ -187,37 +185,3 @@ def scheme(function: Callable[..., ArrayLike]) -> Callable[..., Scheme]:
 
     vars(build)["__signature__"] = inspect.Signature(options)
     return factory(build)
-
-
-def for_haiku(init: InitializerLike) -> Callable[..., jax.Array]:
-    """Adapts an initializer to Haiku's `(shape, dtype)` signature, for `w_init`.
-
-    Args:
-        init: A scheme, a scheme's name, or a function `(key, shape, dtype)`.
-
-    Returns:
-        A function `(shape, dtype) -> array` that takes its key from Haiku.
-
-    Examples:
-        >>> import haiku as hk
-        >>> w_init = jinit.for_haiku(jinit.he_normal())
-        >>> net = hk.transform(lambda x: hk.Linear(4, w_init=w_init)(x))
-        >>> net.init(key, jnp.ones((1, 3)))["linear"]["w"].shape
-        (3, 4)
-    """
-    return _ForHaiku(as_scheme(init))
-
-
-@dataclasses.dataclass(frozen=True)
-class _ForHaiku:
-    init: Scheme
-
-    def __call__(self, shape: Any, dtype: DTypeLike | None = None) -> jax.Array:
-        import haiku as hk
-
-        # Haiku's own constants take no key. If ours did, later keys would shift.
-        is_constant = definition_of(self.init).name in ("zeros", "ones", "constant")
-        return self.init(None if is_constant else hk.next_rng_key(), shape, dtype)
-
-    def __repr__(self) -> str:
-        return f"for_haiku({self.init!r})"
