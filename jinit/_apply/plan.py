@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 import jax
 
 from jinit._apply.execution import carry_out
+from jinit._apply.moments import namings_of, reset_moments
 from jinit._apply.planning import Unmatched, plan_leaves
+from jinit._apply.statistics import Statistics
 from jinit._core.errors import bullets
 from jinit._display.table import Table, Tabular
 from jinit._frameworks.registry import is_definition
@@ -38,6 +40,12 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
         self._changes = [
             n in plans and plans[n].draw is not None for n in range(len(tree.leaves))
         ]
+        self._redrawn = {
+            number: each
+            for number, each in plans.items()
+            if each.draw is not None and not each.is_statistic
+        }
+        self._namings = namings_of(tree)
 
     def __getitem__(self, path: str) -> tuple[PlannedPart, ...]:
         return self._parts[path]
@@ -80,6 +88,30 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
         with _paused_collector():
             flat = _flatten(tree)
             new: _Tree = carry_out(key, flat, self._aligned(flat), shardings)
+        return new
+
+    def reset(self, state: _Tree) -> _Tree:
+        """Zeroes an optimizer's moments for exactly the entries that this plan changes.
+
+        That may be one gate of a cell, one layer of a stack or one row of a table.
+        Step counts and all other entries stay. It warns of arrays that it can't place.
+
+        Args:
+            state: An Optax state, however it is chained, masked or wrapped. Or what
+                holds one, such as a `TrainState` or an `nnx.Optimizer`.
+
+        Returns:
+            A new state of the same type, with the same shardings.
+
+        Examples:
+            >>> import optax
+            >>> params, adam = {"a": jnp.ones(1), "b": jnp.ones(1)}, optax.adam(0.1)
+            >>> _, state = adam.update(params, adam.init(params))
+            >>> jinit.plan(params, {"a": jinit.normal()}).reset(state)[0].mu
+            {'a': Array([0.], dtype=float32), 'b': Array([0.1], dtype=float32)}
+        """
+        with _paused_collector():
+            new: _Tree = reset_moments(state, self._redrawn, self._namings)
         return new
 
     def _aligned(self, tree: Tree) -> dict[int, PlannedLeaf]:
@@ -142,9 +174,14 @@ def _flatten(tree: Any) -> Tree:
 
 
 def _planned(
-    tree: Tree, rules: Rules, layers: Mapping[str, Param] | None, unmatched: Unmatched
+    tree: Tree,
+    rules: Rules,
+    layers: Mapping[str, Param] | None,
+    unmatched: Unmatched,
+    statistics: Statistics,
 ) -> dict[int, PlannedLeaf]:
-    return plan_leaves(tree, read_params(tree, layers), as_rules(rules), unmatched)
+    params = read_params(tree, layers)
+    return plan_leaves(tree, params, as_rules(rules), unmatched, statistics)
 
 
 def plan(
@@ -153,6 +190,7 @@ def plan(
     *,
     layers: Mapping[str, Param] | None = None,
     unmatched: Unmatched = "keep",
+    statistics: Statistics = "keep",
 ) -> Plan:
     """What `reinit` would do, with nothing allocated.
 
@@ -161,6 +199,7 @@ def plan(
         rules: As for `reinit`.
         layers: As for `reinit`.
         unmatched: As for `reinit`.
+        statistics: As for `reinit`.
 
     Returns:
         A `Plan`, which prints as a table.
@@ -173,7 +212,7 @@ def plan(
     """
     with _paused_collector():
         flat = _flatten(tree)
-        return Plan(flat, _planned(flat, rules, layers, unmatched))
+        return Plan(flat, _planned(flat, rules, layers, unmatched, statistics))
 
 
 def reinit(
@@ -184,6 +223,7 @@ def reinit(
     layers: Mapping[str, Param] | None = None,
     shardings: Any = None,
     unmatched: Unmatched = "keep",
+    statistics: Statistics = "keep",
 ) -> _Tree:
     """A new tree whose parameters are initialized by rules. `tree` is left untouched.
 
@@ -201,6 +241,8 @@ def reinit(
         layers: `describe(model, x)`, for a tree that doesn't know its layers.
         shardings: A tree of shardings or a prefix of one, in place of the leaves' own.
         unmatched: "keep" parameters that no rule matches, or raise an "error".
+        statistics: "keep" the running statistics of the norms that a rule changes, or
+            "reset" them to their start. Those that `copy_from` finds are copied.
 
     Returns:
         A tree of the same type.
@@ -215,7 +257,6 @@ def reinit(
     key = params_key(key)
     with _paused_collector():
         flat = _flatten(tree)
-        new: _Tree = carry_out(
-            key, flat, _planned(flat, rules, layers, unmatched), shardings
-        )
+        plans = _planned(flat, rules, layers, unmatched, statistics)
+        new: _Tree = carry_out(key, flat, plans, shardings)
     return new

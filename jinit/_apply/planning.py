@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from jinit._apply.assembly import assemble
-from jinit._apply.statistics import statistics_claims
+from jinit._apply.statistics import Statistics, statistics_claims
 from jinit._checkpoints.copying import Copier, CopyFrom
 from jinit._core.draws import Draw
 from jinit._core.errors import bullets, check_choice, in_context
@@ -80,7 +80,11 @@ class _Planner:
 
 
 def plan_leaves(
-    tree: Tree, layers: Mapping[str, Param], rules: Sequence[Rule], unmatched: Unmatched
+    tree: Tree,
+    layers: Mapping[str, Param],
+    rules: Sequence[Rule],
+    unmatched: Unmatched,
+    statistics: Statistics = "keep",
 ) -> dict[int, PlannedLeaf]:
     """What happens to each parameter and each changed statistic, by leaf number."""
     check_choice("unmatched", unmatched, ("keep", "error"))
@@ -96,9 +100,9 @@ def plan_leaves(
         n: planner.leaf(layers[leaves[n].path], leaves[n].paths, own)
         for n, own in claims.items()
     }
-    statistics = {n: leaf for n, leaf in leaves.items() if leaf.purpose == STATISTIC}
+    running = {n: leaf for n, leaf in leaves.items() if leaf.purpose == STATISTIC}
     by_path = {path: own for n, own in claims.items() for path in leaves[n].paths}
-    for number, param, own in statistics_claims(statistics, by_path, matcher):
+    for number, param, own in statistics_claims(running, by_path, matcher, statistics):
         followed = planner.leaf(param, leaves[number].paths, own)
         if followed.draw is not None:
             planned[number] = dataclasses.replace(followed, is_statistic=True)

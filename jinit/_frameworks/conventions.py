@@ -14,6 +14,15 @@ _SIBLINGS: dict[tuple[str, str], Purpose] = {
     ("cached_key", "cached_value"): OTHER,
 }
 _HAIKU_PARAMETERS = {"w", "b", "w_i", "scale", "offset", "embeddings"}
+_STARTS = {"mean": 0, "running_mean": 0, "var": 1, "running_var": 1}
+_HAIKU_STARTS = {"hidden": 0, "counter": 0, "average": 0}
+
+
+def statistic_start(path: str) -> float | None:
+    """The value that a running statistic has before any batch, if its name tells."""
+    if f"/{path}".endswith("/var_ema/average"):
+        return 1  # only inference reads it, and the next batch replaces it
+    return (_STARTS | _HAIKU_STARTS).get(path.rpartition("/")[2])
 
 
 def _haiku_names(tree: Any) -> set[str] | None:

@@ -11,6 +11,7 @@ from jinit._frameworks.adapter import Adapter
 from jinit._frameworks.walk import OTHER, Builder, Child, Place, Walk
 from jinit._params import stock
 from jinit._params.padding import padded
+from jinit._params.paths import key_name
 from jinit._params.spec import Spec, stacked
 from jinit._params.stock import in_cell, outputs_first, weighted
 
@@ -22,6 +23,14 @@ _PROJECTIONS = dict(
         strict=True,
     )
 )
+
+# What a BatchNorm keeps in the `State`, in either of its modes, and how that starts.
+_STATISTICS = {
+    "ema_first_time_index": {"first_time": 1},
+    "ema_state_index": {"running_mean": 0, "running_var": 0},
+    "batch_counter": {"counter": 0},
+    "batch_state_index": {"running_mean": 0, "running_var": 1},
+}
 
 
 def _cell(module: Any, layer: str, gates: tuple[str, ...]) -> dict[str, Spec]:
@@ -75,12 +84,31 @@ def _layer(module: Any) -> dict[str, Spec]:
     return {}
 
 
+def _expect_statistics(walk: Walk, norm: nn.BatchNorm, place: Place) -> None:
+    for field, starts in _STATISTICS.items():
+        if (index := getattr(norm, field, None)) is not None:
+            for number, (name, start) in enumerate(starts.items()):
+                walk.expect((index.marker, number), (*place.names, name), start)
+
+
+def _supply_statistics(walk: Walk, state: Any, place: Place) -> None:
+    values, markers = state.tree_flatten()
+    for position, (value, marker) in enumerate(zip(values, markers, strict=True)):
+        for number, (path, _) in enumerate(jax.tree.leaves_with_path(value)):
+            address = (*place.address, str(position), *map(key_name, path))
+            walk.supply((marker, number), address)
+
+
 class Equinox(Adapter):
     modules = (Module,)
     containers = (nn.State,)
     outputs_first = True
 
     def visit(self, walk: Walk, node: Any, place: Place) -> Builder:
+        if isinstance(node, nn.BatchNorm) and place.purpose != OTHER:
+            _expect_statistics(walk, node, place)
+        if isinstance(node, nn.State):
+            _supply_statistics(walk, node, place)
         if isinstance(node, nn.State | nn.StateIndex):
             return walk.visit_children(node, place, Child(OTHER))
         if not isinstance(node, nn.Shared):

@@ -77,3 +77,9 @@ class Walk(Protocol):
 
     def stand_in(self, value: Any) -> Any:
         """A token for an array, which is one leaf wherever it is then visited."""
+
+    def expect(self, token: object, names: Keys, start: float) -> None:
+        """Names a layer's running statistic, which is stored apart from the layer."""
+
+    def supply(self, token: object, address: Keys) -> None:
+        """Says where the statistic is stored that is expected under `token`."""

@@ -1,7 +1,7 @@
 """Any pytree as a flat list of arrays that knows its parameters, ties and modules."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from jinit._frameworks.registry import adapter_of, adapters
 from jinit._frameworks.walk import (
     OTHER,
     PARAMETER,
+    STATISTIC,
     Builder,
     Child,
     Filling,
@@ -34,6 +35,7 @@ class Leaf:
     addresses: list[Keys] = dataclasses.field(default_factory=list)  # as stored
     names: list[Keys] = dataclasses.field(default_factory=list)  # without wrappers
     paths: list[str] = dataclasses.field(default_factory=list)  # sorted
+    start: float | None = None  # of a statistic, if its layer has told
 
     @property
     def path(self) -> str:
@@ -88,6 +90,8 @@ class _Walk:
         self._adapters = adapters()
         self._ties: dict[object, int] = {}
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
+        self._expected: dict[object, list[tuple[Keys, float]]] = defaultdict(list)
+        self._supplied: dict[object, list[Keys]] = defaultdict(list)
 
     def visit(self, node: Any, place: Place) -> Builder:
         if is_array(node):
@@ -157,12 +161,28 @@ class _Walk:
         )  # kept, so that its id stays its own
         return token
 
+    def expect(self, token: object, names: Keys, start: float) -> None:
+        self._expected[token].append((names, start))
+
+    def supply(self, token: object, address: Keys) -> None:
+        self._supplied[token].append(address)
+
+    def finish(self) -> None:
+        stored = {leaf.addresses[0]: leaf for leaf in self.leaves}
+        for token, addresses in self._supplied.items():
+            leaves = [stored[each] for each in addresses if each in stored]
+            # Models of one class have equal tokens, so each must bring its own state.
+            if len(expected := self._expected[token]) == len(leaves):
+                for leaf, (names, start) in zip(leaves, expected, strict=True):
+                    leaf.purpose, leaf.names, leaf.start = STATISTIC, [names], start
+
 
 class Tree:
     def __init__(self, root: Any, libraries: Collection[str] = ()) -> None:
         """`libraries` were seen to make `root`, as a `Record` lists them."""
         walk = _Walk(libraries)
         self.skeleton = Skeleton(walk.visit(root, Place()))
+        walk.finish()
         self.leaves = walk.leaves
         self.sites = walk.sites
         self.python_leaves = walk.python_leaves  # the addresses of what is no array

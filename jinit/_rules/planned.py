@@ -61,6 +61,10 @@ class PlannedPart:
         return f"Part({', '.join(shown)})"
 
 
+def draw_of(part: PlannedPart) -> Draw:
+    return part._draw
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class PlannedLeaf:
     """A leaf's parts, and the one draw that makes them all."""
