@@ -14,7 +14,7 @@ from jinit._diagnostics.diagnose import diagnose
 from jinit._diagnostics.lsuv import lsuv
 from jinit._diagnostics.report import Report, compare
 from jinit._frameworks.for_haiku import for_haiku
-from jinit._model.tracing import describe
+from jinit._model.describe import describe
 from jinit._params.param import Param
 from jinit._rules.actions import blend, keep, per_param
 from jinit._rules.rules import Rule

@@ -21,6 +21,7 @@ LEVELS = [
     "_checkpoints",
     "_rules",
     "_model",
+    "_graph",
     "_frameworks",
     "_params",
     "_schemes",

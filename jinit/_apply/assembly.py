@@ -1,5 +1,6 @@
 """One draw for a whole leaf, from the draws of its parts."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from jax import lax
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, draw_type, sample, static
 from jinit._core.geometry import Shape, without_axes
 from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
-from jinit._params.spec import split
+from jinit._params.spec import Fused, split
 from jinit._schemes.arranged import map_draws
 from jinit._schemes.combinators import Blocks
 
@@ -50,6 +51,25 @@ class Layers(Draw):
             one,
             (indices.astype(np.uint32), self.draw if self.varies else None, old),
         )
+
+
+@draw_type
+class Interleaved(Draw):
+    """Projections that are drawn one after the other, and stored taking turns."""
+
+    own = DETERMINISTIC
+    blocks: Blocks
+    fused: Fused = static()
+
+    def children(self) -> tuple[Draw, ...]:
+        return (self.blocks,)
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        shares, axis = range(len(self.fused.sizes)), self.fused.axis
+        order = np.concatenate([self.fused.indices(share) for share in shares])
+        if slot.old is not None:
+            slot = dataclasses.replace(slot, old=jnp.take(slot.old, order, axis))
+        return jnp.take(self.blocks.sample(key, slot), np.argsort(order), axis)
 
 
 @draw_type
@@ -128,6 +148,10 @@ def _one_layer(leaf: Param, draws: Sequence[Draw]) -> Draw:
     spec = spec_of(leaf)
     if len(draws) == 1:
         return draws[0]
+    if fused := spec.fused:
+        shares = tuple(fused.repeats * size for size in fused.sizes)
+        blocks = Blocks(tuple(draws), fused.axis, shares)
+        return blocks if fused.repeats == 1 else Interleaved(blocks, fused)
     axis, gates = spec.weight.block_axis, len(spec.gates)
     sizes = (spec.weight.shape[axis] // gates,) * gates
     rows = tuple(

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,10 @@ from jinit._jax.jaxprs import weakly_typed
 from jinit._jax.tracers import is_tracing
 from jinit._model import tracing
 from jinit._model.calling import ModelCall
+from jinit._model.forward import ForwardPass, forward_pass, with_computation
+from jinit._model.reading import with_corrections
 from jinit._model.tracing import Observed, is_built
+from jinit._params.param import Param, owners_of
 from jinit._random.keys import as_key, looks_like_key, params_key
 from jinit._rules.rules import Rule, Rules, as_rules
 
@@ -42,9 +45,16 @@ class Initialization:
         rules: Sequence[Rule],
         shardings: Any,
         unmatched: Unmatched,
+        forward: ForwardPass | None = None,
+        layers: Mapping[str, Param] | None = None,
     ) -> None:
         self._key, self._observed, self._tree = key, observed, observed.tree
-        plans = plan_leaves(self._tree, observed.layers, rules, unmatched)
+        params = with_corrections(self._tree, observed.layers, layers)
+        has_rules = rules or any(map(owners_of, params.values()))
+        if has_rules and len(layers or ()) < len(params):
+            params = with_computation(self._tree, observed.layers, forward)
+            params = with_corrections(self._tree, params, layers)
+        plans = plan_leaves(self._tree, params, rules, unmatched)
         self._plans = {n: each for n, each in plans.items() if each.draw is not None}
         self._rule_key = params_key(key) if self._plans else None
         self._requested = placement.requested(self._tree, shardings)
@@ -147,6 +157,9 @@ def init(
     model: Any,
     /,
     *args: Any,
+    inputs: Sequence[Any] | None = None,
+    forward: Callable[..., Any] | None = None,
+    layers: Mapping[str, Param] | None = None,
     model_kwargs: Mapping[str, Any] | None = None,
     rules: Rules = (),
     shardings: Any = None,
@@ -163,6 +176,11 @@ def init(
         model: A Linen module, or any function of a key: an NNX or Equinox constructor,
             or Haiku's `init`.
         *args: The model's inputs. Shapes will do, unless the init depends on data.
+        inputs: For a constructor, whose own arguments `args` are, a tuple of inputs
+            for the model that it builds. Rules then know the model's computation.
+        forward: `forward(tree, *inputs)`, for a model that is not simply called, as
+            for `describe`.
+        layers: Some or all of what `describe` returns, corrected by `Param.replace`.
         model_kwargs: Keyword arguments for the model.
         rules: As for `reinit`, with the same values. A module's `init_rules()` apply
             too. Every other leaf gets the model's own values.
@@ -183,6 +201,10 @@ def init(
     """
     _check_arguments(key, model)
     call, rules = ModelCall(model, key, args, model_kwargs), as_rules(rules)
+    how = forward_pass(
+        model, args, model_kwargs, inputs=inputs, forward=forward, rngs=key
+    )
+    options = (rules, shardings, unmatched, how, layers)
     with Progress("jinit.init", progress) as bar:
         bar.stage("tracing")
         if not is_tracing(key, args, model_kwargs):
@@ -192,9 +214,7 @@ def init(
                     observed = tracing.trace(call)
                 if observed.jaxpr.effects and not call.shape_only:
                     raise _UnsplittableError("It has side effects.")
-                return Initialization(
-                    key, observed, rules, shardings, unmatched
-                ).by_parts(bar)
+                return Initialization(key, observed, *options).by_parts(bar)
             except _UnsplittableError as error:
                 reason = error.__cause__ or error
                 if call.shape_only:
@@ -209,4 +229,4 @@ def init(
         bar.stage("running", 1)
         observed = tracing.run(call)
         bar.advance()
-        return Initialization(key, observed, rules, shardings, unmatched).as_run(bar)
+        return Initialization(key, observed, *options).as_run(bar)

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from jinit._apply.assembly import assemble
 from jinit._apply.statistics import Statistics, statistics_claims
+from jinit._apply.unread import as_unread
 from jinit._checkpoints.copying import Copier, CopyFrom
 from jinit._core.draws import Draw
 from jinit._core.errors import bullets, check_choice, in_context
@@ -13,6 +14,7 @@ from jinit._core.scheme import Scheme, resolve
 from jinit._frameworks.walk import PARAMETER, STATISTIC
 from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of
+from jinit._params.param import parts as parts_of
 from jinit._rules.actions import PerParam, Scope
 from jinit._rules.matching import Claim, Matcher
 from jinit._rules.planned import PlannedLeaf, PlannedPart
@@ -37,13 +39,20 @@ class _Planner:
                 draws.append(self._draw(claim, leaf, paths))
             except (TypeError, ValueError) as error:
                 raise in_context(error, str(claim)) from error
+        shown = [claim.part for claim in claims]
+        if spec_of(leaf).is_drawn_whole:
+            shown = parts_of(leaf)
         parts = tuple(
-            PlannedPart(claim.part, claim.rule, claim.action, draw)
-            for claim, draw in zip(claims, draws, strict=True)
+            PlannedPart(part, claim.rule, claim.action, draw)
+            for part, claim, draw in zip(shown, claims, draws, strict=True)
         )
         if not any(part.changes for part in parts):
             return PlannedLeaf(leaf, paths, parts, None)
-        whole = self.copier.whole(claims, leaf, paths) or assemble(leaf, draws)
+        whole = (
+            self.copier.whole(claims, leaf, paths)
+            or as_unread(leaf, claims, draws)
+            or assemble(leaf, draws)
+        )
         return PlannedLeaf(leaf, paths, parts, whole)
 
     def _draw(self, claim: Claim, leaf: Param, paths: Sequence[str]) -> Draw:

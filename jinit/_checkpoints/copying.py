@@ -21,6 +21,7 @@ from jinit._jax.tracers import is_traced
 from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
 from jinit._params.paths import join, path_of
+from jinit._params.spec import positions
 from jinit._random.precision import DType, float_info, kind_of
 from jinit._rules.advice import nearest_paths
 from jinit._rules.matching import Claim
@@ -100,6 +101,8 @@ class CopyFrom(Action):
                 if rest is not None and position >= values.shape[axis]:
                     return rest
                 values = values[(slice(None),) * axis + (int(position),)]
+        if spec.share is not None:
+            values = values[positions(spec)]
         if spec.corner:
             region = [
                 slice(n, n + size)

@@ -8,6 +8,7 @@ from jinit._core.errors import is_integer
 from jinit._core.registry import canonical
 from jinit._rules.selectors import (
     FIELDS,
+    PLACES,
     AllOf,
     AnyOf,
     Glob,
@@ -46,13 +47,26 @@ def _each(data: Any) -> tuple[Selector, ...]:
     return tuple(found)
 
 
+def _place(name: str, data: Any) -> Any:
+    if data is None:
+        example = "[0, 1]" if name == "depth" else "true"
+        raise ValueError(f"The value is missing. Write {name}: {example}.")
+    if is_list(data):
+        return [_place(name, each) for each in data]
+    return int(data) if isinstance(data, float) and data.is_integer() else data
+
+
 def _where(data: Any) -> Selector:
-    fields = Fields(data, ["path", *FIELDS], "{role: bias}")
+    fields = Fields(data, ["path", *FIELDS, *PLACES], "{role: bias}")
     conditions: dict[str, Any] = {}
     for name, value in fields.items():
         with fields.at(name):
             if name == "path":
                 conditions[name] = read_selector(value)
+                continue
+            if name in PLACES:
+                conditions[name] = _place(name, value)
+                where(**{name: conditions[name]})
                 continue
             spellings = {canonical(option): option for option in FIELDS[name]}
             words = [

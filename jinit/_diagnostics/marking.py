@@ -10,8 +10,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jinit._diagnostics.probing import MARK, marked_layers
 from jinit._frameworks.adapter import Rngs
 from jinit._frameworks.registry import adapter_of, is_definition
+from jinit._model.describe import observe
 from jinit._model.reading import read_params
-from jinit._model.tracing import describe
 from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of
 
@@ -69,7 +69,7 @@ class MarkedModel:
                 )
             root, *args = args
             kwargs.pop("mutable", None)
-            layers = describe(model, *args, model_kwargs=kwargs, rngs=rngs)
+            layers = observe(model, args, kwargs, rngs).layers
         elif starts_with_tree and adapter_of(args[0]) is adapter:
             raise TypeError(
                 f"An NNX model holds its own state: jinit.{caller}(model, x)."

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from jinit._core.errors import bullets
 from jinit._core.geometry import Shape
 from jinit._frameworks.record import Record, Sighting
 from jinit._frameworks.registry import adapter_of
@@ -12,7 +13,7 @@ from jinit._frameworks.walk import STATISTIC
 from jinit._model.tree import Tree
 from jinit._params import stock
 from jinit._params.infer import Custom, infer
-from jinit._params.param import Param, owners_of, spec_of
+from jinit._params.param import Param, owners_of, spec_of, with_spec
 from jinit._params.paths import ancestors, join
 from jinit._params.spec import ModuleRules, Spec
 
@@ -89,6 +90,22 @@ def _check_layers(layers: Any, shapes: Mapping[str, Shape]) -> None:
                 f"{path!r} has shape {shape} in the tree, but {layers[path].shape} in "
                 "layers=. Describe the same model, with inputs of the same width."
             )
+
+
+def with_corrections(
+    tree: Tree, params: Mapping[str, Param], layers: Mapping[str, Param] | None
+) -> dict[str, Param]:
+    """`params`, except for those that the user gives in `layers`."""
+    if layers is None:
+        return dict(params)
+    _check_layers(layers, parameter_shapes(tree))
+    if unknown := [path for path in layers if path not in params]:
+        raise ValueError(
+            "layers= has paths that the model lacks. Describe this very model:"
+            + bullets(unknown, 10)
+        )
+    given = {path: with_spec(params[path], spec_of(p)) for path, p in layers.items()}
+    return {**params, **given}
 
 
 def read_params(

@@ -3,23 +3,20 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jinit._frameworks.adapter import Rngs
 from jinit._frameworks.record import Record
 from jinit._frameworks.registry import adapters, is_module
-from jinit._frameworks.walk import is_array
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.calling import ModelCall
 from jinit._model.leaks import holds_tracer
 from jinit._model.reading import parameter_shapes, read_module, read_params
 from jinit._model.tree import Tree
 from jinit._params.param import Param
-from jinit._random.keys import looks_like_key
 
 _log = logging.getLogger("jinit")
 
@@ -117,50 +114,3 @@ def _record(call: ModelCall, record: Record, *arguments: Any) -> Tree:
     tree = Tree(result, record.libraries)
     record.follow((path, leaf.value) for leaf in tree.parameters for path in leaf.paths)
     return tree
-
-
-def describe(
-    model: object,
-    /,
-    *args: Any,
-    model_kwargs: Mapping[str, Any] | None = None,
-    rngs: Rngs | None = None,
-) -> dict[str, Param]:
-    """Maps each parameter's path to its `Param`: layer, role, axes and fans.
-
-    Args:
-        model: A Linen module, a transformed Haiku function or any function of a key,
-            which is traced once with nothing allocated; one that can't be traced is
-            run, and the logger "jinit" says so. Or a model or tree that holds its
-            parameters already.
-        *args: The model's inputs. `jax.ShapeDtypeStruct`s will do.
-        model_kwargs: Keyword arguments for the model.
-        rngs: A key or a dict of keys, if the model needs particular ones.
-
-    Returns:
-        A dict from paths such as "attn/query/kernel" to `Param`s, which `reinit` and
-        `plan` take as `layers=`.
-
-    Examples:
-        >>> layers = jinit.describe(nn.Conv(8, (3, 3)), jnp.ones((1, 5, 5, 4)))
-        >>> layers["bias"].layer, layers["bias"].fan_in, layers["bias"].fan_out
-        ('conv', 36, 72)
-    """
-    if is_array(model):
-        given = "a key" if looks_like_key(model) else "an array"
-        raise TypeError(f"The first argument is {given}. Write describe(model, x).")
-    if is_built(model):
-        return read_params(Tree(model))
-    key = jax.random.key(0) if rngs is None else rngs
-    if isinstance(key, Mapping) and "params" not in key:
-        key = {"params": jax.random.key(0), **key}
-    call = ModelCall(model, key, args, model_kwargs)
-    try:
-        return trace(call).layers
-    except Exception as error:
-        if call.shape_only:
-            error.add_note("With arrays in place of shapes, the init needs no trace.")
-            raise
-        _log.info("Running the model's init as it is: %r", error)
-    # What can't be traced may still run. A fault of the model's own recurs here.
-    return run(call).layers

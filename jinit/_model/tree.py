@@ -53,7 +53,7 @@ class Leaf:
         )
 
 
-class Site(NamedTuple):
+class Holder(NamedTuple):
     """A module that holds its parameters, and where it sits."""
 
     path: str
@@ -84,7 +84,7 @@ class _Walk:
 
     def __init__(self, libraries: Collection[str]) -> None:
         self.leaves: list[Leaf] = []
-        self.sites: list[Site] = []
+        self.sites: list[Holder] = []
         self.python_leaves: set[Keys] = set()
         self._libraries = libraries
         self._adapters = adapters()
@@ -135,7 +135,7 @@ class _Walk:
         )
 
     def enter(self, module: Any, place: Place) -> Place:
-        self.sites.append(Site(path_of(place.names), module, place.module))
+        self.sites.append(Holder(path_of(place.names), module, place.module))
         return place._replace(module=module)
 
     def add(self, array: Any, place: Place, tie: object = None) -> int:

@@ -2,18 +2,24 @@
 
 import dataclasses
 import math
+from types import EllipsisType
 from typing import Any
 
 from jinit._core.geometry import Shape
-from jinit._params.spec import ModuleRules, Spec, split
+from jinit._params.correction import Axes, corrected
+from jinit._params.site import Site
+from jinit._params.spec import Layer, ModuleRules, Projection, Role, Spec, split
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Param:
-    """A parameter, or a part of one: one layer of a stack, one gate of a cell.
+    """A parameter, or a part of one: a layer of a stack, a gate, a fused projection.
 
     `describe` gives whole leaves. Rules see parts, whose shape and axes are those of
     the part alone. Fans always count one part.
+
+    `residual`, `depth` and `head` come from the model's computation. Where that was
+    not read, or a leaf's parts differ in one of them, it is False or None.
 
     Attributes:
         path: Slash-joined, as in "blocks/3/attn/query/kernel".
@@ -47,8 +53,41 @@ class Param:
 
     @property
     def projection(self) -> str | None:
-        """query, key, value or output in attention, else None."""
-        return "output" if self._spec.projection == "out" else self._spec.projection
+        """query, key, value or output in attention; up or down in a feed-forward
+        block; else None."""
+        spec = self._spec
+        if spec.fused:
+            own = spec.fused.labels
+            labels = set(own) if spec.share is None else {own[spec.share]}
+            return labels.pop() if len(labels) == 1 else None
+        if spec.projection is not None:
+            return "output" if spec.projection == "out" else spec.projection
+        found: str | None = self._in_every_layer("projection")
+        return found
+
+    @property
+    def residual(self) -> bool:
+        """Whether it ends a branch that is added to a stream: the last kernel, a scale
+        after that, or the bias of one of them."""
+        return bool(self._in_every_layer("residual"))
+
+    @property
+    def depth(self) -> int | None:
+        """The number of the branch that it is in, from 0 in running order, or None."""
+        found: int | None = self._in_every_layer("depth")
+        return found
+
+    @property
+    def head(self) -> bool:
+        """Whether its layer maps features to the model's output."""
+        return bool(self._in_every_layer("head"))
+
+    @property
+    def offset(self) -> float:
+        """What the model adds to the stored value: 1 for `1 + scale`."""
+        cell = self._spec.cell
+        is_forget_bias = self.role == "bias" and self.gate == "forget"
+        return cell.forget_offset if cell and is_forget_bias else self._spec.offset
 
     @property
     def norm(self) -> str | None:
@@ -89,7 +128,14 @@ class Param:
 
     @property
     def _fans(self) -> tuple[float | None, float | None]:
+        fans = {each.weight.fans for each in split(self._spec)}
+        if self._spec.fused and (self._spec.is_drawn_whole or len(fans) > 1):
+            return self._spec.weight.fans or (None, None)
         return split(self._spec)[0].weight.fans or (None, None)
+
+    def _in_every_layer(self, field: str) -> Any:
+        values = {getattr(site, field) for site in self._spec.sites}
+        return values.pop() if len(values) == 1 else None
 
     @property
     def _stack_axes(self) -> Shape:
@@ -99,16 +145,65 @@ class Param:
         own = [axis for axis in range(len(self.shape)) if axis not in self._stack_axes]
         return None if axes is None else tuple(own[axis] for axis in axes)
 
+    def replace(
+        self,
+        *,
+        role: Role | EllipsisType = ...,
+        layer: Layer | EllipsisType = ...,
+        in_axis: Axes | EllipsisType = ...,
+        out_axis: Axes | EllipsisType = ...,
+        batch_axis: Axes | EllipsisType = ...,
+        groups: int | EllipsisType = ...,
+        projection: Projection | EllipsisType | None = ...,
+        residual: bool | EllipsisType = ...,
+        depth: int | EllipsisType | None = ...,
+        head: bool | EllipsisType = ...,
+        offset: float | EllipsisType = ...,
+    ) -> "Param":
+        """A copy with these fields corrected, to be passed in `layers=`.
+
+        Axes count in the stored shape, and the fans follow from them. If only the
+        inputs or only the outputs are named, the axes that remain are the others,
+        except in a convolution.
+
+        Returns:
+            A new `Param`, which is believed before anything that jinit finds.
+
+        Examples:
+            >>> experts = jinit.describe({"w": jnp.zeros((4, 8, 2))})["w"]
+            >>> experts.replace(role="kernel", in_axis=1, batch_axis=0).fan_in
+            8
+        """
+        given = {name: v for name, v in locals().items() if v is not ...}
+        del given["self"]
+        if self.index is not None or self._spec.corner or self._spec.share is not None:
+            raise ValueError("Only a whole leaf, as describe gives it, can be changed.")
+        return with_spec(self, corrected(self._spec, self.shape, given))
+
     def __repr__(self) -> str:
         shown = [f"{self.path!r}", f"shape={self.shape}", f"dtype={self.dtype}"]
         for name in ("layer", "role", "fan_in", "fan_out", "index", "gate"):
             if (value := getattr(self, name)) is not None:
+                shown.append(f"{name}={value!r}")
+        if self.depth is not None:
+            shown.append(f"depth={self.depth}")
+        for name in ("projection", "residual", "head", "offset"):
+            if value := getattr(self, name):
                 shown.append(f"{name}={value!r}")
         return f"Param({', '.join(shown)})"
 
 
 def spec_of(param: Param) -> Spec:
     return param._spec
+
+
+def with_spec(param: Param, spec: Spec) -> Param:
+    return dataclasses.replace(param, _spec=spec)
+
+
+def site_of(param: Param) -> Site | None:
+    """Where a part sits in the computation, or None if that was not read."""
+    return next(iter(param._spec.sites), None)
 
 
 def owners_of(param: Param) -> tuple[ModuleRules, ...]:
@@ -126,16 +221,26 @@ def stack_sizes(param: Param) -> Shape:
 
 
 def parts(leaf: Param) -> list[Param]:
-    """A leaf's parts: layer by layer, and within a layer gate by gate."""
+    """A leaf's parts: layer by layer, and within a layer block by block."""
     stack = tuple(leaf.shape[axis] for axis in leaf._stack_axes)
     specs = split(leaf._spec)
     if not stack and len(specs) == 1:
         return [leaf]
     indices = range(max(math.prod(stack), 1)) if stack else [None]
-    return [
-        Param(
-            leaf.path, spec.weight.shape, leaf.dtype, spec, index, stack, leaf._owners
-        )
-        for index in indices
-        for spec in specs
-    ]
+    found = []
+    for index in indices:
+        for spec in specs:
+            if len(spec.sites) > 1:
+                spec = dataclasses.replace(spec, sites=(spec.sites[index or 0],))
+            shape = spec.weight.shape
+            found.append(
+                Param(leaf.path, shape, leaf.dtype, spec, index, stack, leaf._owners)
+            )
+    return found
+
+
+def uncut(part: Param, leaf: Param) -> Param:
+    """A fused projection with the shape and fans of its whole layer."""
+    site = dataclasses.replace(site_of(part) or Site(), projection=part.projection)
+    spec = dataclasses.replace(leaf._spec, fused=None, sites=(site,))
+    return dataclasses.replace(part, shape=spec.weight.shape, _spec=spec)

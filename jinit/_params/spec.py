@@ -5,7 +5,10 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
-from jinit._core.geometry import Geometry, Shape, with_size, without_axes
+import numpy as np
+
+from jinit._core.geometry import Geometry, Shape, tidy, with_size, without_axes
+from jinit._params.site import Site
 
 Layer: TypeAlias = Literal[
     "dense",
@@ -13,6 +16,7 @@ Layer: TypeAlias = Literal[
     "conv_transpose",
     "attention",
     "embed",
+    "token",
     "norm",
     "lstm",
     "gru",
@@ -24,7 +28,9 @@ Role: TypeAlias = Literal[
     "kernel", "recurrent_kernel", "bias", "embedding", "scale", "other"
 ]
 Gate: TypeAlias = Literal["input", "forget", "cell", "output", "reset", "update", "new"]
+Projection: TypeAlias = Literal["query", "key", "value", "output", "up", "down"]
 LAYERS, ROLES, GATES = get_args(Layer), get_args(Role), get_args(Gate)
+PROJECTIONS = get_args(Projection)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +39,20 @@ class Cell:
     biases: int = 1  # how many stored biases add up in one gate
     forget_offset: float = 0.0  # what the cell adds to its forget gate by itself
     stacks_inputs: bool = False  # one matrix holds the rows for input and for state
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused:
+    """Projections that share one weight. Along `axis` they take `repeats` turns."""
+
+    axis: int
+    repeats: int
+    sizes: Shape  # in one turn
+    labels: tuple[str | None, ...]
+
+    def indices(self, share: int) -> np.ndarray:
+        turns = sum(self.sizes) * np.arange(self.repeats) + sum(self.sizes[:share])
+        return np.add.outer(turns, np.arange(self.sizes[share])).ravel()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,6 +76,18 @@ class Spec:
     projection: str | None = None  # in attention: "query", "key", "value" or "out"
     inferred: bool = False
     corner: Shape = ()  # where a part starts in its layer's weight
+    offset: float = 0.0  # what the model adds to the stored value
+    # One for each layer of a stack, and none if the computation was not read.
+    sites: tuple[Site, ...] = ()
+    fused: Fused | None = None
+    share: int | None = None  # which of the fused projections a part is
+    # The reading without the computation, where that cuts or arranges it otherwise.
+    unread: "Spec | None" = None
+
+    @property
+    def is_drawn_whole(self) -> bool:
+        """Whether it is fused in a stock layer, which only rules may take apart."""
+        return bool(self.fused and self.unread and not self.unread.inferred)
 
     def with_weight(self, **changes: Any) -> "Spec":
         weight = dataclasses.replace(self.weight, **changes)
@@ -76,8 +108,33 @@ def _cut(spec: Spec, axis: int, start: int, size: int, **changes: Any) -> Spec:
     return dataclasses.replace(spec, weight=weight, corner=corner, **changes)
 
 
+def _share(spec: Spec, fused: Fused, share: int) -> Spec:
+    weight = spec.weight.resized(fused.axis, fused.repeats * fused.sizes[share])
+    if weight.kernel is not None and (fans := weight.kernel.fans):
+        fan_out = tidy(fans[1] * fused.sizes[share] / sum(fused.sizes))
+        kernel = dataclasses.replace(weight.kernel, fixed_fans=(fans[0], fan_out))
+        weight = dataclasses.replace(weight, kernel=kernel)
+    return dataclasses.replace(spec, weight=weight, share=share)
+
+
+def positions(part: Spec) -> tuple[slice | np.ndarray, ...]:
+    """The index of a part in its layer's weight."""
+    shape = part.weight.shape
+    starts = part.corner or (0,) * len(shape)
+    index: list[slice | np.ndarray] = [
+        slice(start, start + size) for start, size in zip(starts, shape, strict=True)
+    ]
+    if part.fused and part.share is not None:
+        own = part.fused.indices(part.share)
+        is_run = part.fused.repeats == 1
+        index[part.fused.axis] = slice(int(own[0]), int(own[-1]) + 1) if is_run else own
+    return tuple(index)
+
+
 def split(spec: Spec) -> list[Spec]:
-    """The parts of one layer's weight: rows first, then gates within them."""
+    """The parts of one layer's weight: its projections, or its rows and their gates."""
+    if spec.fused and spec.share is None:
+        return [_share(spec, spec.fused, n) for n in range(len(spec.fused.sizes))]
     if len(spec.gates) < 2 and not spec.rows:
         return [spec]
     rows, start = [], 0

@@ -17,7 +17,7 @@ from jinit._core.geometry import Geometry
 from jinit._core.scheme import Action, InitializerLike, Resolver, Scheme, resolve
 from jinit._params.param import Param, spec_of
 from jinit._random.precision import DType, working_dtype
-from jinit._schemes.basic import constant
+from jinit._schemes.basic import constant, ones, zeros
 from jinit._schemes.foreign import as_scheme, checked
 
 ActionLike: TypeAlias = Action | InitializerLike
@@ -156,10 +156,16 @@ def per_param(f: Callable[[Param], ActionLike]) -> Action:
 def effective(part: Param, value: Scalar | np.ndarray) -> Scheme:
     """The constant to store, so that the model sees `value` where it uses the part."""
     cell = spec_of(part).cell
-    if cell is None:
+    if cell is None and not part.offset:
         return constant(value)
-    offset = cell.forget_offset if part.gate == "forget" else 0
-    return constant((value - offset) / cell.biases)
+    return constant((value - part.offset) / (cell.biases if cell else 1))
+
+
+def as_effective(part: Param, action: ActionLike) -> ActionLike:
+    """A recipe's 0 or 1 is what the model should see, whatever it adds to a scale."""
+    if part.offset and part.role == "scale" and action in (zeros, ones):
+        return effective(part, int(action == ones))
+    return action
 
 
 def as_action(action: ActionLike) -> ActionLike:

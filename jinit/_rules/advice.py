@@ -5,11 +5,15 @@ import heapq
 import re
 from collections.abc import Iterable, Sequence
 
-from jinit._params.param import Param
+from jinit._params.param import Param, site_of
 from jinit._rules.globs import compile_glob
 from jinit._rules.selectors import Selector, globs_in
 
 _SHORTLIST = 20
+HOW_TO_READ = (
+    "Pass inputs: init(key, Net, inputs=(x,)), or layers=jinit.describe(model, x). "
+    "Haiku and plain functions need forward= too."
+)
 
 
 def nearest_paths(
@@ -57,7 +61,10 @@ def advice(selector: Selector, parts: Sequence[Param], state: Sequence[str]) -> 
         return "The tree has no parameters."
     if not missing:
         kinds = sorted({f"{part.layer} {part.role}" for part in parts})
-        return f"The tree has: {', '.join(kinds)}; at paths such as {paths[0]!r}."
+        found = f"The tree has: {', '.join(kinds)}; at paths such as {paths[0]!r}."
+        if any(map(site_of, parts)):
+            return found
+        return f"{found} The model's computation would tell more. {HOW_TO_READ}"
     for guess in _respellings(missing[0]):
         if path := _first_match(guess, paths):
             return f"Did you mean {guess!r}, which matches {path!r}?"

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jinit._core.errors import bullets, in_context
-from jinit._params.param import Param, owners_of, parts
+from jinit._params.param import Param, owners_of, parts, site_of, spec_of, uncut
 from jinit._params.paths import ancestors
 from jinit._params.spec import ModuleRules
-from jinit._rules.actions import ActionLike, PerParam, Scope, keep
-from jinit._rules.advice import advice
-from jinit._rules.rules import Rule, as_rules
-from jinit._rules.selectors import Required, Selector
+from jinit._rules.actions import ActionLike, PerParam, Scope, as_effective, keep
+from jinit._rules.advice import HOW_TO_READ, advice
+from jinit._rules.rules import Rule, as_rules, origin_of
+from jinit._rules.selectors import Required, Selector, places_in
 
 _ORDINARY, _MODULE, _FALLBACK = range(3)
 _MOST_COMPLAINTS = 20
@@ -85,14 +85,44 @@ class Matcher:
         owners = {owner: None for leaf in leaves.values() for owner in owners_of(leaf)}
         self._modules = {owner: _ranked_rules_of(owner) for owner in owners}
         self._scopes: dict[RankedRule, Scope] = {}
+        if leaves and not any(map(site_of, leaves.values())):
+            self._check_needs_no_computation()
+
+    def _check_needs_no_computation(self) -> None:
+        own = (each for ranked in self._modules.values() for each in ranked)
+        for ranked in (*self._ordinary, *own, *self._fallback):
+            # A recipe says for itself what it can do without.
+            if not origin_of(ranked.rule) and (
+                fields := places_in(ranked.rule.selector)
+            ):
+                raise ValueError(
+                    f"{ranked} asks for {fields[0]!r}, which only the model's "
+                    f"computation tells. {HOW_TO_READ}"
+                )
 
     def owners_above(self, path: str) -> tuple[ModuleRules, ...]:
         by_path = {owner.path: owner for owner in self._modules}
         return tuple(by_path[each] for each in ancestors(path) if each in by_path)
 
     def claims(self, paths: Sequence[str]) -> list[Claim]:
-        """A claim for each part of the leaf with these paths: several, for a tie."""
-        first, *others = (self._parts[path] for path in paths)
+        """A claim for each part of the leaf with these paths: several, for a tie.
+
+        A stock layer's fused projections are first shown with the whole layer's shape,
+        and their claims stay so unless the rules tell them apart.
+        """
+        leaf, views = self._leaves[paths[0]], [self._parts[path] for path in paths]
+        if spec_of(leaf).is_drawn_whole:
+            whole = [uncut(part, leaf) for part in views[0]]
+            claims = self._claims(
+                [[dataclasses.replace(p, path=path) for p in whole] for path in paths]
+            )
+            firsts = {claim.part.index: claim for claim in reversed(claims)}
+            if all(c.action == firsts[c.part.index].action for c in claims):
+                return claims
+        return self._claims(views)
+
+    def _claims(self, views: Sequence[list[Param]]) -> list[Claim]:
+        first, *others = views
         for number, view in enumerate(others):
             # A tie's paths can be compared part by part only if they cut it alike.
             if [part.shape for part in view] != [part.shape for part in first]:
@@ -113,6 +143,8 @@ class Matcher:
                 action = action.choose(winner.view(part), self._scope(winner))
             except (TypeError, ValueError) as error:
                 raise in_context(error, str(Claim(part, winner))) from error
+        if origin_of(winner.rule):
+            action = as_effective(part, action)
         return Claim(part, winner, action)
 
     def winner(self, part: Param) -> RankedRule | None:

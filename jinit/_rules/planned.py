@@ -54,7 +54,11 @@ class PlannedPart:
         return default if counted is None or is_traced(counted) else counted
 
     def __repr__(self) -> str:
-        place = {"index": self.param.index, "gate": self.param.gate}
+        place = {
+            "index": self.param.index,
+            "gate": self.param.gate,
+            "projection": self.param.projection,
+        }
         shown = [f"{name}={v!r}" for name, v in place.items() if v is not None]
         shown.append(f"action={show(self.action)}")
         shown += [f"{n}={getattr(self, n)}" for n in ("fan_in", "fan_out", "std")]

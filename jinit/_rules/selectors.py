@@ -3,13 +3,22 @@
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from jinit._core.arguments import show
-from jinit._core.errors import check_choice
+from jinit._core.errors import check_choice, check_flag, is_integer
 from jinit._core.scheme import Scheme
 from jinit._params.param import Param
-from jinit._params.spec import GATES, LAYERS, ROLES, Gate, Layer, Role
+from jinit._params.spec import (
+    GATES,
+    LAYERS,
+    PROJECTIONS,
+    ROLES,
+    Gate,
+    Layer,
+    Projection,
+    Role,
+)
 from jinit._rules.globs import compile_glob
 
 # A glob, a regex, a test such as a `Selector`, or a list of which any may match.
@@ -19,7 +28,9 @@ SelectorLike: TypeAlias = (
 _T = TypeVar("_T")
 # Not a Collection, which any misspelled string would pass for.
 _Several: TypeAlias = list[_T] | tuple[_T, ...] | set[_T] | frozenset[_T]
-FIELDS = {"role": ROLES, "layer": LAYERS, "gate": GATES}
+FIELDS = {"role": ROLES, "layer": LAYERS, "gate": GATES, "projection": PROJECTIONS}
+# The keywords of `where` that take no names. Only the computation tells them.
+PLACES = ("residual", "depth", "head")
 
 
 class Selector:
@@ -86,7 +97,7 @@ class Predicate(Selector):
 @dataclasses.dataclass(frozen=True, repr=False)
 class Where(Selector):
     path: Selector | None
-    fields: tuple[tuple[str, tuple[str, ...]], ...]
+    fields: tuple[tuple[str, tuple[str | int, ...]], ...]
 
     def __call__(self, param: Param) -> bool:
         for name, allowed in self.fields:
@@ -208,21 +219,55 @@ def globs_in(selector: Selector | None) -> list[str]:
     return []
 
 
+def places_in(selector: Selector | None) -> list[str]:
+    """The fields that a selector tests, among those that only the computation tells."""
+    if isinstance(selector, Where):
+        own = [name for name, _ in selector.fields if name in PLACES]
+        return own + places_in(selector.path)
+    if isinstance(selector, AllOf | AnyOf):
+        return [name for each in selector.selectors for name in places_in(each)]
+    return places_in(selector.selector) if isinstance(selector, Not) else []
+
+
+def _allowed(name: str, given: Any) -> tuple[str | int, ...]:
+    if name in ("residual", "head"):
+        check_flag(name, given)
+        return (bool(given),)
+    is_list = isinstance(given, list | tuple | set | frozenset | range)
+    values = (list(given) if is_list else []) or [given]
+    if name == "depth":
+        if not all(is_integer(each) and each >= 0 for each in values):
+            raise ValueError(f"depth={given!r} must be branches' numbers, from 0.")
+        return tuple(sorted(set(map(int, values))))
+    for each in values:
+        check_choice(name, each, FIELDS[name])
+    return tuple(each for each in FIELDS[name] if each in values)
+
+
 def where(
     path: SelectorLike | None = None,
     *,
     role: Role | _Several[Role] | None = None,
     layer: Layer | _Several[Layer] | None = None,
     gate: Gate | _Several[Gate] | None = None,
+    projection: Projection | _Several[Projection] | None = None,
+    residual: bool | None = None,
+    depth: int | _Several[int] | range | None = None,
+    head: bool | None = None,
 ) -> Selector:
     """Selects the parts that meet every condition given. Each may list several names.
 
     Args:
         path: A glob or a compiled regex.
         role: kernel, recurrent_kernel, bias, embedding, scale or other.
-        layer: dense, conv, conv_transpose, attention, embed, norm, lstm, gru, rnn,
-            lora or other.
+        layer: dense, conv, conv_transpose, attention, embed, token, norm, lstm, gru,
+            rnn, lora or other.
         gate: input, forget, cell or output; reset, update or new.
+        projection: query, key, value or output in attention; up or down in a
+            feed-forward block.
+        residual: Whether it ends a branch that is added to a stream.
+        depth: The number of the branch that it is in, from 0.
+        head: Whether its layer makes the model's output.
 
     Returns:
         A selector, which combines with others by `&`, `|` and `~`.
@@ -231,12 +276,14 @@ def where(
         >>> jinit.where(role="kernel") & ~jinit.where("head/**")
         where(role='kernel') & ~where(path='head/**')
     """
-    fields = []
-    for name, given in {"role": role, "layer": layer, "gate": gate}.items():
-        if given is not None:
-            is_list = isinstance(given, list | tuple | set | frozenset)
-            names = list(given) if is_list else [given]
-            for each in names or [given]:
-                check_choice(name, each, FIELDS[name])
-            fields.append((name, tuple(each for each in FIELDS[name] if each in names)))
+    given = {
+        "role": role,
+        "layer": layer,
+        "gate": gate,
+        "projection": projection,
+        "residual": residual,
+        "depth": depth,
+        "head": head,
+    }
+    fields = [(name, _allowed(name, v)) for name, v in given.items() if v is not None]
     return Where(None if path is None else as_selector(path), tuple(fields))

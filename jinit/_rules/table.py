@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jinit._core.arguments import show
 from jinit._display.table import Table, figure
-from jinit._params.param import spec_of
+from jinit._params.param import site_of, spec_of
 from jinit._rules.planned import PlannedLeaf, PlannedPart
 
 _NUMBER = re.compile(r"(\d+)")
@@ -56,13 +56,15 @@ def _leaf_rows(planned: PlannedLeaf) -> list[_Row]:
     rows = []
     for parts in groups.values():
         labels = []
-        for field in ("index", "role", "gate"):
+        for field in ("index", "role", "gate", "projection"):
             own, every = (
                 {getattr(p.param, field): 0 for p in ps}
                 for ps in (parts, planned.parts)
             )
             if len(own) < len(every):
-                labels.append(_ranges(own) if field == "index" else ",".join(own))
+                labels.append(
+                    _ranges(own) if field == "index" else ",".join(map(str, own))
+                )
         path = " = ".join(planned.paths) + "".join(f" [{label}]" for label in labels)
         rows.append(_Row(path, parts, planned))
     return rows
@@ -101,6 +103,21 @@ def _natural(path: str) -> list[object]:
     return [int(each) if n % 2 else each for n, each in enumerate(_NUMBER.split(path))]
 
 
+def _uses(parts: Sequence[PlannedPart]) -> list[str]:
+    """What the computation does with these parts, besides their depth."""
+    params = [part.param for part in parts if site_of(part.param)]
+    words = [param.projection for param in params]
+    words += ["residual" for param in params if param.residual]
+    words += ["head" for param in params if param.head]
+    words += [f"offset {param.offset:g}" for param in params if param.offset]
+    return list(dict.fromkeys(filter(None, words)))
+
+
+def _place(parts: Sequence[PlannedPart]) -> str:
+    depths = [part.param.depth for part in parts if part.param.depth is not None]
+    return ", ".join(_uses(parts) + [f"depth {_ranges(depths)}"] * bool(depths))
+
+
 def _cells(path: str, rows: Sequence[_Row]) -> list[str]:
     parts = [part for row in rows for part in row.parts]
     first, last, leaf = parts[0], parts[-1], rows[0].planned.param
@@ -113,6 +130,7 @@ def _cells(path: str, rows: Sequence[_Row]) -> list[str]:
         path,
         f"{leaf.shape}".replace(" ", "")
         + ("" if leaf.dtype == "float32" else f" {leaf.dtype}"),
+        _place(parts),
         _action(first) + " ..." * varies,
         fans + ("*" if spec_of(leaf).inferred else " "),
         "..".join(stds),
@@ -150,6 +168,7 @@ def plan_table(plans: Sequence[PlannedLeaf]) -> Table:
                 leaf.shape,
                 leaf.dtype,
                 spec_of(leaf).inferred,
+                *_uses(row.parts),
             )
             alike[look, _likeness(row.parts[0])].append(row)
     folded = [
@@ -161,7 +180,9 @@ def plan_table(plans: Sequence[PlannedLeaf]) -> Table:
     notes = [_totals(plans)]
     if any(spec_of(each.param).inferred for each in plans):
         notes.append("* Inferred from names and shapes, not read from a known layer.")
-    headers = ("path", "shape", "rule", "fan in/out", "std", "params")
-    return Table(
-        headers, headers[3:], [_cells(path, rows) for rows, path in folded], notes
-    )
+    headers = ["path", "shape", "place", "rule", "fan in/out", "std", "params"]
+    cells = [_cells(path, rows) for rows, path in folded]
+    if not any(row[2] for row in cells):
+        for line in (headers, *cells):
+            del line[2]
+    return Table(tuple(headers), tuple(headers[-3:]), cells, notes)

@@ -85,7 +85,7 @@ def _torch_cell(part: Param) -> Scheme:
 
 
 def is_query_key_or_value(part: Param) -> bool:
-    return part.projection in ("query", "key", "value")
+    return part.layer == "attention" and part.projection in ("query", "key", "value")
 
 
 @recipe()

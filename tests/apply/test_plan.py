@@ -27,8 +27,8 @@ def test_the_printed_plan():
             "Dense_0/kernel (4,16) he_normal() 4/16 0.707 64",
             "Dense_{1..11}/bias (16,) (no rule) 16/16 176",
             "Dense_{1..11}/kernel (16,16) he_normal() 16/16 0.354 2,816",
-            "head/bias (10,) keep 16/10 10",
-            "head/kernel (16,10) keep 16/10 160",
+            "head/bias (10,) head keep 16/10 10",
+            "head/kernel (16,10) head keep 16/10 160",
             "3,242 parameters in 26 leaves (12.66 KiB): 2,880 initialized, "
             "170 kept by a rule, 192 matched by no rule.",
         ]

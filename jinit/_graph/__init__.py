@@ -1,0 +1,1 @@
+"""What a traced computation says of each parameter. It knows no library."""

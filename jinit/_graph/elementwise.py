@@ -1,0 +1,145 @@
+"""Elementwise stretches of a computation, as NumPy functions that need no name."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from jinit._graph.nodes import REARRANGING, Node, in_order, reachable
+
+_SAME_IN_NUMPY = (
+    "abs add ceil cos cosh exp exp2 expm1 floor log log1p sign sin sinh sqrt square "
+    "tan tanh"
+)
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
+    "add_any": np.add,
+    "and": np.logical_and,
+    "atan": np.arctan,
+    "clamp": lambda low, x, high: np.clip(x, low, high),
+    "div": np.divide,
+    "eq": np.equal,
+    "erf": np.vectorize(math.erf, [float]),
+    "erfc": np.vectorize(math.erfc, [float]),
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "integer_pow": np.float_power,
+    "is_finite": np.isfinite,
+    "le": np.less_equal,
+    "logistic": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "lt": np.less,
+    "max": np.maximum,
+    "min": np.minimum,
+    "mul": np.multiply,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "not": np.logical_not,
+    "or": np.logical_or,
+    "pow": np.float_power,
+    "rem": np.fmod,
+    "round": np.round,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "select_n": lambda which, *cases: np.choose(np.asarray(which, int), cases),
+    "sub": np.subtract,
+}
+
+
+def evaluate(op: str, operands: Sequence[Any]) -> Any:
+    with np.errstate(all="ignore"):
+        return FUNCTIONS[op](*operands)
+
+
+def operands_of(node: Node) -> list[Node | float]:
+    return [*node.inputs, node.params["y"]] if "y" in node.params else [*node.inputs]
+
+
+def number_of(operand: Node | float) -> Any:
+    return operand.value if isinstance(operand, Node) else operand
+
+
+@dataclasses.dataclass(frozen=True)
+class Stretch:
+    """A function of `arity` arrays, element by element."""
+
+    arity: int
+    # An int operand is the place of an argument or of an earlier step.
+    steps: tuple[tuple[str, tuple[int | float, ...]], ...]
+
+    def __call__(self, *arrays: np.ndarray) -> np.ndarray:
+        values = list(arrays)
+        for op, operands in self.steps:
+            given = [values[x] if isinstance(x, int) else x for x in operands]
+            values.append(evaluate(op, given))
+        return np.asarray(values[-1], float)
+
+
+def _is_pointwise(node: Node) -> bool:
+    """Whether it is a function of data and fixed numbers alone."""
+    is_known = all(each.is_data or each.value is not None for each in node.inputs)
+    return node.op in FUNCTIONS and is_known
+
+
+def _is_dropout(node: Node) -> bool:
+    is_masked = node.op == "select_n" and not node.inputs[0].is_data
+    return is_masked and sum(each.is_data for each in node.inputs) == 1
+
+
+def stretch_before(end: Node, stops: Collection[Node]) -> tuple[Stretch, list[Node]]:
+    """The elementwise function that makes `end`, and the arrays that it takes."""
+
+    def inner(node: Node) -> list[Node]:
+        if node in stops or node.normalized_by or not node.is_data:
+            return []
+        if node.op in REARRANGING:
+            # The halves of a split array are independent, so each is an argument.
+            is_share = node.op == "slice" and len(node.inputs[0].users) > 1
+            return [] if is_share else node.inputs[-1:]
+        if _is_dropout(node):
+            # What dropout keeps was scaled up to make up for the rest.
+            (kept,) = (each for each in node.inputs if each.is_data)
+            return kept.inputs[:1] if kept.op == "div" else [kept]
+        is_pooling = node.op.startswith("reduce_window")
+        is_passed = _is_pointwise(node) or is_pooling or node.op == "pad"
+        return [each for each in node.inputs if each.is_data] if is_passed else []
+
+    nodes = reachable([end], inner)
+    sources = in_order(node for node in nodes if not inner(node))
+    places = {source: place for place, source in enumerate(sources)}
+    return _compiled(places, in_order(nodes), inner), sources
+
+
+def stretch_after(start: Node) -> Stretch:
+    """The longest elementwise function of `start` alone."""
+    nodes = {start: None}
+
+    def within(node: Node) -> list[Node]:
+        return [each for each in node.inputs if each in nodes]
+
+    def onwards(node: Node) -> list[Node]:
+        return [u for u in node.users if _is_pointwise(u) or u.op in REARRANGING]
+
+    for node in in_order(reachable([start], onwards)):
+        if all(each in nodes or each.value is not None for each in node.inputs):
+            nodes[node] = None
+    return _compiled({start: 0}, list(nodes), within)
+
+
+def _compiled(
+    places: dict[Node, int], nodes: Sequence[Node], inner: Callable[[Node], list[Node]]
+) -> Stretch:
+    arity = len(places)
+    steps: list[tuple[str, tuple[int | float, ...]]] = []
+    for node in nodes:
+        if node in places:
+            continue
+        if not _is_pointwise(node) or _is_dropout(node):
+            places[node] = places[inner(node)[0]]
+            continue
+        operands = tuple(
+            places[x] if x in places else float(number_of(x)) for x in operands_of(node)
+        )
+        places[node] = arity + len(steps)
+        steps.append((node.op, operands))
+    return Stretch(arity, tuple(steps))

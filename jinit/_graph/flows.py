@@ -1,0 +1,233 @@
+"""What a kernel is for, from where its output goes."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jinit._graph.attention import Attention, factor_of
+from jinit._graph.branches import Branch
+from jinit._graph.elementwise import FUNCTIONS, stretch_after
+from jinit._graph.layout import Layout, dot_dims, through
+from jinit._graph.nodes import REARRANGING, Node, reachable
+from jinit._graph.signals import PRODUCTS, carriers
+from jinit._graph.uses import Use, Uses
+
+
+class Arrival(NamedTuple):
+    """Part of a layer's output at a kernel, at an attention or at a stream."""
+
+    node: Node
+    side: int
+    layout: Layout  # as it last was known
+    is_exact: bool  # whether that is its layout here
+    factor: float
+
+
+@dataclasses.dataclass
+class Flow:
+    arrivals: list[Arrival] = dataclasses.field(default_factory=list)
+    weighed_axes: set[int] = dataclasses.field(default_factory=set)
+
+
+def _weighed_axes(layout: Layout, node: Node, side: int) -> tuple[int, ...]:
+    """The axes along which other data weighs the output, while the rest pass freely."""
+    if node.op == "dot_general":
+        contracted, batch, free = dot_dims(node, side)
+        weighed = (*contracted, *batch)
+    else:
+        sizes = node.inputs[1 - side].shape
+        weighed = tuple(dim for dim, size in enumerate(sizes) if size > 1)
+        free = tuple(dim for dim, size in enumerate(sizes) if size == 1)
+    passes = any(layout.extent(dim) > 1 for dim in free)
+    is_apart = set(layout.axes(free)).isdisjoint(layout.axes(weighed))
+    return layout.axes(weighed) if passes and is_apart else ()
+
+
+class Flows:
+    def __init__(
+        self, uses: Uses, joins: Mapping[Node, Branch], attention: Sequence[Attention]
+    ) -> None:
+        self._uses, self._joins = uses, joins
+        self._attention = {
+            node: each for each in attention for node in (each.scores, each.mixture)
+        }
+        self._of = {
+            use: self._follow(use.node, use.layout)
+            for use in uses
+            if use.kind == "kernel" and use.layout
+        }
+        for each in attention:
+            whole = Layout.whole(each.mixture.shape)
+            for arrival in self._follow(each.mixture, whole).arrivals:
+                for use in uses.kernels(arrival.node) if arrival.is_exact else ():
+                    use.projection = "output"
+
+    def _follow(self, start: Node, layout: Layout) -> Flow:
+        flow, seen = Flow(), set()
+        pending = [(start, layout, True, 1.0)]
+        while pending:
+            source, layout, is_exact, factor = pending.pop()
+            for node in source.users:
+                side = node.inputs.index(source)
+                if node.is_spread or (node, side, layout, is_exact) in seen:
+                    continue
+                seen.add((node, side, layout, is_exact))
+                if (
+                    node in self._joins
+                    or node in self._attention
+                    or self._uses.kernels(node)
+                ):
+                    flow.arrivals.append(Arrival(node, side, layout, is_exact, factor))
+                    continue
+                new = through(layout, node, side) if is_exact else None
+                is_product = (
+                    node.op in ("mul", "dot_general") and not node.normalized_by
+                )
+                if is_exact and is_product and node.inputs[1 - side].is_data:
+                    flow.weighed_axes.update(_weighed_axes(layout, node, side))
+                scaled = factor * factor_of(node)
+                pending.append((node, new or layout, new is not None, scaled))
+        return flow
+
+    def _fed_by(self, use: Use) -> list[tuple[Arrival, Use]]:
+        arrivals = self._of[use].arrivals
+        return [(a, fed) for a in arrivals for fed in self._uses.kernels(a.node)]
+
+    def mark(self) -> None:
+        """Finds recurrences, experts and projections."""
+        feeders: dict[Use, list[Use]] = {use: [] for use in self._of}
+        for use in self._of:
+            for _, fed in self._fed_by(use):
+                feeders[fed].append(use)
+                if fed.identity == use.identity:
+                    use.is_recurrent = fed.is_recurrent = True
+            if not any(a.node in self._attention for a in self._of[use].arrivals):
+                self._mark_experts(use)
+        for use in self._of:
+            if use.projection is None and _is_down(use, feeders):
+                use.projection = "down"
+        for use, flow in self._of.items():
+            if use.projection is None:
+                self._mark_shares(use, flow)
+
+    def _mark_experts(self, use: Use) -> None:
+        outputs = set(use.view.axes()) - {*use.in_axes, *use.batch_axes}
+        if use.node.op != "dot_general" or len(outputs) < 2:
+            return
+        experts = set(self._of[use].weighed_axes)
+        fed = [
+            (arrival, each)
+            for arrival, each in self._fed_by(use)
+            if arrival.is_exact and arrival.node.op == "dot_general"
+        ]
+        for arrival, _ in fed:
+            experts.update(arrival.layout.axes(dot_dims(arrival.node, arrival.side)[1]))
+        if not experts & outputs or outputs <= experts:
+            return
+        use.batch_axes = tuple(sorted({*use.batch_axes, *experts & outputs}))
+        # The next kernel may sum over the experts along with its inputs.
+        for arrival, each in fed:
+            sides = (arrival.side, 1 - arrival.side)
+            ours, theirs = (dot_dims(arrival.node, side)[0] for side in sides)
+            for own, their in zip(ours, theirs, strict=True):
+                if (axes := set(arrival.layout.axes([own]))) and axes <= experts:
+                    moved = each.view.axes([their])
+                    each.in_axes = tuple(a for a in each.in_axes if a not in moved)
+                    each.batch_axes = tuple(sorted({*each.batch_axes, *moved}))
+
+    def _shares(self, use: Use, flow: Flow) -> list[tuple[Layout, str | None]]:
+        shares: list[tuple[Layout, str | None]] = []
+        factors: dict[str, float] = {}
+        for arrival in flow.arrivals:
+            if attention := self._attention.get(arrival.node):
+                label = attention.operand_of(arrival.node, arrival.side)
+                if label in ("query", "key"):
+                    use.head_size = attention.head_size
+                    on_scores = attention.factor if label == "query" else 1
+                    factors[label] = abs(arrival.factor * on_scores)
+                shares += [(arrival.layout, label)] if label else []
+        use.logit_factor = math.prod(factors.values())
+        for arrival in flow.arrivals:
+            for fed in self._uses.kernels(arrival.node):
+                is_up = fed.projection == "down" and _width(use) >= _inputs(fed)
+                if arrival.is_exact or not shares:
+                    shares.append((arrival.layout, "up" if is_up else None))
+        return shares
+
+    def _mark_shares(self, use: Use, flow: Flow) -> None:
+        use.shares = self._shares(use, flow)
+        bias = use.bias
+        if bias and bias.layout and len(use.shares) > 1:
+            factor = use.logit_factor
+            bias.shares = self._shares(use, self._follow(bias.node, bias.layout))
+            use.logit_factor = factor
+
+    def mark_heads(self, outputs: Sequence[Node]) -> None:
+        """A head's output reaches the model's and no further layer, unrectified."""
+        inner = {use.identity for use, flow in self._of.items() if flow.arrivals}
+
+        def back(node: Node) -> list[Node]:
+            kinds = {use.kind for use in self._uses.at.get(node, ())}
+            if node in self._joins or node in self._attention or kinds & _LAYER_KINDS:
+                return []
+            inputs = carriers(node)
+            is_meeting = (
+                node.op in PRODUCTS and sum(x.is_learned for x in {*inputs}) > 1
+            )
+            is_scaled = any(x.is_spread and x in self._uses.at for x in node.inputs)
+            return [] if is_meeting or is_scaled else inputs
+
+        for node in reachable(outputs, back):
+            for use in self._uses.kernels(node):
+                is_last = use.identity not in inner and use.projection is None
+                use.is_head = is_last and not _is_rectified(use.output)
+
+
+_LAYER_KINDS = {"kernel", "scale"}
+
+
+def _is_rectified(node: Node) -> bool:
+    below, middle, above = stretch_after(node)(np.array([-4.0, 0.0, 4.0]))
+    return bool(abs(middle) < 1e-6 and abs(above) > 2 * abs(below))
+
+
+def _inputs(use: Use) -> int:
+    return math.prod(use.view.shape[axis] for axis in use.in_axes)
+
+
+def _width(use: Use) -> int:
+    own = set(use.view.axes()) - {*use.in_axes, *use.batch_axes}
+    return math.prod(use.view.shape[axis] for axis in own)
+
+
+def _is_down(use: Use, feeders: Mapping[Use, Sequence[Use]]) -> bool:
+    """Whether it is the second of two dense layers that end a branch."""
+
+    def dense_feeders(fed: Use) -> list[Use]:
+        inside = [each for each in feeders[fed] if each.depth == use.depth]
+        return [each for each in inside if each.node.op == "dot_general"]
+
+    ups = [each for each in feeders[use] if _width(each) >= _inputs(use)]
+    is_dense = use.is_residual and use.node.op == "dot_general"
+    are_first = all(up in dense_feeders(use) and not dense_feeders(up) for up in ups)
+    return is_dense and bool(ups) and are_first
+
+
+def mark_time_steps(uses: Uses) -> None:
+    """A bias whose softplus multiplies a decay sets a time step, as in Mamba."""
+
+    def back(node: Node) -> list[Node]:
+        is_passed = node.op in FUNCTIONS or node.op in REARRANGING
+        return [x for x in node.inputs if x.is_data] * (
+            is_passed and node not in uses.at
+        )
+
+    for node, data in uses.decays.items():
+        passed = reachable([data], back)
+        if any(each.op in ("log1p", "log") for each in passed):
+            for use in (use for each in passed for use in uses.at.get(each, ())):
+                if use.kind == "bias" and use.view.size in node.shape:
+                    use.is_time_step = True

@@ -1,0 +1,147 @@
+"""Reading each parameter from a traced forward pass."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinit._core.geometry import Shape
+from jinit._graph.attention import Attention, find_attention
+from jinit._graph.branches import Branch, find_branches
+from jinit._graph.elementwise import stretch_after, stretch_before
+from jinit._graph.flattening import flatten
+from jinit._graph.flows import Flows, mark_time_steps
+from jinit._graph.nodes import Node, before_rearranging
+from jinit._graph.signals import separate
+from jinit._graph.specs import fused_layout, labels_of, other, spec_of_use
+from jinit._graph.uses import Use, Uses, find_uses
+from jinit._params.site import Site, Source
+from jinit._params.spec import Spec
+
+
+class Computation:
+    """A forward pass, with its layers, branches and attention found.
+
+    Args:
+        jaxpr: Takes the model's arrays and its inputs, in any order.
+        sources: For each of those: "parameter", "statistic", "input" or "constant".
+    """
+
+    def __init__(self, jaxpr: Any, sources: Sequence[str]) -> None:
+        self.nodes, self.outputs = flatten(jaxpr, sources)
+        self.uses: Uses = find_uses(self.nodes, separate(self.nodes))
+        self.branches: dict[Node, Branch] = find_branches(self.nodes, self.uses)
+        self.attention: list[Attention] = find_attention(self.nodes, self.uses)
+        flows = Flows(self.uses, self.branches, self.attention)
+        flows.mark()
+        flows.mark_heads(self.outputs)
+        mark_time_steps(self.uses)
+        self._by_leaf = self.uses.by_leaf()
+        self._shapes = {
+            node.params["argument"]: node.shape
+            for node in self.nodes
+            if node.op == "parameter"
+        }
+        self._levels: dict[Node, int] = {}
+        for node in self.nodes:
+            before = max((self._levels[each] for each in node.inputs), default=0)
+            self._levels[node] = before + bool(self.uses.kernels(node))
+        self._sources: dict[Node, Source] = {
+            **dict.fromkeys(self.branches, "stream"),
+            **{each.mixture: "attention" for each in self.attention},
+        }
+        for use in self.uses:
+            self._sources[use.node] = _SOURCES[(use.owner or use).kind]
+
+    def read(self, leaf: int) -> Spec | str | None:
+        """What the argument `leaf` is; or why that is unclear; None if it is unused."""
+        if leaf not in self._shapes:
+            return None
+        uses, shape = self._by_leaf.get(leaf, []), self._shapes[leaf]
+        if not uses and leaf in self.uses.unclear and len(shape) > 1:
+            return "it is transformed in a way that jinit can't follow"
+        if not uses:
+            return other(shape)
+        if any(use.kind == "lookup" for use in uses):
+            # A table may also be the head, and its rows tokens.
+            uses = [use for use in uses if use.kind not in ("kernel", "token")]
+        if any(use.is_recurrent for use in uses):
+            uses = [dataclasses.replace(use, is_recurrent=True) for use in uses]
+        specs = [spec_of_use(use) for use in uses]
+        if None in specs:
+            return "one of its axes holds both inputs and outputs"
+        meanings = {_meaning(spec): spec for spec in specs if spec}
+        if len(meanings) > 1:
+            roles = " and as ".join(sorted({spec.role for spec in meanings.values()}))
+            return f"it is used in conflicting ways, as {roles}"
+        (spec,) = meanings.values()
+        return spec
+
+    def located(self, leaf: int, spec: Spec) -> Spec:
+        """`spec` with the place in the model of each of its layers."""
+        uses = self._by_leaf.get(leaf)
+        if not uses:
+            return dataclasses.replace(spec, sites=(Site(),))
+        axes, shape = spec.weight.stack_axes, self._shapes[leaf]
+        by_place: dict[tuple[int | None, ...], list[Use]] = {}
+        for use in uses:
+            by_place.setdefault(tuple(map(use.view.place.get, axes)), []).append(use)
+        sites = {place: self._site(own) for place, own in by_place.items()}
+        # Where the computation takes all of an axis at once, its layers share a site.
+        pattern = next(iter(sites))
+        places = [
+            tuple(None if p is None else n for p, n in zip(pattern, place, strict=True))
+            for place in itertools.product(*(range(shape[axis]) for axis in axes))
+        ]
+        located = tuple(sites.get(place, sites[pattern]) for place in places)
+        fused = None if spec.gates else fused_layout(by_place[pattern], axes)
+        return dataclasses.replace(spec, sites=located or (Site(),), fused=fused)
+
+    def is_time_step(self, leaf: int) -> bool:
+        return any(use.is_time_step for use in self._by_leaf.get(leaf, ()))
+
+    def _site(self, uses: Sequence[Use]) -> Site:
+        layers = [use.owner or use for use in uses]
+        first = layers[0]
+        labels = {label for use in layers for label in labels_of(use)}
+        site = Site(
+            projection=labels.pop() if len(labels) == 1 else None,
+            residual=first.is_residual,
+            depth=first.depth,
+            head=any(use.is_head for use in layers),
+            order=first.node.number,
+            level=self._levels[first.node],
+            multiplier=uses[0].view.multiplier,
+            head_size=first.head_size,
+            logit_factor=first.logit_factor,
+        )
+        # A recurrent kernel meets its real input only in the second step.
+        kernels = [use for use in layers if use.kind == "kernel" and use.data]
+        kernel = next((use for use in kernels if use.data and use.data.is_data), None)
+        if kernel is None or kernel.data is None or uses[0].kind == "bias":
+            return site
+        before, origins = stretch_before(kernel.data, self._sources)
+        sources = tuple(map(self._source, origins))
+        after = stretch_after(kernel.output)
+        return dataclasses.replace(site, before=before, sources=sources, after=after)
+
+    def _source(self, node: Node) -> Source:
+        node = before_rearranging(node)
+        if node.normalized_by:
+            return "norm"
+        return self._sources.get(node, "other" if node.is_learned else "input")
+
+
+_SOURCES: Mapping[str, Source] = {
+    "kernel": "kernel",
+    "lookup": "embedding",
+    "token": "embedding",
+    "scale": "norm",
+    "bias": "norm",
+    "other": "other",
+}
+
+
+def _meaning(spec: Spec) -> tuple[str, Shape | None, Shape, Shape, float]:
+    weight = spec.weight
+    return spec.role, weight.in_axes, weight.batch_axes, weight.stack_axes, spec.offset

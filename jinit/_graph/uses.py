@@ -1,0 +1,238 @@
+"""What a parameter is, from the operation that joins it with the data."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, TypeAlias
+
+from jinit._core.geometry import Shape
+from jinit._graph.elementwise import FUNCTIONS
+from jinit._graph.layout import Layout, Run, dot_dims, dotted, through
+from jinit._graph.nodes import REARRANGING, Node, before_rearranging
+from jinit._graph.signals import is_rescaling
+from jinit._graph.weights import View, Weight, indexed_dims, is_contraction, picked
+
+UseKind: TypeAlias = Literal["kernel", "lookup", "token", "scale", "bias", "other"]
+_INSERTING = ("concatenate", "select_n", "dynamic_update_slice", "scatter")
+
+
+@dataclasses.dataclass(eq=False)
+class Use:
+    """One meeting of a parameter with the data, and what is found out about it."""
+
+    kind: UseKind
+    view: View
+    node: Node
+    data: Node | None = None
+    layout: Layout | None = None  # where the parameter's axes are in `node`
+    in_axes: Shape = ()
+    batch_axes: Shape = ()
+    owner: "Use | None" = None  # of a bias
+    bias: "Use | None" = None
+    spread: Node | None = None  # of a norm
+
+    projection: str | None = None
+    # For a fused kernel or its bias, the layout of each share and what that is for.
+    shares: list[tuple[Layout, str | None]] = dataclasses.field(default_factory=list)
+    is_recurrent: bool = False
+    is_residual: bool = False
+    is_head: bool = False
+    is_time_step: bool = False
+    depth: int | None = None
+    head_size: int | None = None
+    logit_factor: float = 1.0
+
+    @property
+    def identity(self) -> tuple[int, Shape]:
+        """Equal for the uses of one layer, in each step of a loop."""
+        return self.view.leaf, self.view.layout.starts
+
+    @property
+    def output(self) -> Node:
+        return self.bias.node if self.bias else self.node
+
+
+@dataclasses.dataclass
+class Uses:
+    at: dict[Node, list[Use]] = dataclasses.field(default_factory=dict)
+    unclear: set[int] = dataclasses.field(default_factory=set)  # leaves
+    # Products of data with a function of parameters, such as -exp(A), and that data.
+    decays: dict[Node, Node] = dataclasses.field(default_factory=dict)
+    # For a weight norm's magnitude: its view, and that of the kernel.
+    magnitudes: dict[int, tuple[View, View]] = dataclasses.field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[Use]:
+        return (use for uses in self.at.values() for use in uses)
+
+    def kernels(self, node: Node) -> list[Use]:
+        return [use for use in self.at.get(node, ()) if use.kind == "kernel"]
+
+    def by_leaf(self) -> dict[int, list[Use]]:
+        found = defaultdict(list)
+        for use in self:
+            found[use.view.leaf].append(use)
+        return found
+
+
+def _is_one_hot(node: Node) -> bool:
+    source = before_rearranging(node)
+    origins = [before_rearranging(each).op for each in source.inputs]
+    return source.op == "eq" and "iota" in origins
+
+
+def _kernel(view: View, node: Node, side: int) -> Use:
+    data = node.inputs[1 - side]
+    if node.op == "dot_general":
+        contracted, batch, _ = dot_dims(node, side)
+        batch += node.params.get("groups", ())
+        kind: UseKind = "lookup" if _is_one_hot(data) else "kernel"
+        axes = view.axes(contracted), view.axes(batch) + view.picked
+        return Use(kind, view, node, data, dotted(view.layout, node, side), *axes)
+    numbers = node.params["dimension_numbers"]
+    outputs, inputs, *_ = numbers.rhs_spec
+    dims = [(Run(size),) for size in node.shape]
+    layout = view.layout.placed(
+        view.layout.dims[outputs] if dim == numbers.out_spec[1] else runs
+        for dim, runs in enumerate(dims)
+    )
+    # Under vmap, the kernels of several models become the groups of one.
+    models = {run.axis for run in view.layout.dims[outputs][:-1]} & {*view.axes()}
+    batch = tuple(axis for axis in view.axes() if axis in models)
+    return Use("kernel", view, node, data, layout, view.axes([inputs]), batch)
+
+
+def _spread_beside(node: Node, data: Node) -> Node | None:
+    """The spread in the product that `node` is part of, in whichever order."""
+    if data.is_spread:
+        return data
+    later = node.users[0].normalized_by if len(node.users) == 1 else None
+    return data.normalized_by or later
+
+
+def _covers(view: View, layout: Layout, owner: Use, outputs: Layout) -> bool:
+    """Whether a view has one entry for each of a layer's outputs, and no more."""
+    for dim in range(len(layout.dims)):
+        own, wanted = layout.extent(dim), outputs.extent(dim)
+        is_cut_to_one = own == 1 and any(view.shape[a] > 1 for a in view.axes([dim]))
+        is_shared = own == 1 and set(outputs.axes([dim])) <= set(owner.batch_axes)
+        if is_cut_to_one or not (own == wanted or is_shared):
+            return False
+    return True
+
+
+class _Finder:
+    def __init__(self, weights: Mapping[Node, Weight]) -> None:
+        self._weights = weights
+        # The nodes that hold the whole output of layers which have no bias yet.
+        self._unbiased: dict[Node, list[tuple[Use, Layout]]] = {}
+        self.uses = Uses()
+
+    def visit(self, node: Node) -> None:
+        found = [
+            use
+            for side, operand in enumerate(node.inputs)
+            if operand in self._weights
+            for use in self._uses(self._weights[operand], node, side)
+        ]
+        found = found or self._experts_bias(node)
+        if found:
+            self.uses.at[node] = found
+            layers = [use for use in found if use.kind in ("kernel", "scale")]
+            self._unbiased[node] = [(u, u.layout) for u in layers if u.layout]
+        elif passed := self._passed_on(node):
+            self._unbiased[node] = passed
+
+    def _experts_bias(self, node: Node) -> list[Use]:
+        """Rows that the data picks are an embedding, unless they meet an expert."""
+        if node.op != "add":
+            return []
+        for data, rows in (node.inputs, node.inputs[::-1]):
+            source = before_rearranging(rows)
+            for lookup in self.uses.at.get(source, ()):
+                for owner, _ in self._unbiased.get(data, ()):
+                    if lookup.kind == "lookup" and owner.batch_axes:
+                        del self.uses.at[source]
+                        owner.bias = Use("bias", lookup.view, node, data, owner=owner)
+                        return [owner.bias]
+        return []
+
+    def _passed_on(self, node: Node) -> list[tuple[Use, Layout]]:
+        passed = []
+        is_linear = node.op in REARRANGING or node.op == "add" or is_rescaling(node)
+        for side, operand in enumerate(node.inputs):
+            for use, layout in self._unbiased.get(operand, ()):
+                # A norm may multiply its scale with the statistics before the data.
+                is_norm = use.kind == "scale" and node.op in ("mul", "div")
+                is_kept = len(operand.users) == 1 or node.op != "add"
+                if (is_linear or is_norm) and is_kept:
+                    new = through(layout, node, side)
+                    if new is not None and new.size == layout.size:
+                        passed.append((use, new))
+        return passed
+
+    def _uses(self, weight: Weight, node: Node, side: int) -> Iterator[Use]:
+        is_layer = is_contraction(node) and (node.op == "dot_general" or side == 1)
+        is_lookup = bool(indexed_dims(node)) and side == 0
+        is_known = node.op in _KNOWN or (node.op == "dot_general" and not is_layer)
+        if weight.is_contracted or not is_known:
+            self.uses.unclear |= weight.mixed
+        is_decay = weight.mixed and not weight.views and not is_layer
+        if is_decay and node.op in ("mul", "dot_general"):
+            self.uses.decays[node] = node.inputs[1 - side]
+        for view in weight.views:
+            if is_layer:
+                yield _kernel(view, node, side)
+            elif is_lookup or view.picked:
+                rows = picked(view, node) if is_lookup else view
+                yield Use("lookup", rows, node, None, rows.layout, rows.picked)
+            elif is_known:
+                yield self._elementwise(view, node, side)
+            else:
+                self.uses.unclear.add(view.leaf)
+        if is_layer and len(weight.views) == len(weight.factors) == 1:
+            (kernel,), (factor,) = weight.views, weight.factors
+            if kernel.leaf in weight.mixed:
+                self.uses.magnitudes[factor.leaf] = (factor, kernel)
+
+    def _elementwise(self, view: View, node: Node, side: int) -> Use:
+        data = next((each for each in node.inputs if each.is_data), None)
+        layout = through(view.layout, node, side)
+        use = Use("other", view, node, data, layout)
+        if node.op in _INSERTING:
+            use.kind = "token" if view.size > 1 else "other"
+        elif data is None or layout is None:
+            pass
+        elif node.op == "mul" and view.size > 1:
+            use.spread = _spread_beside(node, data)
+            use.kind = "scale" if use.spread else "other"
+            if use.spread and any(
+                u.op == "add" and data in u.inputs for u in node.users
+            ):
+                use.view = dataclasses.replace(view, offset=view.offset + 1)
+        elif node.op == "add" or (node.op == "sub" and side == 0):
+            self._added(use, data, layout)
+        return use
+
+    def _added(self, use: Use, data: Node, layout: Layout) -> None:
+        view, side = use.view, use.node.inputs.index(data)
+        for owner, outputs in self._unbiased.get(data, ()):
+            moved = through(outputs, use.node, side)
+            if len(data.users) == 1 and moved and _covers(view, layout, owner, moved):
+                use.kind, use.owner, owner.bias = "bias", owner, use
+                return
+        lengths = [view.shape[axis] for axis in view.axes()]
+        if data.normalized_by and sum(size > 1 for size in lengths) == 1:
+            use.kind, use.spread = "bias", data.normalized_by
+        elif len(lengths) > 1 and view.size > 1:
+            use.kind = "token"
+
+
+_KNOWN = {*FUNCTIONS, *_INSERTING}
+
+
+def find_uses(nodes: Sequence[Node], weights: Mapping[Node, Weight]) -> Uses:
+    finder = _Finder(weights)
+    for node in nodes:
+        if node.is_data:
+            finder.visit(node)
+    return finder.uses

@@ -1,0 +1,198 @@
+"""Following parameters through what is computed from parameters alone."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+from jinit._core.geometry import Shape
+from jinit._graph.layout import (
+    Layout,
+    Run,
+    dot_dims,
+    gathered,
+    is_tracked,
+    through,
+    window,
+)
+from jinit._graph.nodes import REARRANGING, Node
+
+CONTRACTIONS = ("dot_general", "conv_general_dilated")
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """`multiplier * leaf + offset`, with its entries moved or some of them picked."""
+
+    leaf: int
+    shape: Shape  # the leaf's. The layout has one axis more, for leaves stacked later
+    layout: Layout
+    multiplier: float = 1.0
+    offset: float = 0.0
+    scanned: Shape = ()  # the axes that a scan runs along
+    picked: Shape = ()  # the axes that the data indexes
+    is_flipped: bool = False
+
+    def axes(self, dims: Sequence[int] | None = None) -> Shape:
+        return tuple(a for a in self.layout.axes(dims) if a < len(self.shape))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.axes())
+
+    @property
+    def place(self) -> dict[int, int]:
+        """Its index on each axis along which the leaf is a stack of such views."""
+        present = (*self.axes(), *self.picked)
+        return {
+            axis: self.layout.starts[axis]
+            for axis, size in enumerate(self.shape)
+            if axis not in present and (size > 1 or axis in self.scanned)
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """An array that depends on parameters and not on the data."""
+
+    views: tuple[View, ...] = ()  # added up, or side by side
+    factors: tuple[View, ...] = ()  # smaller ones that multiply those
+    mixed: frozenset[int] = frozenset()  # the leaves that entered in any other way
+    is_contracted: bool = False  # whether a contraction was such a way
+
+    @property
+    def leaves(self) -> frozenset[int]:
+        return self.mixed | {view.leaf for view in (*self.views, *self.factors)}
+
+
+def is_contraction(node: Node) -> bool:
+    if node.op == "dot_general":
+        return bool(dot_dims(node, 0)[0])
+    return node.op in CONTRACTIONS
+
+
+def indexed_dims(node: Node) -> Shape:
+    """The dimensions of which `node` picks one entry, by an index that varies."""
+    if node.op == "gather":
+        sizes, own = node.params["slice_sizes"], node.inputs[0].shape
+        indexed = node.params["dimension_numbers"].start_index_map
+        return tuple(d for d in indexed if sizes[d] < own[d] or own[d] == 1)
+    if node.op == "dynamic_slice":
+        indices = enumerate(node.inputs[1:])
+        return tuple(d for d, i in indices if i.is_data and node.shape[d] == 1)
+    return ()
+
+
+def picked(view: View, node: Node) -> View:
+    dims = indexed_dims(node)
+    if node.op == "gather":
+        layout = gathered(view.layout, node)
+    else:
+        runs = enumerate(view.layout.dims)
+        layout = view.layout.placed(() if n in dims else dim for n, dim in runs)
+    return dataclasses.replace(view, layout=layout, picked=view.axes(dims))
+
+
+def _joined(view: View, node: Node, side: int) -> Layout | None:
+    """A view that reaches across its neighbours in a concatenation."""
+    dim, layout = node.params["dimension"], view.layout
+    if not is_tracked(layout.dims[dim]) and node.inputs[side].shape[dim] == 1:
+        dims = list(layout.dims)
+        dims[dim] = (Run(1, len(view.shape)),)
+        layout = layout.placed(dims)
+    start = sum(each.shape[dim] for each in node.inputs[:side])
+    return window(layout, dim, -start, node.shape[dim])
+
+
+def _moved(view: View, node: Node, side: int) -> View | None:
+    if node.op == "concatenate":
+        layout = _joined(view, node, side)
+    else:
+        layout = through(view.layout, node, side)
+    if layout is None:
+        return None
+    if node.params.get("is_scanned"):
+        view = dataclasses.replace(view, scanned=view.scanned + view.axes([0]))
+    is_flipped = view.is_flipped != (node.op == "rev")
+    return dataclasses.replace(view, layout=layout, is_flipped=is_flipped)
+
+
+def _is_in_range(view: View) -> bool:
+    """False for a view of which a slice left only its neighbours."""
+    for axis, size in enumerate((*view.shape, 1)):
+        runs = [run for dim in view.layout.dims for run in dim if run.axis == axis]
+        first = view.layout.starts[axis]
+        if first >= size or first + sum((r.size - 1) * r.step for r in runs) < 0:
+            return False
+    return True
+
+
+def _with_number(view: View, node: Node, side: int) -> View | None:
+    """The view after arithmetic with a fixed number. None if that is not affine."""
+    number, scale, shift = node.inputs[side - 1].value, 1.0, 0.0
+    if node.op == "div" and (side or number == 0):
+        return None
+    if node.op == "neg":
+        scale = -1.0
+    elif number is None or node.op == "select_n":
+        return view
+    elif node.op == "sub":
+        scale, shift = (-1.0, number) if side else (1.0, -number)
+    elif node.op == "add":
+        shift = number
+    else:
+        scale = number if node.op == "mul" else 1 / number
+    multiplier, offset = view.multiplier * scale, view.offset * scale + shift
+    return dataclasses.replace(view, multiplier=multiplier, offset=offset)
+
+
+_AFFINE = ("add", "sub", "mul", "div", "neg", "select_n")
+_KEEPS_VIEWS = REARRANGING | {*_AFFINE, "concatenate", "dynamic_slice", "resize"}
+
+
+def _combined(node: Node, operands: Mapping[int, Weight]) -> Weight:
+    views: list[View] = []
+    factors: list[View] = []
+    mixed = frozenset().union(*(each.mixed for each in operands.values()))
+    for side, weight in operands.items():
+        for found, own in ((views, weight.views), (factors, weight.factors)):
+            for view in own:
+                new = _moved(view, node, side) if node.op in _KEEPS_VIEWS else None
+                if new is not None and node.op in _AFFINE:
+                    new = _with_number(new, node, side)
+                if new is None:
+                    mixed |= {view.leaf}
+                elif node.op != "slice" or _is_in_range(new):
+                    found.append(new)
+    if node.op == "mul" and sum(bool(each.views) for each in operands.values()) == 2:
+        largest = max(views, key=lambda view: view.size)
+        views, factors = [largest], factors + [v for v in views if v is not largest]
+    is_contracted = any(each.is_contracted for each in operands.values())
+    return Weight(
+        tuple(views), tuple(factors), mixed, is_contracted or is_contraction(node)
+    )
+
+
+def weight_of(node: Node, weights: Mapping[Node, Weight]) -> Weight | None:
+    """What `node` is of the parameters, or None if it is data or a constant."""
+    if node.op == "parameter":
+        whole = Layout.whole(node.shape)
+        layout = Layout(whole.dims, (*whole.starts, 0))
+        return Weight((View(node.params["argument"], node.shape, layout),))
+    operands = {n: weights[x] for n, x in enumerate(node.inputs) if x in weights}
+    if not operands:
+        return None
+    if 0 in operands and indexed_dims(node):
+        # Whole matrices are experts, still to meet the data. Rows are embeddings.
+        views = tuple(picked(view, node) for view in operands[0].views)
+        ranks = [sum(view.shape[a] > 1 for a in view.axes()) for view in views]
+        return Weight(views) if min(ranks, default=0) > 1 else None
+    is_index = node.op == "dynamic_slice" and 0 in operands
+    if any(each.is_data for each in node.inputs) and not is_index:
+        return None
+    if len(operands) == 1 and is_contraction(node):
+        return None
+    is_root = node.op in ("sqrt", "rsqrt") and operands[0].views
+    is_picked = any(view.picked for each in operands.values() for view in each.views)
+    if is_root or (is_picked and node.op not in _KEEPS_VIEWS):
+        return None
+    return _combined(node, operands)

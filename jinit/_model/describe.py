@@ -1,0 +1,99 @@
+"""`describe`: what each parameter of a model is."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jinit._frameworks.adapter import Rngs
+from jinit._frameworks.walk import is_array
+from jinit._model.calling import ModelCall
+from jinit._model.forward import forward_pass, with_computation
+from jinit._model.reading import read_params
+from jinit._model.tracing import Observed, is_built, run, trace
+from jinit._model.tree import Tree
+from jinit._params.param import Param
+from jinit._random.keys import looks_like_key
+
+_log = logging.getLogger("jinit")
+
+
+def observe(
+    model: object,
+    args: tuple[Any, ...],
+    model_kwargs: Mapping[str, Any] | None,
+    rngs: Rngs | None,
+) -> Observed:
+    """A model's tree, and what its layers' classes and names say of it."""
+    if is_built(model):
+        tree = Tree(model)
+        return Observed(tree, read_params(tree))
+    key = jax.random.key(0) if rngs is None else rngs
+    if isinstance(key, Mapping) and "params" not in key:
+        key = {"params": jax.random.key(0), **key}
+    call = ModelCall(model, key, args, model_kwargs)
+    try:
+        return trace(call)
+    except Exception as error:
+        if call.shape_only:
+            error.add_note("With arrays in place of shapes, the init needs no trace.")
+            raise
+        _log.info("Running the model's init as it is: %r", error)
+    # What can't be traced may still run. A fault of the model's own recurs here.
+    return run(call)
+
+
+def describe(
+    model: object,
+    /,
+    *args: Any,
+    inputs: Sequence[Any] | None = None,
+    forward: Callable[..., Any] | None = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    rngs: Rngs | None = None,
+) -> dict[str, Param]:
+    """Maps each parameter's path to its `Param`: layer, role, axes and fans.
+
+    With inputs, the forward pass is traced too. It tells what hand-made parameters
+    are, whatever their names, and where each layer sits in the model.
+
+    Args:
+        model: A Linen module, a transformed Haiku function or any function of a key,
+            which is traced once with nothing allocated; one that can't be traced is
+            run, and the logger "jinit" says so. Or a model or tree that holds its
+            parameters already.
+        *args: The model's inputs. `jax.ShapeDtypeStruct`s will do.
+        inputs: For a constructor, whose own arguments `args` are, a tuple of inputs
+            for the model that it builds.
+        forward: `forward(tree, *inputs)`, for a model that is not simply called:
+            Haiku's `apply`, a plain function, a method, a model under `vmap`.
+        model_kwargs: Keyword arguments for the model.
+        rngs: A key or a dict of keys, if the model needs particular ones.
+
+    Returns:
+        A dict from paths such as "attn/query/kernel" to `Param`s, which `reinit` and
+        `plan` take as `layers=`.
+
+    Examples:
+        >>> layers = jinit.describe(nn.Conv(8, (3, 3)), jnp.ones((1, 5, 5, 4)))
+        >>> layers["bias"].layer, layers["bias"].fan_in, layers["bias"].fan_out
+        ('conv', 36, 72)
+        >>> arrays, x = [jnp.zeros((8, 4))], jnp.ones((1, 4))
+        >>> jinit.describe(arrays, x, forward=lambda p, x: x @ p[0].T)["0"].fan_in
+        4
+    """
+    if is_array(model):
+        given = "a key" if looks_like_key(model) else "an array"
+        raise TypeError(f"The first argument is {given}. Write describe(model, x).")
+    how = forward_pass(
+        model,
+        args,
+        model_kwargs,
+        inputs=inputs,
+        forward=forward,
+        rngs=rngs,
+        is_built=is_built(model),
+    )
+    observed = observe(model, args, model_kwargs, rngs)
+    return with_computation(observed.tree, observed.layers, how)

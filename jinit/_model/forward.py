@@ -1,0 +1,169 @@
+"""A model's forward pass: tracing it, and adding what it shows to the `Param`s."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jinit._core.errors import bullets
+from jinit._core.sharding import current_mesh, with_auto_axes
+from jinit._frameworks.adapter import Forward, Rngs
+from jinit._frameworks.registry import forward_of, is_definition
+from jinit._frameworks.walk import PARAMETER, STATISTIC, is_array
+from jinit._graph.reading import Computation
+from jinit._jax.tracers import is_traced, is_tracing
+from jinit._model.tree import Tree
+from jinit._params.param import Param, spec_of, with_spec
+from jinit._params.spec import Spec
+from jinit._random.keys import is_key_dtype
+
+_log = logging.getLogger("jinit")
+_SOURCES = {PARAMETER: "parameter", STATISTIC: "statistic"}
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardPass:
+    """How to run a model. Without a `function`, its tree is called."""
+
+    function: Forward | None
+    inputs: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, model: Any, inputs: Sequence[Any], kwargs: Any) -> Any:
+        function = self.function or forward_of(model)
+        if function is None:
+            raise TypeError(f"A {type(model).__name__} can't be called.")
+        return function(model, *inputs, **kwargs)
+
+
+def forward_pass(
+    model: Any,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any] | None,
+    *,
+    inputs: Any,
+    forward: Any,
+    rngs: Rngs | None,
+    is_built: bool = False,
+) -> ForwardPass | None:
+    """The forward pass that the arguments of `init` or `describe` give, if any."""
+    if inputs is not None and not isinstance(inputs, tuple | list):
+        raise TypeError("inputs= must be a tuple of the model's inputs: inputs=(x,).")
+    if forward is not None and not callable(forward):
+        raise TypeError("forward= must be a function: forward(params, *inputs).")
+    given = args if inputs is None else tuple(inputs)
+    if getattr(model, "__name__", None) == "init":
+        model = getattr(model, "__self__", model)
+    if forward is not None:
+        return ForwardPass(forward, given, dict(kwargs or {}) if is_built else {})
+    if is_definition(model) or (is_built and (given or kwargs)):
+        return ForwardPass(forward_of(model, rngs), given, dict(kwargs or {}))
+    return None if inputs is None else ForwardPass(None, given)
+
+
+def _abstract(array: Any) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(array.shape, dtype)
+
+
+@contextlib.contextmanager
+def _on_auto_axes() -> Iterator[None]:
+    """Explicit axes would ask for shardings, which mean nothing here."""
+    mesh = current_mesh()
+    if mesh is None or AxisType.Explicit not in mesh.axis_types or is_tracing():
+        yield
+    else:
+        with jax.set_mesh(with_auto_axes(NamedSharding(mesh, PartitionSpec())).mesh):
+            yield
+
+
+def trace_forward(tree: Tree, forward: ForwardPass) -> Computation:
+    """The computation, whose first arguments are the leaves of `tree`."""
+    given, structure = jax.tree.flatten((forward.inputs, dict(forward.kwargs)))
+    arrays = {n: each for n, each in enumerate(given) if is_array(each)}
+
+    def flat(values: list[Any], stand_ins: dict[int, Any]) -> list[Any]:
+        filled = [stand_ins.get(n, each) for n, each in enumerate(given)]
+        output = forward(
+            tree.skeleton.fill(values), *jax.tree.unflatten(structure, filled)
+        )
+        if traced := [each for each in jax.tree.leaves(output) if is_traced(each)]:
+            return traced
+        raise TypeError(f"It returns a {type(output).__name__}, and no arrays.")
+
+    values = [_abstract(leaf.value) for leaf in tree.leaves]
+    with jax.check_tracer_leaks(False), jax.disable_jit(False), _on_auto_axes():
+        jaxpr = jax.make_jaxpr(flat)(values, jax.tree.map(_abstract, arrays))
+    sources = [_SOURCES.get(leaf.purpose, "constant") for leaf in tree.leaves]
+    sources += [
+        "constant" if is_key_dtype(x.dtype) else "input" for x in arrays.values()
+    ]
+    return Computation(jaxpr, sources)
+
+
+def _is_cut_alike(a: Spec, b: Spec) -> bool:
+    return (a.weight, a.gates, a.rows, a.fused) == (b.weight, b.gates, b.rows, b.fused)
+
+
+def _believed(known: Spec, computed: Spec | str | None, is_time_step: bool) -> Spec:
+    """A stock layer's class comes first, then the computation, then names."""
+    if not isinstance(computed, Spec):
+        return known
+    if not known.inferred:
+        if is_time_step:  # no class knows this of its bias
+            return dataclasses.replace(known, role="other")
+        is_same = computed.role == known.role
+        return dataclasses.replace(known, offset=computed.offset) if is_same else known
+    # Gates and adapters are what names add to a reading that they agree with.
+    agrees = known.weight.in_axes == computed.weight.in_axes
+    return known if agrees and (known.cell or known.layer == "lora") else computed
+
+
+def _read(
+    tree: Tree, params: Mapping[str, Param], computation: Computation
+) -> dict[str, Param]:
+    found, unclear = dict(params), []
+    for number, leaf in enumerate(tree.leaves):
+        if leaf.purpose != PARAMETER:
+            continue
+        computed = computation.read(number)
+        for path in leaf.paths:
+            known = spec_of(params[path])
+            spec = _believed(known, computed, computation.is_time_step(number))
+            spec = computation.located(number, spec)
+            if not _is_cut_alike(spec, known):
+                spec = dataclasses.replace(spec, unread=known)
+            found[path] = with_spec(params[path], spec)
+            if isinstance(computed, str) and known.inferred:
+                unclear.append(f"{path}: {computed}")
+    if unclear:
+        _log.warning(
+            "The computation leaves these parameters unclear, so their names decide. "
+            "To correct one, pass param.replace(...) in layers=:%s",
+            bullets(unclear, 10),
+        )
+    return found
+
+
+def with_computation(
+    tree: Tree, params: Mapping[str, Param], forward: ForwardPass | None
+) -> dict[str, Param]:
+    """`params`, with what the forward pass does with each."""
+    if forward is None or not params:
+        return dict(params)
+    try:
+        return _read(tree, params, trace_forward(tree, forward))
+    except Exception as error:  # the user's code may fail in any way
+        _log.warning(
+            "The forward pass can't be read, so only classes and names tell what the "
+            "parameters are. If the model is not simply called on these inputs, pass "
+            "forward=lambda params, *inputs: .... The cause: %s: %s",
+            type(error).__name__,
+            str(error).partition("\n")[0],
+            exc_info=_log.isEnabledFor(logging.DEBUG),
+        )
+        return dict(params)

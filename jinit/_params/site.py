@@ -1,0 +1,32 @@
+"""Where a layer sits in its model, as the computation shows."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+Source: TypeAlias = Literal[
+    "input", "embedding", "kernel", "norm", "stream", "attention", "other"
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    projection: str | None = None
+    residual: bool = False
+    depth: int | None = None
+    head: bool = False
+
+    order: int = dataclasses.field(default=0, compare=False)  # grows in running order
+    level: int = 0  # the most kernels on a way from the input, this one included
+    multiplier: float = 1.0  # the fixed number that the model multiplies the weight by
+    # For a kernel, its input is the NumPy function `before` of arrays from `sources`,
+    # and `after` is what happens to its output, element by element.
+    before: Callable[..., np.ndarray] | None = None
+    sources: tuple[Source, ...] = ()
+    after: Callable[..., np.ndarray] | None = None
+    # For queries and keys. The product of their factors is the one on the logits, and
+    # a kernel that holds both has that product.
+    head_size: int | None = None
+    logit_factor: float = 1.0
