@@ -14,6 +14,7 @@ nav:
   - schemes.md
   - rules.md
   - recipes.md
+  - mup.md
   - porting.md
   - configuration.md
   - diagnostics.md
