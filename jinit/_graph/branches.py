@@ -16,7 +16,8 @@ class Branch:
     join: Node  # the sum
     stream: Node  # its operand that skips the branch
     output: Node  # its other operand
-    nodes: Collection[Node]
+    path: Collection[Node]  # all between the stream and the sum
+    nodes: Collection[Node]  # with what only they take in
     last: Sequence[Use]  # kernels
 
 
@@ -107,7 +108,9 @@ def _branch(
         is_deeper = lengths[end] > 1 and any(n.op in _NONLINEAR for n in lengths)
         if not is_deeper or any(node in joins for node in lengths):
             return None
-    return Branch(join, stream, end, _with_side_inputs(lengths, uses, joins), last)
+    return Branch(
+        join, stream, end, lengths.keys(), _with_side_inputs(lengths, uses, joins), last
+    )
 
 
 def _with_side_inputs(

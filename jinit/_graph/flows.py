@@ -10,7 +10,7 @@ import numpy as np
 from jinit._graph.attention import Attention, factor_of
 from jinit._graph.branches import Branch
 from jinit._graph.elementwise import FUNCTIONS, stretch_after
-from jinit._graph.layout import Layout, dot_dims, through
+from jinit._graph.layout import Layout, Run, dot_dims, dotted, through
 from jinit._graph.nodes import REARRANGING, Node, reachable
 from jinit._graph.signals import PRODUCTS, carriers
 from jinit._graph.uses import Use, Uses
@@ -60,8 +60,15 @@ class Flows:
             if use.kind == "kernel" and use.layout
         }
         for each in attention:
-            whole = Layout.whole(each.mixture.shape)
-            for arrival in self._follow(each.mixture, whole).arrivals:
+            # Heads may be joined on the way, but positions that are pooled end it.
+            weights = Layout.whole(each.mixture.inputs[each.weights_side].shape)
+            free = dot_dims(each.mixture, each.weights_side)[2]
+            positions = weights.placed(
+                runs if dim in free else (Run(runs[0].size),)
+                for dim, runs in enumerate(weights.dims)
+            )
+            layout = dotted(positions, each.mixture, each.weights_side)
+            for arrival in self._follow(each.mixture, layout).arrivals:
                 for use in uses.kernels(arrival.node) if arrival.is_exact else ():
                     use.projection = "output"
 
@@ -99,9 +106,11 @@ class Flows:
     def mark(self) -> None:
         """Finds recurrences, experts and projections."""
         feeders: dict[Use, list[Use]] = {use: [] for use in self._of}
+        on_paths = {node for branch in self._joins.values() for node in branch.path}
         for use in self._of:
             for _, fed in self._fed_by(use):
-                feeders[fed].append(use)
+                if use.node in on_paths:
+                    feeders[fed].append(use)
                 if fed.identity == use.identity:
                     use.is_recurrent = fed.is_recurrent = True
             if not any(a.node in self._attention for a in self._of[use].arrivals):

@@ -196,6 +196,8 @@ def through(layout: Layout, node: Node, side: int) -> Layout | None:
         if op != "squeeze" and layout.axes(gone):
             return None
         return layout.placed(d for n, d in enumerate(layout.dims) if n not in gone)
+    if op == "scatter-add" and len(own) == len(node.shape):
+        return _spread(layout, own, range(len(own)), node.shape)
     if side and op in ("dynamic_slice", "gather", "pad"):
         return None
     if op in ("slice", "dynamic_slice"):

@@ -58,6 +58,8 @@ class Computation:
         if leaf not in self._shapes:
             return None
         uses, shape = self._by_leaf.get(leaf, []), self._shapes[leaf]
+        if not uses and leaf in self.uses.factors:
+            return dataclasses.replace(other(shape), layer="lora")
         if not uses and leaf in self.uses.unclear and len(shape) > 1:
             return "it is transformed in a way that jinit can't follow"
         if not uses:

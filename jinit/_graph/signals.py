@@ -1,10 +1,10 @@
 """Telling data from weights, and gates and norms from other data."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jinit._graph.elementwise import FUNCTIONS
 from jinit._graph.nodes import REARRANGING, Node
-from jinit._graph.weights import Weight, is_contraction, weight_of
+from jinit._graph.weights import Weight, is_contraction, tokens_in, weight_of
 
 _MAKES_GATES = ("exp", "exp2", "logistic", "top_k")
 PRODUCTS = ("mul", "div", "dot_general")
@@ -41,9 +41,20 @@ def is_rescaling(node: Node) -> bool:
 
 def separate(nodes: Sequence[Node]) -> dict[Node, Weight]:
     """Marks the nodes that are data, and gives those that are weights."""
+    weights = _separate(nodes, ())
+    tokens = {tokens_in(node, weights) for node in weights} - {None}
+    return _separate(nodes, tokens) if tokens else weights
+
+
+def _separate(
+    nodes: Sequence[Node], tokens: Collection[int | None]
+) -> dict[Node, Weight]:
     weights: dict[Node, Weight] = {}
     for node in nodes:
         if node.value is not None:
+            continue
+        if node.op == "parameter" and node.params["argument"] in tokens:
+            node.is_data = node.is_learned = True
             continue
         if (weight := weight_of(node, weights)) is not None:
             weights[node] = weight

@@ -12,13 +12,14 @@ from jinit._graph.layout import Layout
 from jinit._graph.nodes import before_rearranging
 from jinit._graph.uses import Use
 from jinit._params.spec import Fused, Spec
-from jinit._params.stock import plain
+from jinit._params.stock import dense, plain
 
 _ATTENTION = {"query", "key", "value", "output"}
 
 
 def other(shape: Shape) -> Spec:
-    return Spec("other", "other", plain(shape))
+    """A matrix keeps JAX's axes, so that a rule may still give it a scheme."""
+    return Spec("other", "other", dense(shape) if len(shape) == 2 else plain(shape))
 
 
 def _within_layer(axes: Iterable[int], stack: Shape) -> Shape:
@@ -119,7 +120,9 @@ def spec_of_use(use: Use) -> Spec | None:
     """None if no axes can say what this use does."""
     layer, offset = use.owner or use, float(use.view.offset)
     if use.kind == "other" or use.is_time_step:
-        return Spec("other", "other", _vector(use), offset=offset)
+        weight = _vector(use)
+        spec = other(weight.shape).with_weight(stack_axes=weight.stack_axes)
+        return dataclasses.replace(spec, offset=offset)
     if use.kind in ("lookup", "token"):
         return Spec(
             "embed" if use.kind == "lookup" else "token", "embedding", _table(use)

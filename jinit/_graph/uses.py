@@ -9,8 +9,15 @@ from jinit._core.geometry import Shape
 from jinit._graph.elementwise import FUNCTIONS
 from jinit._graph.layout import Layout, Run, dot_dims, dotted, through
 from jinit._graph.nodes import REARRANGING, Node, before_rearranging
-from jinit._graph.signals import is_rescaling
-from jinit._graph.weights import View, Weight, indexed_dims, is_contraction, picked
+from jinit._graph.signals import PRODUCTS
+from jinit._graph.weights import (
+    View,
+    Weight,
+    indexed_dims,
+    is_contraction,
+    picked,
+    whole_view,
+)
 
 UseKind: TypeAlias = Literal["kernel", "lookup", "token", "scale", "bias", "other"]
 _INSERTING = ("concatenate", "select_n", "dynamic_update_slice", "scatter")
@@ -56,6 +63,8 @@ class Use:
 class Uses:
     at: dict[Node, list[Use]] = dataclasses.field(default_factory=dict)
     unclear: set[int] = dataclasses.field(default_factory=set)  # leaves
+    # The leaves whose product is added to a kernel.
+    factors: set[int] = dataclasses.field(default_factory=set)
     # Products of data with a function of parameters, such as -exp(A), and that data.
     decays: dict[Node, Node] = dataclasses.field(default_factory=dict)
     # For a weight norm's magnitude: its view, and that of the kernel.
@@ -101,6 +110,13 @@ def _kernel(view: View, node: Node, side: int) -> Use:
     return Use("kernel", view, node, data, layout, view.axes([inputs]), batch)
 
 
+def _is_summed(view: View, node: Node) -> bool:
+    """Whether a matrix is contracted by hand, with a product and a sum."""
+    is_matrix = sum(view.shape[axis] > 1 for axis in view.axes()) > 1
+    is_summed = all(user.op == "reduce_sum" for user in node.users) and bool(node.users)
+    return is_matrix and node.op == "mul" and is_summed
+
+
 def _spread_beside(node: Node, data: Node) -> Node | None:
     """The spread in the product that `node` is part of, in whichever order."""
     if data.is_spread:
@@ -135,6 +151,8 @@ class _Finder:
             for use in self._uses(self._weights[operand], node, side)
         ]
         found = found or self._experts_bias(node)
+        if node.op == "parameter":
+            found = [Use("token", whole_view(node), node)]
         if found:
             self.uses.at[node] = found
             layers = [use for use in found if use.kind in ("kernel", "scale")]
@@ -158,7 +176,9 @@ class _Finder:
 
     def _passed_on(self, node: Node) -> list[tuple[Use, Layout]]:
         passed = []
-        is_linear = node.op in REARRANGING or node.op == "add" or is_rescaling(node)
+        is_linear = node.op in _LINEAR or (
+            node.op in PRODUCTS and sum(x.is_learned for x in node.inputs) == 1
+        )
         for side, operand in enumerate(node.inputs):
             for use, layout in self._unbiased.get(operand, ()):
                 # A norm may multiply its scale with the statistics before the data.
@@ -174,7 +194,9 @@ class _Finder:
         is_layer = is_contraction(node) and (node.op == "dot_general" or side == 1)
         is_lookup = bool(indexed_dims(node)) and side == 0
         is_known = node.op in _KNOWN or (node.op == "dot_general" and not is_layer)
-        if weight.is_contracted or not is_known:
+        if is_layer and weight.is_contracted and weight.views:
+            self.uses.factors |= weight.mixed
+        elif weight.is_contracted or not is_known:
             self.uses.unclear |= weight.mixed
         is_decay = weight.mixed and not weight.views and not is_layer
         if is_decay and node.op in ("mul", "dot_general"):
@@ -185,7 +207,7 @@ class _Finder:
             elif is_lookup or view.picked:
                 rows = picked(view, node) if is_lookup else view
                 yield Use("lookup", rows, node, None, rows.layout, rows.picked)
-            elif is_known:
+            elif is_known and not _is_summed(view, node):
                 yield self._elementwise(view, node, side)
             else:
                 self.uses.unclear.add(view.leaf)
@@ -227,6 +249,7 @@ class _Finder:
             use.kind = "token"
 
 
+_LINEAR = REARRANGING | {"add", "gather", "pad", "reduce_sum", "scatter-add"}
 _KNOWN = {*FUNCTIONS, *_INSERTING}
 
 

@@ -172,12 +172,43 @@ def _combined(node: Node, operands: Mapping[int, Weight]) -> Weight:
     )
 
 
+def whole_view(node: Node) -> View:
+    whole = Layout.whole(node.shape)
+    layout = Layout(whole.dims, (*whole.starts, 0))
+    return View(node.params["argument"], node.shape, layout)
+
+
+def tokens_in(node: Node, weights: Mapping[Node, Weight]) -> int | None:
+    """The leaf that stands in for data where two weights meet, as learned queries do.
+
+    None if both are factors of one matrix: those meet in their narrowest axis.
+    """
+    if node.op != "dot_general" or not is_contraction(node):
+        return None
+    operands = [weights.get(each, Weight()) for each in node.inputs]
+    if not all(each.views for each in operands):
+        return None
+    views = [max(each.views, key=lambda view: view.size) for each in operands]
+    inner, outer, is_batched = 0, [], []
+    for side, operand in enumerate(node.inputs):
+        contracted, _, free = dot_dims(node, side)
+        inner = math.prod(operand.shape[dim] for dim in contracted)
+        outer.append(math.prod(operand.shape[dim] for dim in free))
+        is_batched.append(any(views[side].layout.extent(dim) == 1 for dim in free))
+    if views[0].leaf == views[1].leaf or (inner < min(outer) and not any(is_batched)):
+        return None
+
+    def likeness(side: int) -> tuple[bool, bool, bool]:
+        is_computed = bool(operands[side].mixed) or len(operands[side].views) > 1
+        return is_batched[side], is_computed, outer[side] != inner
+
+    return views[max((0, 1), key=likeness)].leaf
+
+
 def weight_of(node: Node, weights: Mapping[Node, Weight]) -> Weight | None:
     """What `node` is of the parameters, or None if it is data or a constant."""
     if node.op == "parameter":
-        whole = Layout.whole(node.shape)
-        layout = Layout(whole.dims, (*whole.starts, 0))
-        return Weight((View(node.params["argument"], node.shape, layout),))
+        return Weight((whole_view(node),))
     operands = {n: weights[x] for n, x in enumerate(node.inputs) if x in weights}
     if not operands:
         return None

@@ -120,7 +120,7 @@ def _believed(known: Spec, computed: Spec | str | None, is_time_step: bool) -> S
         return dataclasses.replace(known, offset=computed.offset) if is_same else known
     # Gates and adapters are what names add to a reading that they agree with.
     agrees = known.weight.in_axes == computed.weight.in_axes
-    return known if agrees and (known.cell or known.layer == "lora") else computed
+    return known if (agrees and known.cell) or known.layer == "lora" else computed
 
 
 def _read(

@@ -273,7 +273,6 @@ def shared_layers(p, x):
 
 
 @model(VECTORS)
-def elementwise_products(p, x):
-    w = kernel(p, "summed", (D, F), (D, F))
-    x = jnp.tanh((x[..., None] * w).sum(-2) + p("b", (F,), role="bias"))
+def bilinear(p, x):
+    x = jnp.tanh(dense(p, "stem", x, F))
     return jnp.einsum("bti,ijk,btj->btk", x, p("bilinear", (F, F, 3), role="kernel"), x)

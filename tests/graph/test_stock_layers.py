@@ -5,6 +5,7 @@ import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -24,7 +25,7 @@ def disagreements(model, *args, x, forward, fields=FIELDS):
 
     def of_list(arrays, x):
         given = dict(zip(tree.parameters, arrays, strict=True))
-        values = [given.get(n, jnp.zeros(n.shape, n.dtype)) for n in tree.leaves]
+        values = [given.get(n, np.ones(n.shape, n.dtype)) for n in tree.leaves]
         return forward(tree.skeleton.fill(values), x)
 
     read = jinit.describe([leaf.value for leaf in tree.parameters], x, forward=of_list)
