@@ -16,6 +16,7 @@ from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of
 from jinit._params.param import parts as parts_of
 from jinit._rules.actions import PerParam, Scope
+from jinit._rules.for_recipes import warn_of_unplaced
 from jinit._rules.matching import Claim, Matcher
 from jinit._rules.planned import PlannedLeaf, PlannedPart
 from jinit._rules.rules import Rule
@@ -126,4 +127,5 @@ def plan_leaves(
             "No rule matches these parameters, and unmatched='error'. Add rules for "
             "them, with jinit.keep for those that should stay:" + bullets(missed, 30)
         )
+    warn_of_unplaced(rules, (planned[number] for number in claims))
     return planned

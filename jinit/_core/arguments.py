@@ -70,7 +70,7 @@ def non_default(
     def is_default(name: str, value: Any) -> bool:
         default = signature.parameters[name].default
         comparable = isinstance(value, int | float | str | tuple | None)
-        return comparable and bool(value == default)
+        return value is default or (comparable and bool(value == default))
 
     return {name: v for name, v in arguments.items() if not is_default(name, v)}
 

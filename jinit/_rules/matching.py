@@ -10,6 +10,7 @@ from jinit._params.paths import ancestors
 from jinit._params.spec import ModuleRules
 from jinit._rules.actions import ActionLike, PerParam, Scope, as_effective, keep
 from jinit._rules.advice import HOW_TO_READ, advice
+from jinit._rules.for_recipes import Computed
 from jinit._rules.rules import Rule, as_rules, origin_of
 from jinit._rules.selectors import Required, Selector, places_in
 
@@ -91,10 +92,11 @@ class Matcher:
     def _check_needs_no_computation(self) -> None:
         own = (each for ranked in self._modules.values() for each in ranked)
         for ranked in (*self._ordinary, *own, *self._fallback):
+            origin, selector = origin_of(ranked.rule), ranked.rule.selector
             # A recipe says for itself what it can do without.
-            if not origin_of(ranked.rule) and (
-                fields := places_in(ranked.rule.selector)
-            ):
+            if origin and isinstance(selector, Computed):
+                raise ValueError(selector.complaint(origin.recipe.__name__))
+            if not origin and (fields := places_in(selector)):
                 raise ValueError(
                     f"{ranked} asks for {fields[0]!r}, which only the model's "
                     f"computation tells. {HOW_TO_READ}"

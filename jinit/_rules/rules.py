@@ -77,6 +77,7 @@ class Origin:
     recipe: Callable[..., list[Rule]]
     arguments: dict[str, Any]
     rules: tuple[Rule, ...]
+    is_whole: bool = True  # whether the recipe is for all of a model's weights
 
     def stamp(self) -> None:
         for rule in self.rules:

@@ -49,7 +49,7 @@ def forget_rule(value: Scalar) -> tuple[Selector, PerParam]:
     return where(role="bias", layer="lstm", gate="forget"), action
 
 
-@recipe()
+@recipe(is_whole=False)
 def forget_bias(value: Scalar = 1.0) -> Pairs:
     """Sets the effective forget bias of every LSTM, and nothing else.
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any, ParamSpec, TypeAlias
 
 from jinit._core.arguments import freeze
@@ -38,8 +39,10 @@ def chosen(argument: str, selector: SelectorLike, kind: Selector) -> Required:
     return Required(as_selector(selector), kind, f"{argument}=")
 
 
-def optional_selector(selector: SelectorLike | None) -> Selector | None:
-    return None if selector is None else as_selector(selector)
+def optional_selector(
+    selector: SelectorLike | EllipsisType | None,
+) -> Selector | EllipsisType | None:
+    return selector if selector is None or selector is ... else as_selector(selector)
 
 
 RECIPES: dict[str, Callable[..., list[Rule]]] = {}
@@ -47,11 +50,14 @@ _P = ParamSpec("_P")
 
 
 def recipe(
+    *,
+    is_whole: bool = True,
     **coerce: Callable[[Any], Any],
 ) -> Callable[[Callable[_P, Pairs]], Callable[_P, list[Rule]]]:
     """Makes a recipe from a function that returns (selector, action) pairs.
 
     Each of `coerce` brings the argument of its name into the form that gets saved.
+    One that `is_whole` warns of the weights that it can't place.
     """
 
     def decorate(build: Callable[_P, Pairs]) -> Callable[_P, list[Rule]]:
@@ -70,7 +76,7 @@ def recipe(
                     error, f"recipes.{build.__name__}"
                 ) from error.__cause__
             rules = [Rule(*pair, optional=True, fallback=True) for pair in pairs]
-            Origin(make, dict(bound.arguments), tuple(rules)).stamp()
+            Origin(make, dict(bound.arguments), tuple(rules), is_whole).stamp()
             return rules
 
         public = signature.replace(return_annotation=list[Rule])

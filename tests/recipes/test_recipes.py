@@ -260,6 +260,7 @@ def test_espnet_beyond_kernels(key):
         recipes.espnet("xavier")
 
 
+@pytest.mark.filterwarnings("ignore:recipes.* can.t tell")
 def test_keras_cells_and_resnet_convolutions(key):
     keras = by_path(jinit.init(key, Conformer, rules=recipes.keras_default()))
     assert_drawn_from(keras["lstm/dense_i/kernel"], symmetric((6 / (30 + 32)) ** 0.5))

@@ -1,0 +1,82 @@
+"""A recipe warns of the weights that it can't place, and of no others."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import jinit
+from jinit import recipes
+from tests.graph import zoo
+
+TREE = {
+    "layer": {"kernel": jnp.ones((4, 3)), "bias": jnp.ones(3)},
+    "experts": jnp.ones((2, 3, 5)),
+    "cls": jnp.ones((1, 1, 3)),
+    "temperature": jnp.ones(3),
+}
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        recipes.bert(),
+        recipes.resnet(),
+        recipes.gpt2(1, residual="layer/*"),
+        recipes.mup(TREE, readout="layer/*"),
+        [*recipes.forget_bias(), *recipes.torch_default(), *recipes.keras_default()],
+    ],
+)
+def test_one_warning_has_all_the_paths(rules, key):
+    with pytest.warns(UserWarning, match="Pass inputs") as caught:
+        tree = jinit.reinit(key, TREE, rules)
+    (warning,) = caught
+    assert warning.filename == __file__
+    assert [path for path in TREE if path in str(warning.message).split()] == [
+        "experts",
+        "cls",
+    ]
+    assert (tree["experts"] == 1).all()
+
+
+def test_no_warning_for_what_is_known_or_claimed():
+    # The test settings make any warning an error.
+    kept = jinit.plan(TREE, [("{experts,cls}", jinit.keep), *recipes.bert()])
+    assert not kept["experts"][0].changes
+    assert jinit.plan(TREE, recipes.espnet("normal"))["experts"][0].changes
+    assert not jinit.plan(TREE, recipes.forget_bias())["experts"][0].changes
+    layers = {
+        path: jinit.describe(TREE)[path].replace(role="other")
+        for path in ("experts", "cls")
+    }
+    assert not jinit.plan(TREE, recipes.bert(), layers=layers)["cls"][0].changes
+    lora = nnx.state(nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)))
+    assert not jinit.plan(lora, recipes.bert())["lora/lora_a"][0].changes
+
+
+def test_what_the_computation_reads_as_the_authors_own_is_no_doubt(key):
+    net, inputs, _, _ = zoo.built("mamba")
+    shapes, layers = (
+        jax.eval_shape(net.init, key, *inputs),
+        jinit.describe(net, *inputs),
+    )
+    plan = jinit.plan(shapes, recipes.bert(), layers=layers)
+    assert {path for path in plan if not plan[path][0].changes} == {
+        "A_log",
+        "D",
+        "dt_bias",
+    }
+
+
+@pytest.mark.runs_as_is
+def test_what_the_computation_leaves_unclear(key):
+    def build(key):
+        return {"mixed": jnp.ones((2, 3, 3)), "unused": jnp.ones((2, 3, 3))}
+
+    def forward(params, x):
+        return x @ jnp.tanh(params["mixed"])
+
+    x = jnp.ones((1, 3))
+    with pytest.warns(UserWarning, match=r"(?s)mixed.*unused.*replace") as caught:
+        jinit.init(key, build, inputs=(x,), forward=forward, rules=recipes.bert())
+    assert [each.filename for each in caught] == [__file__]
