@@ -44,7 +44,7 @@ class _Planner:
         if spec_of(leaf).is_drawn_whole:
             shown = parts_of(leaf)
         parts = tuple(
-            PlannedPart(part, claim.rule, claim.action, draw)
+            PlannedPart(part, claim.rule, claim.action, draw, claim.reason)
             for part, claim, draw in zip(shown, claims, draws, strict=True)
         )
         if not any(part.changes for part in parts):

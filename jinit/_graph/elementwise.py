@@ -7,7 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jinit._graph.nodes import REARRANGING, Node, in_order, reachable
+from jinit._graph.nodes import (
+    REARRANGING,
+    Node,
+    before_rearranging,
+    in_order,
+    reachable,
+)
 
 _SAME_IN_NUMPY = (
     "abs add ceil cos cosh exp exp2 expm1 floor log log1p sign sin sinh sqrt square "
@@ -81,27 +87,47 @@ def _is_pointwise(node: Node) -> bool:
     return node.op in FUNCTIONS and is_known
 
 
-def _is_dropout(node: Node) -> bool:
+def is_dropout(node: Node) -> bool:
     is_masked = node.op == "select_n" and not node.inputs[0].is_data
     return is_masked and sum(each.is_data for each in node.inputs) == 1
 
 
+def _is_share(node: Node) -> bool:
+    """Whether it is data over a sum of data, as a softmax or a masked mean is."""
+    node = before_rearranging(node)
+    return node.op == "div" and node.inputs[1].reduction is not None
+
+
+def _terms(node: Node) -> int | None:
+    """How many elements a pooling adds up in each of its own. None for other nodes."""
+    if node.op == "reduce_window_sum":
+        return math.prod(node.params["window_dimensions"])
+    if node.op == "reduce_sum":
+        (summed,) = node.inputs
+        is_weighed = summed.op == "mul" and any(map(_is_share, summed.inputs))
+        sizes = (summed.shape[axis] for axis in node.params["axes"])
+        return None if is_weighed else math.prod(sizes)
+    return 1 if node.op.startswith("reduce_window") else None
+
+
 def stretch_before(end: Node, stops: Collection[Node]) -> tuple[Stretch, list[Node]]:
-    """The elementwise function that makes `end`, and the arrays that it takes."""
+    """The elementwise function that makes `end`, and the arrays that it takes.
+
+    Elements that are pooled count as equal, so a mean changes nothing.
+    """
 
     def inner(node: Node) -> list[Node]:
-        if node in stops or node.normalized_by or not node.is_data:
+        if node in stops or node.normalized_by or not node.is_data or _is_share(node):
             return []
         if node.op in REARRANGING:
             # The halves of a split array are independent, so each is an argument.
             is_share = node.op == "slice" and len(node.inputs[0].users) > 1
             return [] if is_share else node.inputs[-1:]
-        if _is_dropout(node):
+        if is_dropout(node):
             # What dropout keeps was scaled up to make up for the rest.
             (kept,) = (each for each in node.inputs if each.is_data)
             return kept.inputs[:1] if kept.op == "div" else [kept]
-        is_pooling = node.op.startswith("reduce_window")
-        is_passed = _is_pointwise(node) or is_pooling or node.op == "pad"
+        is_passed = _is_pointwise(node) or _terms(node) or node.op == "pad"
         return [each for each in node.inputs if each.is_data] if is_passed else []
 
     nodes = reachable([end], inner)
@@ -134,7 +160,11 @@ def _compiled(
     for node in nodes:
         if node in places:
             continue
-        if not _is_pointwise(node) or _is_dropout(node):
+        if (terms := _terms(node) or 1) > 1:
+            places[node] = arity + len(steps)
+            steps.append(("mul", (places[node.inputs[0]], float(terms))))
+            continue
+        if not _is_pointwise(node) or is_dropout(node):
             places[node] = places[inner(node)[0]]
             continue
         operands = tuple(

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinit._core.geometry import Shape
-from jinit._graph.attention import Attention, find_attention
+from jinit._graph.attention import Attention, factor_of, find_attention
 from jinit._graph.branches import Branch, find_branches
-from jinit._graph.elementwise import stretch_after, stretch_before
+from jinit._graph.elementwise import is_dropout, stretch_after, stretch_before
 from jinit._graph.flattening import flatten
 from jinit._graph.flows import Flows, mark_time_steps
-from jinit._graph.nodes import Node, before_rearranging
+from jinit._graph.nodes import REARRANGING, Node, before_rearranging, reachable
 from jinit._graph.signals import separate
 from jinit._graph.specs import fused_layout, labels_of, other, spec_of_use
 from jinit._graph.uses import Use, Uses, find_uses
@@ -52,6 +52,8 @@ class Computation:
         }
         for use in self.uses:
             self._sources[use.node] = _SOURCES[(use.owner or use).kind]
+            if use.kind in ("kernel", "lookup"):
+                self._sources[_scaled_output(use)[0]] = _SOURCES[use.kind]
 
     def read(self, leaf: int) -> Spec | str | None:
         """What the argument `leaf` is; or why that is unclear; None if it is unused."""
@@ -114,6 +116,9 @@ class Computation:
             order=first.node.number,
             level=self._levels[first.node],
             multiplier=uses[0].view.multiplier,
+            output_factor=_scaled_output(first)[1],
+            branches=len(self.branches),
+            is_strided=max(first.node.params.get("window_strides") or [1]) > 1,
             head_size=first.head_size,
             logit_factor=first.logit_factor,
         )
@@ -124,8 +129,23 @@ class Computation:
             return site
         before, origins = stretch_before(kernel.data, self._sources)
         sources = tuple(map(self._source, origins))
-        after = stretch_after(kernel.output)
-        return dataclasses.replace(site, before=before, sources=sources, after=after)
+        end, _ = _scaled_output(kernel)
+        # A tied table's `output_factor` is that of its rows, so `after` has the head's.
+        after = stretch_after(end if kernel is first else kernel.output)
+        feeders = self._feeders(kernel.data)
+        return dataclasses.replace(
+            site, before=before, sources=sources, after=after, feeders=feeders
+        )
+
+    def _feeders(self, data: Node) -> tuple[int, ...]:
+        def back(node: Node) -> list[Node]:
+            is_end = self._sources.get(node) in ("stream", "attention")
+            if is_end or self.uses.kernels(node):
+                return []
+            return [x for x in node.inputs if x.is_learned and not x.is_spread]
+
+        passed = reachable([data], back)
+        return tuple(sorted(n.number for n in passed if self.uses.kernels(n)))
 
     def _source(self, node: Node) -> Source:
         node = before_rearranging(node)
@@ -142,6 +162,21 @@ _SOURCES: Mapping[str, Source] = {
     "bias": "norm",
     "other": "other",
 }
+
+
+def _scaled_output(use: Use) -> tuple[Node, float]:
+    """A layer's output after the fixed numbers that multiply it, and their product."""
+    node, end, factor = use.node, use.output, 1.0
+    while len(node.users) == 1:
+        (node,) = node.users
+        step = factor_of(node)
+        if step not in (0, 1) and not any(map(is_dropout, node.users)):
+            end, factor = max(end, node, key=lambda each: each.number), factor * step
+        elif node is not use.output and (
+            node.op not in REARRANGING or node.op == "slice"
+        ):
+            break
+    return end, factor
 
 
 def _meaning(spec: Spec) -> tuple[str, Shape | None, Shape, Shape, float]:

@@ -21,6 +21,13 @@ class Site:
     order: int = dataclasses.field(default=0, compare=False)  # grows in running order
     level: int = 0  # the most kernels on a way from the input, this one included
     multiplier: float = 1.0  # the fixed number that the model multiplies the weight by
+    # The one on its layer's output, as √D on an embedding. `before` and `after` start
+    # behind it.
+    output_factor: float = 1.0
+    branches: int = 0  # how many the whole model runs
+    is_strided: bool = False
+    # The `order` of each kernel that feeds this one, not by a stream or an attention.
+    feeders: tuple[int, ...] = dataclasses.field(default=(), compare=False)
     # For a kernel, its input is the NumPy function `before` of arrays from `sources`,
     # and `after` is what happens to its output, element by element.
     before: Callable[..., np.ndarray] | None = None

@@ -83,6 +83,14 @@ def blend(init: ActionLike, shrink: Scalar, perturb: Scalar) -> Resolver:
     return resolver
 
 
+@dataclasses.dataclass(frozen=True)
+class Explained(Action):
+    """What a `PerParam` chose for a part, with a reason for the plan to show."""
+
+    action: ActionLike
+    reason: str
+
+
 class Scope:
     """The model as one rule sees it, for an action that depends on more than a part."""
 

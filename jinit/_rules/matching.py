@@ -8,7 +8,14 @@ from jinit._core.errors import bullets, in_context
 from jinit._params.param import Param, owners_of, parts, site_of, spec_of, uncut
 from jinit._params.paths import ancestors
 from jinit._params.spec import ModuleRules
-from jinit._rules.actions import ActionLike, PerParam, Scope, as_effective, keep
+from jinit._rules.actions import (
+    ActionLike,
+    Explained,
+    PerParam,
+    Scope,
+    as_effective,
+    keep,
+)
 from jinit._rules.advice import HOW_TO_READ, advice
 from jinit._rules.for_recipes import Computed
 from jinit._rules.rules import Rule, as_rules, origin_of
@@ -59,6 +66,7 @@ class Claim:
     part: Param
     winner: RankedRule | None = None
     action: ActionLike = keep
+    reason: str = ""
 
     @property
     def rule(self) -> Rule | None:
@@ -139,15 +147,17 @@ class Matcher:
     def claim(self, part: Param, winner: RankedRule | None) -> Claim:
         if winner is None:
             return Claim(part)
-        action = winner.rule.action
+        action, reason = winner.rule.action, ""
         if isinstance(action, PerParam):
             try:
                 action = action.choose(winner.view(part), self._scope(winner))
             except (TypeError, ValueError) as error:
                 raise in_context(error, str(Claim(part, winner))) from error
+        if isinstance(action, Explained):
+            reason, action = action.reason, action.action
         if origin_of(winner.rule):
             action = as_effective(part, action)
-        return Claim(part, winner, action)
+        return Claim(part, winner, action, reason)
 
     def winner(self, part: Param) -> RankedRule | None:
         own = (each for owner in owners_of(part) for each in self._modules[owner])

@@ -22,12 +22,14 @@ class PlannedPart:
         param: The part: its path, shape, role, `index` and `gate`.
         rule: The rule that won it, or None.
         action: What that rule does here, with `per_param` resolved.
+        reason: Why a recipe chose that action, if it says so.
     """
 
     param: Param
     rule: Rule | None
     action: ActionLike
     _draw: Draw
+    reason: str = ""
 
     @property
     def changes(self) -> bool:

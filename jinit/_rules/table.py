@@ -46,6 +46,7 @@ def _likeness(part: PlannedPart) -> tuple[object, ...]:
         (action.partition("(")[0] if is_chosen else action),
         part.fan_in,
         part.fan_out,
+        part.reason,
     )
 
 
@@ -132,6 +133,7 @@ def _cells(path: str, rows: Sequence[_Row]) -> list[str]:
         + ("" if leaf.dtype == "float32" else f" {leaf.dtype}"),
         _place(parts),
         _action(first) + " ..." * varies,
+        first.reason,
         fans + ("*" if spec_of(leaf).inferred else " "),
         "..".join(stds),
         f"{sum(math.prod(part.param.shape) for part in parts):,}",
@@ -180,9 +182,11 @@ def plan_table(plans: Sequence[PlannedLeaf]) -> Table:
     notes = [_totals(plans)]
     if any(spec_of(each.param).inferred for each in plans):
         notes.append("* Inferred from names and shapes, not read from a known layer.")
-    headers = ["path", "shape", "place", "rule", "fan in/out", "std", "params"]
+    headers = ["path", "shape", "place", "rule", "why", "fan in/out", "std", "params"]
     cells = [_cells(path, rows) for rows, path in folded]
-    if not any(row[2] for row in cells):
-        for line in (headers, *cells):
-            del line[2]
+    for optional in ("place", "why"):
+        column = headers.index(optional)
+        if not any(row[column] for row in cells):
+            for line in (headers, *cells):
+                del line[column]
     return Table(tuple(headers), tuple(headers[-3:]), cells, notes)

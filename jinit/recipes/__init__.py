@@ -3,12 +3,14 @@
 Put your own rules before them. A parameter that a recipe has no rule for stays.
 """
 
+from jinit.recipes._auto import auto
 from jinit.recipes._espnet import espnet
 from jinit.recipes._frameworks import forget_bias, keras_default, torch_default
 from jinit.recipes._models import bert, gpt2, llama, resnet
 from jinit.recipes._mup import mup, mup_multipliers
 
 __all__ = [
+    "auto",
     "bert",
     "espnet",
     "forget_bias",

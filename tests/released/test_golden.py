@@ -65,7 +65,7 @@ def test_every_preset_and_recipe_is_pinned():
         if not name.startswith(no_schemes)
     }
     pinned = {source.partition("(")[0] for source in catalogue.RECIPES}
-    assert pinned == set(jinit.recipes.__all__) - {"mup_multipliers"}
+    assert pinned == set(jinit.recipes.__all__) - {"mup_multipliers", "auto"}
 
 
 @pytest.mark.parametrize("source", catalogue.PRESETS)
