@@ -9,7 +9,7 @@ from jinit._frameworks.for_haiku import ForHaiku
 from jinit._params import param, spec
 from jinit._rules import actions, rules, selectors
 from jinit._schemes import foreign
-from jinit.recipes import _frameworks, _models, _mup, _recipe
+from jinit.recipes import _frameworks, _models, _mup, _mup_multipliers, _recipe
 
 _MOVED: dict[str, dict[str, object]] = {
     "jinit._layers.param": vars(param),
@@ -31,9 +31,10 @@ for _name, _contents in _MOVED.items():
 class _Formula(Action):
     """Loads as the `PerParam` that it now is."""
 
-    def __setstate__(self, state: dict[str, object]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         if state["function"] is vars(_mup)["_lecun"]:
-            state["survey"] = _mup.whole_leaves
+            base, at_base_width = state["arguments"]
+            state |= {"survey": base, "arguments": (at_base_width,)}
         vars(self).update(state)
         object.__setattr__(self, "__class__", actions.PerParam)
 
@@ -46,3 +47,4 @@ class _ByDepth:
 vars(_recipe).update(Formula=_Formula, Origin=rules.Origin)
 vars(_models).update(_ByDepth=_ByDepth)
 vars(_frameworks).update(_effective_forget_bias=actions.effective)
+vars(_mup).update(Multipliers=_mup_multipliers.Multipliers)

@@ -7,7 +7,8 @@ from jinit.recipes._auto import auto
 from jinit.recipes._espnet import espnet
 from jinit.recipes._frameworks import forget_bias, keras_default, torch_default
 from jinit.recipes._models import bert, gpt2, llama, resnet
-from jinit.recipes._mup import mup, mup_multipliers
+from jinit.recipes._mup import mup
+from jinit.recipes._mup_multipliers import mup_multipliers
 
 __all__ = [
     "auto",

@@ -1,3 +1,6 @@
+import itertools
+import logging
+import pickle
 import re
 
 import jax
@@ -5,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import linen as nn
 from flax import nnx
 
 import jinit
 from jinit import recipes
-from tests.helpers import Mlp, NnxTransformer, by_path
+from tests.graph import zoo
+from tests.helpers import TOKENS, Mlp, NnxTransformer, Transformer, by_path
 
 
 def test_mup_passes_the_coordinate_check(key):
@@ -82,3 +87,249 @@ def test_mup_stds_and_an_nnx_optimizer(key):
     }
     with pytest.raises(ValueError, match="base model has no such parameter"):
         jinit.plan(nnx.eval_shape(NnxTransformer, key), rules)
+
+
+def stds(layers, rules):
+    tree = {path: jax.ShapeDtypeStruct(p.shape, p.dtype) for path, p in layers.items()}
+    plan = jinit.plan(tree, rules, layers=layers)
+    return {path: parts[0].std for path, parts in plan.items()}
+
+
+def from_zoo(name, library, factor, monkeypatch):
+    with monkeypatch.context() as patch:
+        for size in ("D", "F", "S"):
+            patch.setattr(zoo, size, factor * getattr(zoo, size))
+        function, inputs = zoo.MODELS[name]
+        if inputs[0] is zoo.VECTORS:
+            patch.setitem(zoo.MODELS, name, (function, (np.ones((2, 5, zoo.D), "f4"),)))
+        net, inputs, options, truths = zoo.built(name, library, lambda n, _: f"p{n}")
+        arguments = () if "inputs" in options else inputs
+        layers = jinit.describe(net, *arguments, **options)
+    prefix = "own/" if library is zoo.in_equinox else ""
+    return layers, {prefix + path: truth for path, truth in truths.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "library", "readout", "attention"),
+    [
+        ("gemma", zoo.in_linen, 1 / 4, 6**0.5 / 24),
+        ("vit", zoo.in_nnx, 1 / 4, 3**0.5 / 12),
+        ("experts", zoo.in_equinox, 1, None),
+        ("mamba", zoo.in_haiku, 1 / 4, None),
+        ("neox", zoo.in_list, 1, 6**0.5 / 24),
+        ("scanned", zoo.in_linen, 1, None),
+        ("recurrent", zoo.in_list, 1 / 4, None),
+    ],
+)
+def test_hand_written_weights(name, library, readout, attention, monkeypatch):
+    base, before = from_zoo(name, library, 1, monkeypatch)
+    layers, after = from_zoo(name, library, 4, monkeypatch)
+    drawn = stds(layers, recipes.mup(base))
+    adam = recipes.mup_multipliers(layers, base)
+    sgd = recipes.mup_multipliers(layers, base, optimizer="sgd")
+    for path, (_, (shape, truth)) in after.items():
+        small, was = before[path][1]
+        rates = adam.learning_rate[path], sgd.learning_rate[path]
+        size = np.prod(shape) / np.prod(small)
+        if "kernel" in truth["role"] and not truth.get("head"):
+            m = truth.get("fan_in", 4) / was.get("fan_in", 1)
+            assert rates == (1 / m, size / m**2), path
+            assert drawn[path] == pytest.approx(layers[path].fan_in ** -0.5)
+        else:
+            assert rates == (1, size), path
+            if truth["role"] in ("kernel", "embedding"):
+                assert drawn[path] == pytest.approx(base[path].fan_in ** -0.5)
+    assert (adam.readout, adam.attention, adam.branch) == (readout, attention, 1)
+
+
+def test_a_tied_model_with_offsets_starts_near_a_uniform_guess(key, monkeypatch):
+    base, _ = from_zoo("gemma", zoo.in_linen, 1, monkeypatch)
+    net, inputs, _, truths = zoo.built("gemma", rename=lambda n, _: f"p{n}")
+    variables = jinit.init(key, net, *inputs, rules=recipes.mup(base))
+    for path, (_, (_, truth)) in truths.items():
+        assert variables["params"][path].any() != ("offset" in truth)
+    assert net.apply(variables, *inputs).std() < 2
+
+
+@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize("base_scan", [False, True])
+@pytest.mark.parametrize(("depth", "base_depth"), [(4, 1), (1, 2)])
+def test_a_base_of_another_depth(scan, base_scan, depth, base_depth):
+    base = jinit.describe(Transformer(base_depth, 16, base_scan), TOKENS)
+    layers = jinit.describe(Transformer(depth, 64, scan), TOKENS)
+    if base_scan and not scan:  # shapes don't tell which axis is the base's stack
+        with pytest.raises(ValueError, match="no such parameter, only 'blocks/"):
+            recipes.mup_multipliers(layers, base)
+        return
+    drawn, n = stds(layers, recipes.mup(base)), depth / base_depth
+    for narrow in (base, {path: param.shape for path, param in base.items()}):
+        adam = recipes.mup_multipliers(layers, narrow)
+        sgd = recipes.mup_multipliers(layers, narrow, optimizer="sgd")
+        assert (adam.readout, adam.attention, adam.branch) == (1 / 4, 1 / 8, 1 / n)
+        for path in layers:
+            is_inside = path.startswith("blocks")
+            is_hidden = is_inside and path.endswith("kernel")
+            assert adam.learning_rate[path] == (1 / 4 if is_hidden else 1)
+            width = 1 if is_hidden or path == "head/bias" else 4
+            assert sgd.learning_rate[path] == width * (n if is_inside else 1)
+            if is_hidden:
+                assert drawn[path] == (128 if "down" in path else 64) ** -0.5
+    assert drawn["head/kernel"] == drawn["embed/embedding"] == 1 / 4
+
+
+class Residual(nn.Module):
+    """Linen numbers all these layers alike, from the first to the head."""
+
+    width: int
+    depth: int
+    hidden: int
+    readout: float = 1.0
+    branch: float = 1.0
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Dense(self.width)(x)
+        for _ in range(self.depth):
+            hidden = nn.tanh(nn.Dense(self.hidden)(x))
+            x += self.branch * nn.Dense(self.width)(hidden)
+        return nn.Dense(3)(x * self.readout)
+
+
+@pytest.mark.parametrize("inputs", [5, 8, 32])
+@pytest.mark.parametrize(("narrow", "wide"), [(8, 32), (16, 64), (16, 16)])
+@pytest.mark.parametrize(("depth", "base_depth"), [(3, 1), (1, 2)])
+def test_numbers_that_mean_another_layer_in_the_base(
+    inputs, narrow, wide, depth, base_depth, key
+):
+    x, net = np.ones((1, inputs), "f4"), Residual(32, depth, wide)
+    base = jinit.describe(Residual(8, base_depth, narrow), x)
+    layers, variables = jinit.describe(net, x), jax.eval_shape(net.init, key, x)
+    expected = [1, *[1 / 4, narrow / wide] * depth, 1]
+    for given in (layers, None):
+        scales = recipes.mup_multipliers(variables, base, layers=given)
+        rates = scales.learning_rate["params"]
+        assert [rates[f"Dense_{n}"]["kernel"] for n in range(len(rates))] == expected
+        assert (scales.readout, scales.branch) == (1 / 4, base_depth / depth)
+
+
+def test_stages_that_each_grow_deeper():
+    def stages(width, counts):
+        sizes = [3, *(width << n for n, c in enumerate(counts) for _ in range(c)), 7]
+        pairs = itertools.pairwise(sizes)
+        return [{"kernel": np.zeros(pair, "f4")} for pair in pairs]
+
+    model, base = stages(32, [3, 4, 3]), stages(8, [2, 2, 2])
+    scales = recipes.mup_multipliers(model, base, readout="10/kernel")
+    assert jax.tree.leaves(scales.learning_rate) == [1, *[1 / 4] * 9, 1]
+    with pytest.raises(ValueError, match="unclear which of"):
+        recipes.mup_multipliers(model, stages(8, [1]), readout="10/kernel")
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_a_step_moves_the_output_alike_at_any_width_and_depth(optimizer, key):
+    """Only the branches learn, so a rate that forgot the depth would show."""
+    x = np.random.default_rng(0).normal(size=(16, 5)).astype("f4")
+    base = jinit.describe(Residual(64, 2, 64), x)
+
+    def moved(width, depth):
+        layers = jinit.describe(Residual(width, depth, width), x)
+        scales = recipes.mup_multipliers(layers, base, optimizer=optimizer)
+        net = Residual(width, depth, width, scales.readout, scales.branch)
+        variables = jinit.init(key, net, x, rules=recipes.mup(base))
+        chain = optax.chain(getattr(optax, optimizer)(1e-4), scales)
+
+        @jax.jit
+        def change(variables):
+            grads = jax.grad(lambda v: (net.apply(v, x) * x[:, :3]).mean())(variables)
+            for name in ("Dense_0", f"Dense_{2 * depth + 1}"):
+                grads["params"][name] = jax.tree.map(
+                    jnp.zeros_like, grads["params"][name]
+                )
+            updates, _ = chain.update(grads, chain.init(variables))
+            after = net.apply(optax.apply_updates(variables, updates), x)
+            return abs(after - net.apply(variables, x)).mean()
+
+        return change(variables)
+
+    assert 2 / 3 < moved(256, 8) / moved(64, 2) < 3 / 2
+
+
+def test_without_a_computation_the_error_says_to_pass_inputs(key):
+    base, model = (
+        nnx.eval_shape(lambda d=depth, w=width: NnxTransformer(key, d, w))
+        for depth, width in ((1, 16), (2, 64))
+    )
+    with pytest.raises(ValueError, match=r"Pass inputs.*readout="):
+        jinit.plan(model, recipes.mup(base))
+    with pytest.raises(ValueError, match=r"Pass inputs.*readout="):
+        recipes.mup_multipliers(model, base)
+    with pytest.raises(ValueError, match=r"branches. Pass inputs"):
+        recipes.mup_multipliers(model, base, readout="head/*", optimizer="sgd")
+    scales = recipes.mup_multipliers(model, base, readout="head/*")
+    assert "attention=0.125, branch=unknown" in repr(pickle.loads(pickle.dumps(scales)))
+    with pytest.raises(ValueError, match=r"branches. Pass inputs"):
+        _ = scales.branch
+    with pytest.raises(ValueError, match="optimizer"):
+        recipes.mup_multipliers(model, base, optimizer="adamw")
+    with pytest.raises(TypeError, match="a Transformer, holds no parameters"):
+        recipes.mup_multipliers(Transformer(), base)
+
+
+def test_more_heads_and_larger_heads_need_both_computations(monkeypatch):
+    base, _ = from_zoo("neox", zoo.in_linen, 1, monkeypatch)
+    monkeypatch.setattr(zoo, "H", 8)
+    layers, _ = from_zoo("neox", zoo.in_linen, 1, monkeypatch)
+    assert recipes.mup_multipliers(layers, base).attention == pytest.approx(6**-0.5)
+    scales = recipes.mup_multipliers(layers, {p: base[p].shape for p in base})
+    with pytest.raises(ValueError, match=r"head sizes. Pass inputs for both"):
+        _ = scales.attention
+
+
+def test_a_last_layer_as_wide_as_the_model_is_no_readout():
+    base, layers = (
+        jinit.describe(nn.Sequential([nn.Dense(w), nn.Dense(w)]), np.ones((1, 3)))
+        for w in (4, 16)
+    )
+    scales = recipes.mup_multipliers(layers, base)
+    assert (scales.readout, scales.learning_rate["layers_1/kernel"]) == (1, 1 / 4)
+    assert stds(layers, recipes.mup(base))["layers_1/kernel"] == 1 / 4
+
+
+@pytest.mark.runs_as_is
+def test_weights_that_only_their_shapes_describe(caplog):
+    base, model = (
+        {
+            "mix": np.ones((w, 2 * w)),
+            "proj": np.ones((w, 3, 2)),
+            "kernel": np.ones((w, 3)),
+        }
+        for w in (4, 16)
+    )
+    scales = recipes.mup_multipliers(model, base, readout="kernel")
+    assert scales.learning_rate == {"mix": 1 / 4, "proj": 1, "kernel": 1}
+    (record,) = caplog.records
+    assert record.levelno == logging.WARNING
+    assert record.getMessage().endswith("proj")
+
+
+def test_weight_decay_does_not_change_with_the_width(key):
+    x = np.ones((1, 3), "f4")
+    variables = jinit.init(key, Mlp(2, 32), x)
+    optimizer = optax.chain(
+        optax.scale_by_adam(),
+        recipes.mup_multipliers(variables, jinit.describe(Mlp(2, 8), x)),
+        optax.add_decayed_weights(0.1),
+        optax.scale_by_learning_rate(0.5),
+    )
+    still = jax.tree.map(np.zeros_like, variables)
+    updates, _ = optimizer.update(still, optimizer.init(variables), variables)
+    for path, values in by_path(variables).items():
+        np.testing.assert_allclose(by_path(updates)[path], -0.05 * values, rtol=1e-6)
+
+
+def test_a_rule_file_needs_no_readout(tmp_path):
+    base, layers = (jinit.describe(Mlp(2, w), np.ones((1, 3))) for w in (4, 16))
+    jinit.save_rules(recipes.mup(base), tmp_path / "rules.json")
+    loaded = jinit.load_rules(tmp_path / "rules.json")
+    assert loaded == recipes.mup(base)
+    assert stds(layers, loaded)["head/kernel"] == 1 / 2
