@@ -7,7 +7,7 @@ from jinit._core.geometry import Shape
 from jinit._core.scheme import Scheme
 from jinit._params.param import Param
 from jinit._rules.actions import PerParam, Scope
-from jinit._rules.advice import HOW_TO_READ
+from jinit._rules.for_recipes import Computed
 from jinit._rules.selectors import SelectorLike
 from jinit._schemes.basic import normal
 from jinit.recipes._mup_base import Pairing, base_shapes
@@ -23,10 +23,7 @@ from jinit.recipes._recipe import (
     recipe,
 )
 
-NO_READOUT = (
-    "Only the model's computation tells which layer is the readout. "
-    f"{HOW_TO_READ} Or select its kernel with readout=."
-)
+UNTOLD_KERNELS = Computed(KERNELS, "which kernel is the readout", "readout=")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +46,6 @@ def _lecun(part: Param, at_base_width: bool, pairing: Pairing) -> Scheme:
 
 
 def _by_place(part: Param, pairing: Pairing) -> Scheme:
-    if not pairing.is_read:
-        raise ValueError(NO_READOUT)
     return _lecun(part, pairing.growth(part.path).is_readout, pairing)
 
 
@@ -83,7 +78,7 @@ def mup(base: object, *, readout: SelectorLike | None = None) -> Pairs:
     if readout is None:
         text = "the base std/√m, or in the readout the base std"
         by_place = PerParam(_by_place, text, (), narrow)
-        return [(EMBEDDINGS, same), (KERNELS, by_place), *DEFAULTS]
+        return [(EMBEDDINGS, same), (UNTOLD_KERNELS, by_place), *DEFAULTS]
     return [
         (chosen("readout", readout, WEIGHTS), same),
         (EMBEDDINGS, same),

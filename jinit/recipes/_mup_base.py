@@ -155,7 +155,6 @@ class Pairing:
 
     def __init__(self, leaves: Mapping[str, Param], base: Mapping[str, Shape]) -> None:
         self.leaves, self.base = leaves, base
-        self.is_read = is_read(leaves)
         self.partners: dict[str, str] = {}
         self._families = families(base)
         for name, paths in families(leaves).items():

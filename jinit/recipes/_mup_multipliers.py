@@ -1,7 +1,7 @@
 """What muP changes in training (Yang et al., 2022, table 8; Dey et al., 2025)."""
 
 import dataclasses
-import logging
+import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from jinit._model.tree import Tree
 from jinit._params.param import Param, parts, site_of, spec_of
 from jinit._rules.advice import HOW_TO_READ
 from jinit._rules.selectors import SelectorLike, as_selector
-from jinit.recipes._mup import NO_READOUT
+from jinit.recipes._mup import UNTOLD_KERNELS
 from jinit.recipes._mup_base import Growth, Pairing, base_shapes, is_read
 from jinit.recipes._mup_forward import (
     Unknown,
@@ -20,7 +20,6 @@ from jinit.recipes._mup_forward import (
 )
 from jinit.recipes._recipe import KERNELS, WEIGHTS, fans_of
 
-_log = logging.getLogger("jinit")
 _NOT_SAVED = Unknown("An earlier release saved these multipliers. Make them anew.")
 
 
@@ -186,11 +185,11 @@ def _warn_of_unplaced(growths: Mapping[str, Growth]) -> None:
         if _is_unplaced(growth) and not _is_hidden_matrix(growth)
     ]
     if unplaced:
-        _log.warning(
+        warnings.warn(
             "mup_multipliers can't tell which axes of these weights are inputs, so "
-            "they get a vector's rate. %s Or correct them with param.replace(...):%s",
-            HOW_TO_READ,
-            bullets(unplaced, 10),
+            f"they get a vector's rate:{bullets(unplaced, 30)}\n{HOW_TO_READ} Or say "
+            "what one is, with param.replace(...) in layers=.",
+            stacklevel=3,
         )
 
 
@@ -243,7 +242,7 @@ def mup_multipliers(
             "variables, or jinit.describe(model, x)."
         )
     if readout is None and not is_read(leaves) and not is_read(narrow):
-        raise ValueError(NO_READOUT)
+        raise ValueError(UNTOLD_KERNELS.complaint("mup_multipliers"))
 
     pairing = Pairing(leaves, base_shapes(base))
     growths = _growths(pairing, narrow, optimizer)

@@ -1,5 +1,4 @@
 import itertools
-import logging
 import pickle
 import re
 
@@ -295,8 +294,7 @@ def test_a_last_layer_as_wide_as_the_model_is_no_readout():
     assert stds(layers, recipes.mup(base))["layers_1/kernel"] == 1 / 4
 
 
-@pytest.mark.runs_as_is
-def test_weights_that_only_their_shapes_describe(caplog):
+def test_weights_that_only_their_shapes_describe():
     base, model = (
         {
             "mix": np.ones((w, 2 * w)),
@@ -305,11 +303,9 @@ def test_weights_that_only_their_shapes_describe(caplog):
         }
         for w in (4, 16)
     )
-    scales = recipes.mup_multipliers(model, base, readout="kernel")
+    with pytest.warns(UserWarning, match="rate:\n  - proj\nPass inputs"):
+        scales = recipes.mup_multipliers(model, base, readout="kernel")
     assert scales.learning_rate == {"mix": 1 / 4, "proj": 1, "kernel": 1}
-    (record,) = caplog.records
-    assert record.levelno == logging.WARNING
-    assert record.getMessage().endswith("proj")
 
 
 def test_weight_decay_does_not_change_with_the_width(key):
