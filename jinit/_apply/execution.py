@@ -1,12 +1,13 @@
 """Carrying plans out on a tree, with every leaf in its sharding."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jinit._apply import placement
 from jinit._apply.drawing import draw_in_trace, draw_jobs
+from jinit._apply.normalizing import as_stored, as_used
 from jinit._core.errors import bullets
 from jinit._core.sharding import sharded_call
 from jinit._display.progress import Progress
@@ -42,9 +43,16 @@ def execute(
     values: Sequence[Any],
     shardings: Sequence[Any],
     progress: Progress,
+    drawn: Collection[int] = (),
 ) -> list[Any]:
-    """`values` with the plans carried out, and every leaf in its sharding."""
-    changing = {n: each for n, each in plans.items() if each.draw is not None}
+    """`values` with the plans carried out, and every leaf in its sharding.
+
+    The leaves `drawn` hold their draws already.
+    """
+    values = as_used(plans, values)
+    changing = {
+        n: each for n, each in plans.items() if each.draw is not None and n not in drawn
+    }
     draws = [each.draw for each in changing.values()]
     results, in_trace = list(values), is_tracing(key, values, draws)
     if changing:
@@ -70,7 +78,7 @@ def execute(
                 if is_abstract
                 else jax.device_put(values[n], sharding)
             )
-    return results
+    return results if key is None else as_stored(key, plans, results)
 
 
 def carry_out(

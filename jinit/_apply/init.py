@@ -12,6 +12,7 @@ from jinit._apply.drawing import draw_jobs
 from jinit._apply.execution import execute, needs_own_value
 from jinit._apply.planning import Unmatched, plan_leaves
 from jinit._apply.splitting import NeedsDataError, Split
+from jinit._apply.zero_starts import filled_zeros
 from jinit._core.sharding import current_mesh
 from jinit._display.progress import Progress
 from jinit._engine.compiler import LoweringError
@@ -23,7 +24,7 @@ from jinit._model import tracing
 from jinit._model.calling import ModelCall
 from jinit._model.forward import ForwardPass, forward_pass, with_computation
 from jinit._model.reading import with_corrections
-from jinit._model.tracing import Observed, is_built
+from jinit._model.tracing import Observed, is_built, with_zero_starts
 from jinit._params.param import Param, owners_of
 from jinit._random.keys import as_key, looks_like_key, params_key
 from jinit._rules.rules import Rule, Rules, as_rules
@@ -54,7 +55,11 @@ class Initialization:
         if has_rules and len(layers or ()) < len(params):
             params = with_computation(self._tree, observed.layers, forward)
             params = with_corrections(self._tree, params, layers)
+        if has_rules:
+            params = with_zero_starts(observed, params)
         plans = plan_leaves(self._tree, params, rules, unmatched)
+        if note := filled_zeros(self._tree, plans):
+            _log.warning("%s", note)
         self._plans = {n: each for n, each in plans.items() if each.draw is not None}
         self._rule_key = params_key(key) if self._plans else None
         self._requested = placement.requested(self._tree, shardings)
@@ -122,9 +127,11 @@ class Initialization:
         with _or_unsplittable():
             for number in self._split.weak:
                 values[number] = weakly_typed(values[number])
-        rest = {n: each for n, each in self._plans.items() if needs_own_value(each)}
+        drawn = {n for n, each in self._plans.items() if not needs_own_value(each)}
         return self._tree.skeleton.fill(
-            execute(self._rule_key, rest, values, self._shardings, progress)
+            execute(
+                self._rule_key, self._plans, values, self._shardings, progress, drawn
+            )
         )
 
 

@@ -1,6 +1,7 @@
 """`plan` and `reinit`."""
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from jinit._apply.execution import carry_out
 from jinit._apply.moments import namings_of, reset_moments
 from jinit._apply.planning import Unmatched, plan_leaves
 from jinit._apply.statistics import Statistics
+from jinit._apply.zero_starts import filled_zeros
 from jinit._core.errors import bullets
 from jinit._display.table import Table, Tabular
 from jinit._frameworks.registry import is_definition
@@ -46,6 +48,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
             if each.draw is not None and not each.is_statistic
         }
         self._namings = namings_of(tree)
+        self._notes = list(filter(None, [filled_zeros(tree, plans)]))
 
     def __getitem__(self, path: str) -> tuple[PlannedPart, ...]:
         return self._parts[path]
@@ -57,7 +60,8 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
         return len(self._parts)
 
     def _table(self) -> Table:
-        return plan_table(self._plans)
+        table = plan_table(self._plans)
+        return dataclasses.replace(table, notes=[*table.notes, *self._notes])
 
     @property
     def mask(self) -> Any:

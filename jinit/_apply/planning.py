@@ -1,10 +1,12 @@
 """From rules to a draw for every leaf. Nothing is allocated here."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from jinit._apply.assembly import assemble
+from jinit._apply.magnitudes import plan_magnitude
 from jinit._apply.statistics import Statistics, statistics_claims
 from jinit._apply.unread import as_unread
 from jinit._checkpoints.copying import Copier, CopyFrom
@@ -12,7 +14,7 @@ from jinit._core.draws import Draw
 from jinit._core.errors import bullets, check_choice, in_context
 from jinit._core.scheme import Scheme, resolve
 from jinit._frameworks.walk import PARAMETER, STATISTIC
-from jinit._model.tree import Tree
+from jinit._model.tree import Leaf, Tree
 from jinit._params.param import Param, spec_of
 from jinit._params.param import parts as parts_of
 from jinit._rules.actions import PerParam, Scope
@@ -55,6 +57,25 @@ class _Planner:
             or assemble(leaf, draws)
         )
         return PlannedLeaf(leaf, paths, parts, whole)
+
+    def parameters(
+        self,
+        leaves: Mapping[int, Leaf],
+        layers: Mapping[str, Param],
+        claims: Mapping[int, Sequence[Claim]],
+    ) -> dict[int, PlannedLeaf]:
+        params = {n: layers[leaves[n].path] for n in claims}
+        by_path: dict[str, PlannedLeaf] = {}
+        # A weight norm's magnitude comes after its kernel, which it may follow.
+        for n in sorted(claims, key=lambda n: bool(spec_of(params[n]).magnitude)):
+            plan = functools.partial(self.leaf, params[n], leaves[n].paths)
+            magnitude = spec_of(params[n]).magnitude
+            if magnitude and (kernel := by_path.get(magnitude.kernel)):
+                planned = plan_magnitude(params[n], claims[n], kernel, plan)
+            else:
+                planned = plan(claims[n])
+            by_path |= dict.fromkeys(leaves[n].paths, planned)
+        return {n: by_path[leaves[n].path] for n in claims}
 
     def _draw(self, claim: Claim, leaf: Param, paths: Sequence[str]) -> Draw:
         part = claim.part
@@ -106,10 +127,7 @@ def plan_leaves(
         for number, leaf in leaves.items()
         if leaf.purpose == PARAMETER
     }
-    planned = {
-        n: planner.leaf(layers[leaves[n].path], leaves[n].paths, own)
-        for n, own in claims.items()
-    }
+    planned = planner.parameters(leaves, layers, claims)
     running = {n: leaf for n, leaf in leaves.items() if leaf.purpose == STATISTIC}
     by_path = {path: own for n, own in claims.items() for path in leaves[n].paths}
     for number, param, own in statistics_claims(running, by_path, matcher, statistics):
@@ -120,7 +138,7 @@ def plan_leaves(
     matcher.check_all_used()
     planner.copier.check()
     missed = [
-        leaves[n].path for n, own in claims.items() if not all(c.rule for c in own)
+        leaves[n].path for n in claims if not all(p.rule for p in planned[n].parts)
     ]
     if missed and unmatched == "error":
         raise ValueError(

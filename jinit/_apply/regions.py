@@ -9,6 +9,7 @@ from jinit._core.distributions import Keep
 from jinit._core.draws import Draw
 from jinit._core.geometry import Shape, with_size, without_axes
 from jinit._params.param import spec_of, stack_axes_of, stack_sizes
+from jinit._params.spec import positions
 from jinit._rules.planned import PlannedLeaf, PlannedPart, draw_of
 from jinit._schemes.combinators import Blocks, Rows
 
@@ -53,9 +54,10 @@ def _in_layer(parts: Sequence[PlannedPart], shape: Shape) -> np.ndarray:
         return masks[0]
     layer = np.zeros(shape, bool)
     for part, mask in zip(parts, masks, strict=True):
-        corner = spec_of(part.param).corner
-        sizes = zip(corner, part.param.shape, strict=True)
-        layer[tuple(slice(start, start + size) for start, size in sizes)] = mask
+        where = positions(spec_of(part.param))
+        # A stock layer's fused projections may share one draw of the whole layer.
+        is_of_layer = np.greater(mask.shape, part.param.shape).any()
+        layer[where] = np.broadcast_to(mask, shape)[where] if is_of_layer else mask
     return _compact(layer)
 
 
@@ -71,4 +73,7 @@ def changed_entries(planned: PlannedLeaf) -> np.ndarray:
     ]
     stacked = np.stack(np.broadcast_arrays(*layers))
     stacked = stacked.reshape((*sizes, *stacked.shape[1:]))
-    return _compact(np.moveaxis(stacked, range(len(axes)), axes))
+    changed = np.moveaxis(stacked, range(len(axes)), axes)
+    if following := planned.following:
+        changed = changed & (following.redrawn | ~following.taken)
+    return _compact(changed)

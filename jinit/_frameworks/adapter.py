@@ -52,6 +52,13 @@ class Adapter:
         """What the child `name` of `parent` makes of its arrays, if it is stock."""
         return {}
 
+    def magnitudes(self, module: Any) -> dict[str, tuple[str, Shape]]:
+        """For a weight norm: each magnitude's kernel, and the axes that it runs along.
+
+        Paths start at the module, and axes count in one layer's kernel.
+        """
+        return {}
+
     def recording(self, record: Record) -> Context:
         """While it is open, layers note in `record` the parameters that they create."""
         return contextlib.nullcontext()

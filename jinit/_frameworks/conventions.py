@@ -1,9 +1,10 @@
 """What plain containers mean by each library's custom. No library is imported."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from jinit._frameworks.walk import OTHER, PARAMETER, STATISTIC, Child, Purpose
+from jinit._frameworks.walk import OTHER, PARAMETER, STATISTIC, Child, Keys, Purpose
+from jinit._params.paths import ancestors, join, path_of
 
 _STATISTICS = {"batch_stats", "model_state"}
 _COLLECTIONS = _STATISTICS | {"cache", "intermediates", "perturbations", "opt_state"}
@@ -23,6 +24,18 @@ def statistic_start(path: str) -> float | None:
     if f"/{path}".endswith("/var_ema/average"):
         return 1  # only inference reads it, and the next batch replaces it
     return (_STARTS | _HAIKU_STARTS).get(path.rpartition("/")[2])
+
+
+def normalized_kernels(names: Keys) -> Iterator[str]:
+    """Where the kernel may be, if these are the names of a Flax weight norm's scale."""
+    if names and names[-1].endswith("/scale") and names[-1].count("/") > 1:
+        # Linen: one name holds the kernel's path from the module that owns its layer.
+        holder = path_of(names[:-1])
+        for above in (holder, *ancestors(holder)):
+            yield join(above, names[-1].removesuffix("/scale"))
+    elif "scales" in names[:-1]:
+        above, _, below = f"/{path_of(names)}".rpartition("/scales/")
+        yield join(above[1:], "layer_instance", below)
 
 
 def _haiku_names(tree: Any) -> set[str] | None:

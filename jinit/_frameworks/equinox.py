@@ -124,6 +124,12 @@ class Equinox(Adapter):
         walk.visit(completed, place.down("pytree"))
         return builder
 
+    def magnitudes(self, module: Any) -> dict[str, tuple[str, Shape]]:
+        if not isinstance(module, nn.WeightNorm):
+            return {}
+        axes = () if module.axis is None else (module.axis,)
+        return {"g": (f"layer/{module.weight_name}", axes)}
+
     def specs(
         self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
     ) -> dict[str, Spec]:

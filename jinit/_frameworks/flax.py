@@ -1,4 +1,4 @@
-"""What Linen and NNX have in common: convolutions and partitioning metadata."""
+"""What Linen and NNX have in common: convolutions, weight norm and partitioning."""
 
 import dataclasses
 import math
@@ -37,6 +37,11 @@ def conv_transpose(module: Any, shape: Shape) -> Geometry:
     # Flax wraps a flipped kernel's output around from the other side.
     crops = isinstance(padding, str) and not (flip and padding == "CIRCULAR")
     return padded(kernel, padding, module.kernel_dilation, crops=crops)
+
+
+def feature_axes(weight_norm: Any) -> Shape:
+    axes = weight_norm.feature_axes
+    return () if axes is None else stock.as_tuple(axes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -183,6 +183,7 @@ class _Recorder:
             leaf = join(path, name)
             if isinstance(module, nn.WeightNorm):
                 specs[name] = Spec("other", "scale", stock.plain(shape))
+                self._record.feature_axes[leaf] = flax.feature_axes(module)
             self._add(leaf, (shape, specs.get(name) or Custom(type(module).__name__)))
             value = created[name]
             if leaf in self._probed and not isinstance(value, AxisProbe):

@@ -156,6 +156,15 @@ def _visit_variables(
     return found
 
 
+def _outside_variables(path: tuple[Any, ...], place: Place) -> Place:
+    """A bare array is no parameter, except WeightNorm's scales in Flax 0.12.8."""
+    if path[-2:-1] == ("scales",) and isinstance(path[-1], tuple):
+        path = (*path[:-1], "/".join(map(str, path[-1])))
+    else:
+        place = place._replace(purpose=OTHER)
+    return functools.reduce(Place.down, map(str, path), place)
+
+
 def _visit_graph(walk: Walk, root: nnx.Pytree, place: Place) -> Builder:
     found = _visit_variables(walk, root, place)
     graph, state = nnx.split(root, graph=True)
@@ -163,8 +172,7 @@ def _visit_graph(walk: Walk, root: nnx.Pytree, place: Place) -> Builder:
     for path, entry in nnx.to_flat_state(state):
         builder = found.get(id(entry))
         if builder is None:
-            below = functools.reduce(Place.down, map(str, path), place)
-            builder = walk.visit(entry, below._replace(purpose=OTHER))
+            builder = walk.visit(entry, _outside_variables(path, place))
         builders.append((path, builder))
         if isinstance(entry, nnx.Param):
             trained.add(path)
@@ -220,6 +228,13 @@ class NNX(Adapter):
         if "kernel" in own:
             own = stock.in_flax_parent(own, stock.lookup(_PARENTS, parent), name)
         return stacked(own, shapes)
+
+    def magnitudes(self, module: Any) -> dict[str, tuple[str, Shape]]:
+        if not isinstance(module, nnx.WeightNorm):
+            return {}
+        paths = ("/".join(map(str, keys)) for keys in module.scales or ())
+        axes = flax.feature_axes(module)
+        return {f"scales/{path}": (f"layer_instance/{path}", axes) for path in paths}
 
     def forward(self, model: Any, rngs: Rngs | None) -> Forward | None:
         def call(tree: Any, /, *inputs: Any, **kwargs: Any) -> Any:

@@ -21,6 +21,8 @@ class Record:
     arrays: dict[int, tuple[object, Sighting]] = dataclasses.field(default_factory=dict)
     rules: list[ModuleRules] = dataclasses.field(default_factory=list)
     stack_axes: dict[str, Shape] = dataclasses.field(default_factory=dict)
+    # By the path of a weight norm's magnitude, the kernel's axes that it runs along.
+    feature_axes: dict[str, Shape] = dataclasses.field(default_factory=dict)
     libraries: set[str] = dataclasses.field(default_factory=set)  # whose layers ran
 
     def add(self, path: str, shape: Shape, meaning: Spec | Custom) -> None:

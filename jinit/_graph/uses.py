@@ -67,8 +67,6 @@ class Uses:
     factors: set[int] = dataclasses.field(default_factory=set)
     # Products of data with a function of parameters, such as -exp(A), and that data.
     decays: dict[Node, Node] = dataclasses.field(default_factory=dict)
-    # For a weight norm's magnitude: its view, and that of the kernel.
-    magnitudes: dict[int, tuple[View, View]] = dataclasses.field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Use]:
         return (use for uses in self.at.values() for use in uses)
@@ -211,10 +209,6 @@ class _Finder:
                 yield self._elementwise(view, node, side)
             else:
                 self.uses.unclear.add(view.leaf)
-        if is_layer and len(weight.views) == len(weight.factors) == 1:
-            (kernel,), (factor,) = weight.views, weight.factors
-            if kernel.leaf in weight.mixed:
-                self.uses.magnitudes[factor.leaf] = (factor, kernel)
 
     def _elementwise(self, view: View, node: Node, side: int) -> Use:
         data = next((each for each in node.inputs if each.is_data), None)

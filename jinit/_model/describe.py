@@ -11,7 +11,7 @@ from jinit._frameworks.walk import is_array
 from jinit._model.calling import ModelCall
 from jinit._model.forward import forward_pass, with_computation
 from jinit._model.reading import read_params
-from jinit._model.tracing import Observed, is_built, run, trace
+from jinit._model.tracing import Observed, is_built, run, trace, with_zero_starts
 from jinit._model.tree import Tree
 from jinit._params.param import Param
 from jinit._random.keys import looks_like_key
@@ -96,4 +96,5 @@ def describe(
         is_built=is_built(model),
     )
     observed = observe(model, args, model_kwargs, rngs)
-    return with_computation(observed.tree, observed.layers, how)
+    params = with_computation(observed.tree, observed.layers, how)
+    return with_zero_starts(observed, params)

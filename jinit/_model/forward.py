@@ -14,11 +14,14 @@ from jinit._core.sharding import current_mesh, with_auto_axes
 from jinit._frameworks.adapter import Forward, Rngs
 from jinit._frameworks.registry import forward_of, is_definition
 from jinit._frameworks.walk import PARAMETER, STATISTIC, is_array
+from jinit._graph.magnitudes import find_weight_norms
 from jinit._graph.reading import Computation
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.tree import Tree
+from jinit._params.magnitudes import magnitude_spec
 from jinit._params.param import Param, spec_of, with_spec
-from jinit._params.spec import Spec
+from jinit._params.site import Site
+from jinit._params.spec import Magnitude, Spec
 from jinit._random.keys import is_key_dtype
 
 _log = logging.getLogger("jinit")
@@ -146,7 +149,19 @@ def _read(
             "To correct one, pass param.replace(...) in layers=:%s",
             bullets(unclear, 10),
         )
-    return found
+    return found | dict(_magnitudes(tree, found, computation))
+
+
+def _magnitudes(
+    tree: Tree, params: Mapping[str, Param], computation: Computation
+) -> Iterator[tuple[str, Param]]:
+    for number, (kernel, axes, factor) in find_weight_norms(computation.nodes).items():
+        magnitude = Magnitude(tree.leaves[kernel].path, axes, factor)
+        shape = tree.leaves[number].shape
+        spec = magnitude_spec(shape, magnitude, spec_of(params[magnitude.kernel]))
+        spec = dataclasses.replace(spec, sites=(Site(),))
+        for path in tree.leaves[number].paths:
+            yield path, with_spec(params[path], spec)
 
 
 def with_computation(

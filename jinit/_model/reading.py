@@ -10,6 +10,7 @@ from jinit._core.geometry import Shape
 from jinit._frameworks.record import Record, Sighting
 from jinit._frameworks.registry import adapter_of
 from jinit._frameworks.walk import STATISTIC
+from jinit._model.magnitudes import magnitude_specs
 from jinit._model.tree import Tree
 from jinit._params import stock
 from jinit._params.infer import Custom, infer
@@ -140,6 +141,8 @@ def read_params(
         told = [specs[path] for path in leaf.paths if not specs[path].inferred]
         specs |= {path: told[0] for path in leaf.paths if told and specs[path].inferred}
     stock.mark_fused_projections(specs)
+    found = magnitude_specs(tree, shapes, specs, record.feature_axes if record else {})
+    specs |= {path: spec for path, spec in found.items() if path not in (layers or ())}
 
     def owners(path: str) -> tuple[ModuleRules, ...]:
         return (

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,12 +11,14 @@ import jax.numpy as jnp
 
 from jinit._frameworks.record import Record
 from jinit._frameworks.registry import adapters, is_module
+from jinit._frameworks.walk import PARAMETER
+from jinit._graph.zeros import zero_outputs
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.calling import ModelCall
 from jinit._model.leaks import holds_tracer
 from jinit._model.reading import parameter_shapes, read_module, read_params
 from jinit._model.tree import Tree
-from jinit._params.param import Param
+from jinit._params.param import Param, spec_of, with_spec
 
 _log = logging.getLogger("jinit")
 
@@ -29,6 +31,22 @@ class Observed:
     layers: dict[str, Param]
     jaxpr: Any = None  # from the key's leaves, then the shape-only arguments
     outputs: tuple[int, ...] = ()  # the leaves that the jaxpr computes
+
+
+def with_zero_starts(
+    observed: Observed, params: Mapping[str, Param]
+) -> dict[str, Param]:
+    """`params`, which note the kernels and scales that the traced init leaves zero."""
+    if observed.jaxpr is None:
+        return dict(params)
+    found, is_zero = dict(params), zero_outputs(observed.jaxpr)
+    for output, number in enumerate(observed.outputs):
+        leaf = observed.tree.leaves[number]
+        for path in leaf.paths if leaf.purpose == PARAMETER else ():
+            if params[path].role != "bias" and is_zero(output):
+                spec = dataclasses.replace(spec_of(params[path]), starts_at_zero=True)
+                found[path] = with_spec(params[path], spec)
+    return found
 
 
 def is_built(model: Any) -> bool:

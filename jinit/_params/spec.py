@@ -55,6 +55,26 @@ class Fused:
         return np.add.outer(turns, np.arange(self.sizes[share])).ravel()
 
 
+@dataclasses.dataclass(frozen=True)
+class Magnitude:
+    """Under weight norm, a layer uses `factor * magnitude * kernel / norm(kernel)`."""
+
+    kernel: str  # its path
+    # For each stored axis of the magnitude, the kernel's. None if it has size 1.
+    axes: tuple[int | None, ...]
+    factor: float = 1.0
+
+    def spanned(self, rank: int) -> Shape:
+        """The kernel's axes that one norm sums over."""
+        return tuple(axis for axis in range(rank) if axis not in self.axes)
+
+    @property
+    def order(self) -> Shape:
+        """What sorts the magnitude's axes, less those of size 1, as the kernel's."""
+        kept = [axis for axis in self.axes if axis is not None]
+        return tuple(sorted(range(len(kept)), key=kept.__getitem__))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModuleRules:
     """What a module's `init_rules()` returned."""
@@ -83,6 +103,8 @@ class Spec:
     share: int | None = None  # which of the fused projections a part is
     # The reading without the computation, where that cuts or arranges it otherwise.
     unread: "Spec | None" = None
+    magnitude: Magnitude | None = None  # if it is one
+    starts_at_zero: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def is_drawn_whole(self) -> bool:

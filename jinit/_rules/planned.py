@@ -3,6 +3,9 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from jinit._core.arguments import show
 from jinit._core.distributions import Keep
@@ -10,6 +13,7 @@ from jinit._core.draws import Draw
 from jinit._core.scheme import expected_moments
 from jinit._jax.tracers import is_traced
 from jinit._params.param import Param
+from jinit._params.spec import Magnitude
 from jinit._rules.actions import ActionLike
 from jinit._rules.rules import Rule
 
@@ -71,6 +75,15 @@ def draw_of(part: PlannedPart) -> Draw:
     return part._draw
 
 
+class Following(NamedTuple):
+    """How a weight norm's magnitude follows its kernel. The masks have its shape."""
+
+    kernel: str
+    magnitude: Magnitude
+    redrawn: np.ndarray  # where its share of the kernel changes
+    taken: np.ndarray  # where no other rule has claimed it
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class PlannedLeaf:
     """A leaf's parts, and the one draw that makes them all."""
@@ -80,3 +93,4 @@ class PlannedLeaf:
     parts: tuple[PlannedPart, ...]
     draw: Draw | None  # None: it stays as it is
     is_statistic: bool = False
+    following: Following | None = None

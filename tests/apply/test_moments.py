@@ -170,6 +170,31 @@ def test_rows_and_blocks_that_are_kept(key, action):
     assert_zero_where_changed(key, jinit.plan(PARAMS, {"kernel": action}), PARAMS)
 
 
+@pytest.mark.parametrize("is_by_head", [False, True])
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_one_projection_of_a_fused_kernel(key, is_stock, is_by_head):
+    class Attention(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            if is_stock:
+                fused = nn.Dense(12, use_bias=False, name="qkv")(x)
+            else:
+                fused = x @ self.param("qkv", nn.initializers.ones, (4, 12))
+            shape = (2, 3, 2) if is_by_head else (3, 2, 2)
+            axis = -2 if is_by_head else -3
+            q, k, v = jnp.unstack(fused.reshape(1, 5, *shape), axis=axis)
+            return nn.dot_product_attention(q, k, v)
+
+    x = jnp.ones((1, 5, 4))
+    params = filled(jax.eval_shape(Attention().init, key, x))
+    layers = jinit.describe(Attention(), x)
+    halves = jinit.blocks([jinit.zeros, jinit.keep])
+    for rule in [(jinit.where(projection="key"), "zeros"), ("**", halves)]:
+        assert_zero_where_changed(
+            key, jinit.plan(params, [rule], layers=layers), params
+        )
+
+
 def test_an_nnx_optimizer_with_a_tie(key):
     model = Tied(key)
     optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
