@@ -17,6 +17,7 @@ from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
 from jinit._params.spec import Magnitude
 from jinit._rules.matching import Claim
 from jinit._rules.planned import Following, PlannedLeaf, PlannedPart, draw_of
+from jinit._rules.rules import origin_of
 
 
 class _KernelNorm(Action):
@@ -48,9 +49,7 @@ def _copies(draw: Draw) -> bool:
 
 def _yields(claim: Claim, causes: Sequence[PlannedPart]) -> bool:
     """Whether no rule has claimed a magnitude apart from its kernel."""
-    if claim.rule is None:
-        return True
-    if claim.rule.fallback and not all(c.rule and c.rule.fallback for c in causes):
+    if claim.rule is None or origin_of(claim.rule):  # a recipe means effective values
         return True
     return any(
         c.rule is claim.rule and c.action == claim.action and not _copies(draw_of(c))
@@ -63,7 +62,7 @@ def _redrawn(kernel: PlannedLeaf, leaf: Param, magnitude: Magnitude) -> np.ndarr
     changed = changed_entries(kernel)
     spanned = magnitude.spanned(changed.ndim)
     own = changed.any(spanned).transpose(np.argsort(magnitude.order))
-    ones = [n for n, axis in enumerate(magnitude.axes) if axis is None]
+    ones = tuple(n for n, axis in enumerate(magnitude.axes) if axis is None)
     return np.broadcast_to(np.expand_dims(own, ones), leaf.shape)
 
 

@@ -11,6 +11,7 @@ from jinit._graph.branches import Branch, find_branches
 from jinit._graph.elementwise import is_dropout, stretch_after, stretch_before
 from jinit._graph.flattening import flatten
 from jinit._graph.flows import Flows, mark_time_steps
+from jinit._graph.magnitudes import find_weight_norms
 from jinit._graph.nodes import REARRANGING, Node, before_rearranging, reachable
 from jinit._graph.signals import separate
 from jinit._graph.specs import fused_layout, labels_of, other, spec_of_use
@@ -29,7 +30,9 @@ class Computation:
 
     def __init__(self, jaxpr: Any, sources: Sequence[str]) -> None:
         self.nodes, self.outputs = flatten(jaxpr, sources)
-        self.uses: Uses = find_uses(self.nodes, separate(self.nodes))
+        weights = separate(self.nodes)
+        self.weight_norms = find_weight_norms(self.nodes)
+        self.uses: Uses = find_uses(self.nodes, weights, self.weight_norms)
         self.branches: dict[Node, Branch] = find_branches(self.nodes, self.uses)
         self.attention: list[Attention] = find_attention(self.nodes, self.uses)
         flows = Flows(self.uses, self.branches, self.attention)

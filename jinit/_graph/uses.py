@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 from jinit._core.geometry import Shape
 from jinit._graph.elementwise import FUNCTIONS
 from jinit._graph.layout import Layout, Run, dot_dims, dotted, through
+from jinit._graph.magnitudes import WeightNorm
 from jinit._graph.nodes import REARRANGING, Node, before_rearranging
 from jinit._graph.signals import PRODUCTS
 from jinit._graph.weights import (
@@ -135,13 +136,29 @@ def _covers(view: View, layout: Layout, owner: Use, outputs: Layout) -> bool:
 
 
 class _Finder:
-    def __init__(self, weights: Mapping[Node, Weight]) -> None:
+    def __init__(
+        self, weights: Mapping[Node, Weight], norms: Mapping[int, WeightNorm]
+    ) -> None:
         self._weights = weights
+        self._magnitudes = norms.keys()
+        self._normalized = {each.kernel for each in norms.values()}
         # The nodes that hold the whole output of layers which have no bias yet.
         self._unbiased: dict[Node, list[tuple[Use, Layout]]] = {}
         self.uses = Uses()
 
+    def _is_normalizing(self, node: Node) -> bool:
+        """Whether this applies a weight norm to the output of its kernel."""
+        own = [self._weights[each] for each in node.inputs if each in self._weights]
+        if node.op not in ("mul", "div") or len(own) != 1:
+            return False
+        viewed = {view.leaf for view in own[0].views}
+        others = own[0].leaves - self._magnitudes - self._normalized
+        return viewed <= self._magnitudes and not others
+
     def visit(self, node: Node) -> None:
+        if self._magnitudes and self._is_normalizing(node):
+            self._unbiased[node] = self._passed_on(node, is_linear=True)
+            return
         found = [
             use
             for side, operand in enumerate(node.inputs)
@@ -172,9 +189,11 @@ class _Finder:
                         return [owner.bias]
         return []
 
-    def _passed_on(self, node: Node) -> list[tuple[Use, Layout]]:
+    def _passed_on(
+        self, node: Node, is_linear: bool = False
+    ) -> list[tuple[Use, Layout]]:
         passed = []
-        is_linear = node.op in _LINEAR or (
+        is_linear |= node.op in _LINEAR or (
             node.op in PRODUCTS and sum(x.is_learned for x in node.inputs) == 1
         )
         for side, operand in enumerate(node.inputs):
@@ -247,8 +266,12 @@ _LINEAR = REARRANGING | {"add", "gather", "pad", "reduce_sum", "scatter-add"}
 _KNOWN = {*FUNCTIONS, *_INSERTING}
 
 
-def find_uses(nodes: Sequence[Node], weights: Mapping[Node, Weight]) -> Uses:
-    finder = _Finder(weights)
+def find_uses(
+    nodes: Sequence[Node],
+    weights: Mapping[Node, Weight],
+    norms: Mapping[int, WeightNorm],
+) -> Uses:
+    finder = _Finder(weights, norms)
     for node in nodes:
         if node.is_data:
             finder.visit(node)

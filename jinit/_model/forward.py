@@ -14,7 +14,6 @@ from jinit._core.sharding import current_mesh, with_auto_axes
 from jinit._frameworks.adapter import Forward, Rngs
 from jinit._frameworks.registry import forward_of, is_definition
 from jinit._frameworks.walk import PARAMETER, STATISTIC, is_array
-from jinit._graph.magnitudes import find_weight_norms
 from jinit._graph.reading import Computation
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.tree import Tree
@@ -155,7 +154,7 @@ def _read(
 def _magnitudes(
     tree: Tree, params: Mapping[str, Param], computation: Computation
 ) -> Iterator[tuple[str, Param]]:
-    for number, (kernel, axes, factor) in find_weight_norms(computation.nodes).items():
+    for number, (kernel, axes, factor) in computation.weight_norms.items():
         magnitude = Magnitude(tree.leaves[kernel].path, axes, factor)
         shape = tree.leaves[number].shape
         spec = magnitude_spec(shape, magnitude, spec_of(params[magnitude.kernel]))

@@ -146,6 +146,13 @@ def test_stacks_in_equinox_and_nnx(key):
     assert_allclose(nnx.vmap(lambda model: model(EYE))(stack), [WANTED] * 3, atol=1e-5)
 
 
+def test_a_recipe_does_not_draw_the_magnitude_as_a_vector(key):
+    recipe, plain = jinit.recipes.espnet("chainer"), {"Dense_0": {"kernel": EYE}}
+    used = Normed().apply(jinit.init(key, Normed(), EYE, rules=recipe), EYE)
+    drawn = jinit.reinit(key, plain, recipe)["Dense_0"]["kernel"]
+    assert_allclose(used, drawn, atol=1e-6)
+
+
 def test_a_tree_of_shapes(key):
     shapes = jax.eval_shape(Normed().init, key, EYE)
     assert_allclose(
@@ -179,6 +186,9 @@ def test_by_hand(key, layer):
         layers = jinit.describe(params, EYE, forward=run)
         used = run(jinit.reinit(key, params, RULES, layers=layers), EYE)
         assert_allclose(used, np.broadcast_to(WANTED, used.shape), atol=1e-5)
+    params = [jnp.ones((4, 4)), jnp.ones(4), jnp.ones(4)]
+    layers = jinit.describe(params, EYE, forward=lambda p, x: layer(*p[:2], x) + p[2])
+    assert [each.role for each in layers.values()] == ["kernel", "scale", "bias"]
 
 
 @pytest.mark.parametrize(
