@@ -38,8 +38,9 @@ def _holds_zeros(value: Any) -> bool:
         is_on_host = all(each.platform == "cpu" for each in value.devices())
         if not (is_on_host and value.is_fully_addressable):
             return not in_device_memory(value).any()
-        return not any(np.asarray(s.data).any() for s in value.addressable_shards)
-    return not value.any()
+        return all(_holds_zeros(np.asarray(s.data)) for s in value.addressable_shards)
+    # The first entry nearly always settles it.
+    return not (value.flat[0] or value.any())
 
 
 def filled_zeros(tree: Tree, plans: Mapping[int, PlannedLeaf]) -> str | None:
