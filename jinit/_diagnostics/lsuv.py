@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,14 +10,14 @@ import numpy as np
 
 from jinit._apply.planning import plan_leaves
 from jinit._core.errors import bullets
-from jinit._diagnostics.diagnose import region_of
-from jinit._diagnostics.marking import MarkedModel
+from jinit._diagnostics.layers import Layer
+from jinit._diagnostics.measuring import Pooled
+from jinit._diagnostics.model import TracedModel
 from jinit._diagnostics.probing import evaluate
-from jinit._diagnostics.rows import Row, rows_of
+from jinit._diagnostics.rows import pooled, tap_of
 from jinit._display.progress import Progress
 from jinit._frameworks.adapter import Rngs
-from jinit._frameworks.walk import PARAMETER
-from jinit._params.param import Param, parts, spec_of, stack_axes_of, stack_sizes
+from jinit._params.param import Param, parts, spec_of
 from jinit._rules.actions import keep
 from jinit._rules.rules import Rule
 from jinit._rules.selectors import Required, SelectorLike, as_selector, where
@@ -25,18 +25,6 @@ from jinit._rules.selectors import Required, SelectorLike, as_selector, where
 _TOLERANCE = 0.1
 _TRIES = 10
 _LAYERS = ("dense", "conv", "conv_transpose", "attention")
-
-
-def _factor_shape(kernel: Param, count: int) -> tuple[int, ...]:
-    """The shape of one factor for each of the `count` layers that a scan runs."""
-    axes, sizes = stack_axes_of(kernel), stack_sizes(kernel)
-    choices = [axes[:n] for n in range(len(axes) + 1)] + [(axis,) for axis in axes]
-    chosen = next(
-        (c for c in choices if math.prod(sizes[axes.index(a)] for a in c) == count), ()
-    )
-    return tuple(
-        size if axis in chosen else 1 for axis, size in enumerate(kernel.shape)
-    )
 
 
 def _is_kernel(param: Param) -> bool:
@@ -47,88 +35,70 @@ def _times(kernel: Any, factor: Any) -> Any:
     return (kernel * factor).astype(kernel.dtype)
 
 
+def _factor_of(layer: Layer) -> tuple[int, int]:
+    """Which leaf's factors scale this layer, and which one of them."""
+    return layer.use.view.leaf, layer.index or 0
+
+
 class _Rescaler:
-    def __init__(self, marked: MarkedModel) -> None:
-        self._marked = marked
-        jaxpr = marked.trace(lambda output: ())
-        self._region = region = region_of(jaxpr)
-        self._probes = region.probes()
-        self._arrays = jax.device_put(marked.arrays)
-        leaves = marked.tree.leaves
-        self._slots = {
-            path: n
-            for n, leaf in enumerate(leaves)
-            if leaf.purpose == PARAMETER
-            for path in leaf.paths
-        }
+    def __init__(self, traced: TracedModel, layers: Sequence[Layer]) -> None:
+        self._traced = traced
+        self._arrays = jax.device_put(traced.arrays)
+        # One factor for each layer of a stack.
+        self._factors: dict[int, np.ndarray] = {}
+        for layer in layers:
+            view = layer.use.view
+            shape = [
+                n if axis in view.place else 1 for axis, n in enumerate(view.shape)
+            ]
+            self._factors[view.leaf] = np.ones(shape, np.float32)
+        self._taps = list(dict.fromkeys(map(tap_of, layers)))
 
         def measure(arrays: list[Any], factors: dict[int, Any]) -> Any:
             scaled = [
                 _times(x, factors[n]) if n in factors else x
                 for n, x in enumerate(arrays)
             ]
-            return evaluate(jaxpr, region, scaled, self._probes)[1]
+            return evaluate(traced.jaxpr, self._taps, scaled, {})[1]
 
-        shapes = jax.eval_shape(measure, self._arrays, {})
-        self.rows = self._as_rows(
-            jax.tree.map(lambda each: np.zeros(each.shape), shapes)
-        )
-        self._factors = {
-            self._slots[kernel.path]: np.ones(
-                _factor_shape(kernel, row.stack), np.float32
-            )
-            for row in self.rows
-            if (kernel := self.kernel(row))
-        }
         # The factors are arguments, so one compiled program serves every layer.
-        self._measure = jax.jit(measure)
+        self._program = jax.jit(measure)
+        self._measure()
 
-    def _as_rows(self, statistics: Any) -> list[Row]:
-        return rows_of(self._region, self._marked.layers, statistics, self._probes)
+    def _measure(self) -> None:
+        readings = jax.device_get(self._program(self._arrays, self._factors))
+        self._readings = {tap: readings[n] for n, tap in enumerate(self._taps)}
 
-    def kernel(self, row: Row) -> Param | None:
-        param = self._marked.layers[row.path]
-        return param if _is_kernel(param) else None
+    def output(self, layer: Layer) -> Pooled:
+        return pooled(layer, self._readings[tap_of(layer)])
 
-    def factor(self, row: Row) -> tuple[int, int]:
-        """Which leaf's factors scale this layer, and which one of them."""
-        slot = self._slots[self._marked.layers[row.path].path]
-        return slot, (row.index or 0) % self._factors[slot].size
-
-    def is_tied(self, row: Row) -> bool:
-        return len(self._marked.tree.leaves[self.factor(row)[0]].paths) > 1
-
-    def measure(self) -> None:
-        self.rows = self._as_rows(
-            jax.device_get(self._measure(self._arrays, self._factors))
-        )
-
-    def fix(self, position: int) -> None:
+    def fix(self, layer: Layer) -> None:
         """Rescales one layer, or leaves it be if no scale gives unit variance."""
-        slot, entry = self.factor(self.rows[position])
-        factors = self._factors[slot].reshape(-1)
+        leaf, entry = _factor_of(layer)
+        factors = self._factors[leaf].reshape(-1)
+        entry %= factors.size
         tried: list[tuple[float, float]] = []
         for _ in range(_TRIES):
-            row, factor = self.rows[position], float(factors[entry])
+            output, factor = self.output(layer), float(factors[entry])
             if (
-                _is_unit(row, _TOLERANCE / 2)
-                or row.nonfinite
-                or row.std <= 1e-30 * factor
+                _is_unit(output, _TOLERANCE / 2)
+                or output.nonfinite
+                or output.std <= 1e-30 * factor
             ):
                 break
-            tried.append((factor, row.std))
+            tried.append((factor, output.std))
             factors[entry] = _next_factor(tried)
-            self.measure()
-        if not _is_unit(self.rows[position], _TOLERANCE) and factors[entry] != 1:
+            self._measure()
+        if not _is_unit(self.output(layer), _TOLERANCE) and factors[entry] != 1:
             factors[entry] = 1
-            self.measure()
+            self._measure()
 
     def result(self) -> Any:
-        values = [leaf.value for leaf in self._marked.tree.leaves]
-        for slot, factor in self._factors.items():
+        values = [leaf.value for leaf in self._traced.tree.leaves]
+        for leaf, factor in self._factors.items():
             if (factor != 1).any():
-                values[slot] = _times(self._arrays[slot], factor)
-        return self._marked.tree.skeleton.fill(values)
+                values[leaf] = _times(self._arrays[leaf], factor)
+        return self._traced.tree.skeleton.fill(values)
 
 
 def _next_factor(tried: Sequence[tuple[float, float]]) -> float:
@@ -144,27 +114,54 @@ def _next_factor(tried: Sequence[tuple[float, float]]) -> float:
     return factor / std
 
 
-def _is_unit(row: Row, tolerance: float) -> bool:
-    return not row.nonfinite and abs(row.std - 1) < tolerance
+def _is_unit(output: Pooled, tolerance: float) -> bool:
+    return not output.nonfinite and abs(output.std - 1) < tolerance
 
 
-def _complaint(row: Row, is_shared: bool) -> str:
-    if row.nonfinite:
-        return f"{row.name}: its output is not finite"
-    if not row.std:
-        return f"{row.name}: its output is constant, as from a zero kernel or input"
+def _complaint(output: Pooled, is_shared: bool) -> str:
+    if not output.ran:
+        return "it is in a branch that this batch does not take"
+    if output.nonfinite:
+        return "its output is not finite"
+    if not output.std:
+        return "its output is constant, as from a zero kernel or input"
     cause = (
         "its kernel is shared"
         if is_shared
         else "its bias dominates, or it normalizes its kernel"
     )
-    return f"{row.name}: its std stays at {row.std:.3g}, since {cause}"
+    return f"its std stays at {output.std:.3g}, since {cause}"
+
+
+def _skipping(
+    traced: TracedModel, skip: "SelectorLike | None"
+) -> Callable[[Param], bool]:
+    if skip is None:
+        return lambda part: False
+    selector = as_selector(skip)
+    # Raises, with the nearest paths, if the selector matches nothing.
+    rule = Rule(Required(selector, where(role="kernel"), "skip="), keep)
+    without_module_rules = {
+        path: Param(path, param.shape, param.dtype, spec_of(param))
+        for path, param in traced.params.items()
+    }
+    plan_leaves(traced.tree, without_module_rules, [rule], "keep")
+    return selector
+
+
+def _parts_of(layer: Layer) -> list[Param]:
+    own = parts(layer.param)
+    if len(own) % layer.stack:
+        return own
+    count, index = len(own) // layer.stack, layer.index or 0
+    return own[index * count : (index + 1) * count]
 
 
 def lsuv(
     model: object,
     /,
     *args: Any,
+    forward: Callable[..., Any] | None = None,
     model_kwargs: Mapping[str, Any] | None = None,
     rngs: Rngs | None = None,
     skip: "SelectorLike | None" = None,
@@ -173,19 +170,21 @@ def lsuv(
     """Rescales kernels in running order, until each output's std is within 0.1 of 1.
 
     Call it as `lsuv(model, variables, *args)` for Linen, and as `lsuv(model, *args)`
-    for NNX. It covers dense and convolutional layers and attention's projections. A
-    layer that no scale can fix stays as it was, and a warning names it.
+    for a model that holds its parameters. It covers dense and convolutional layers
+    and attention's projections. A layer that no scale can fix stays as it was, and a
+    warning names it.
 
     Args:
-        model: A Linen or an NNX module.
+        model: A Linen, NNX or Equinox module, or with `forward` any tree.
         *args: For Linen the variables, then one batch of the model's inputs.
+        forward: As for `diagnose`.
         model_kwargs: Keyword arguments for the model.
         rngs: As for `diagnose`.
         skip: A selector for the kernels to leave alone, such as "head/**".
         progress: As for `init`.
 
     Returns:
-        New variables for Linen, a new model for NNX. What was passed is unchanged.
+        New variables for Linen, else a new model or tree. What was passed is unchanged.
 
     Examples:
         >>> net, x = nn.Dense(64), 5 * jax.random.normal(key, (32, 16))
@@ -195,53 +194,37 @@ def lsuv(
 
     Reference: Mishkin and Matas, 2016.
     """
-    is_skipped = as_selector(skip) if skip is not None else None
     with Progress("jinit.lsuv", progress) as bar:
         bar.stage("compiling")
-        marked = MarkedModel(model, args, model_kwargs, rngs, "lsuv")
-        if is_skipped is not None:
-            # Raises, with the nearest paths, if the selector matches nothing.
-            rule = Rule(Required(is_skipped, where(role="kernel"), "skip="), keep)
-            without_module_rules = {
-                path: Param(path, param.shape, param.dtype, spec_of(param))
-                for path, param in marked.params.items()
-            }
-            plan_leaves(marked.tree, without_module_rules, [rule], "keep")
-        rescaler = _Rescaler(marked)
-
-        def is_wanted(row: Row) -> bool:
-            if (kernel := rescaler.kernel(row)) is None:
-                return False
-            own = parts(kernel)
-            part = own[(row.index or 0) * len(own) // row.stack]
-            return is_skipped is None or not is_skipped(part)
-
-        wanted = [n for n, row in enumerate(rescaler.rows) if is_wanted(row)]
-        rescaler.measure()
+        traced = TracedModel(
+            model, args, "lsuv", forward=forward, model_kwargs=model_kwargs, rngs=rngs
+        )
+        is_skipped = _skipping(traced, skip)
+        kernels = [layer for layer in traced.layers if _is_kernel(layer.param)]
+        wanted = [each for each in kernels if not any(map(is_skipped, _parts_of(each)))]
+        rescaler = _Rescaler(traced, wanted)
         bar.stage("rescaling", len(wanted))
         done, shared = set(), set()
-        for position in wanted:
-            row = rescaler.rows[position]
-            if rescaler.factor(row) in done or rescaler.is_tied(row):
-                shared.add(position)
+        for layer in wanted:
+            is_tied = len(traced.tree.leaves[layer.use.view.leaf].paths) > 1
+            if _factor_of(layer) in done or is_tied:
+                shared.add(layer)
             else:
-                done.add(rescaler.factor(row))
-                rescaler.fix(position)
+                done.add(_factor_of(layer))
+                rescaler.fix(layer)
             bar.advance()
-    rows = rescaler.rows
     failed = [
-        _complaint(rows[n], n in shared)
-        for n in wanted
-        if not _is_unit(rows[n], _TOLERANCE)
+        f"{layer.name}: {_complaint(output, layer in shared)}"
+        for layer in wanted
+        if not _is_unit(output := rescaler.output(layer), _TOLERANCE)
     ]
-    measured = {kernel.path for row in rows if (kernel := rescaler.kernel(row))}
+    measured = {layer.param.path for layer in kernels}
     failed += [
-        f"{path}: no layer's output shows its effect (unused, used directly, "
-        "or in a cond)"
-        for path, param in marked.params.items()
+        f"{path}: no layer's output shows its effect (unused, or in a while loop)"
+        for path, param in traced.params.items()
         if path not in measured
         and (_is_kernel(param) or (not measured and len(param.shape) > 1))
-        and not (is_skipped is not None and all(map(is_skipped, parts(param))))
+        and not all(map(is_skipped, parts(param)))
     ]
     if failed:
         warnings.warn(

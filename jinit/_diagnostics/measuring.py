@@ -1,28 +1,33 @@
 """A few numbers for each unit of a layer, so that its activations can be dropped.
 
-A unit is a position along the last axis. The device makes two fused passes over an
+A unit is one of the layer's output features. The device makes two fused passes over an
 array, which is quick to compile, and the host pools the units in float64.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-FIELDS = ("low", "high", "nonfinite", "saturated", "total", "squares", "ran")
 BINS = 41
 REACH = 4.0  # a histogram covers the mean ± this many stds
 # Beyond these, the slope is under a fiftieth of its peak.
 _SATURATION = {"tanh": 2.65, "sigmoid": 5.3}
-_SAMPLES = 2048
+_SAMPLED = 64  # rows, and as many units
+# Masks add -1e4 or less to a score.
+_MASKED = -9000.0
+
+Measure: TypeAlias = Callable[[jax.Array], Any]
 
 
-def units_of(shape: Sequence[int]) -> int:
-    return shape[-1] if shape else 1
+def _as_matrix(x: jax.Array, unit_axis: int) -> jax.Array:
+    x = jnp.moveaxis(jnp.atleast_1d(x), unit_axis, -1)
+    return x.astype(np.float32).reshape(-1, x.shape[-1])
 
 
 def _over_rows(
@@ -36,10 +41,9 @@ def _over_rows(
     return list(lax.reduce(arrays, tuple(map(np.float32, starts)), combine, (0,)))
 
 
-def summarize(x: jax.Array, activation: str | None = None) -> jax.Array:
-    """The FIELDS of each unit. Sums are of values mapped from [low, high] to ±1,
-    since squares leave float32's range long before the values do."""
-    x = x.astype(np.float32).reshape(-1, units_of(x.shape))
+def _summary(x: jax.Array, activation: str | None) -> jax.Array:
+    """What `Pooled` reads of each unit. Sums are of values mapped from [low, high] to
+    ±1, since squares leave float32's range long before the values do."""
     is_finite, limit = jnp.isfinite(x), _SATURATION.get(activation or "", np.inf)
     low, high, nonfinite, saturated = _over_rows(
         (jnp.where(is_finite, x, np.inf), np.inf, lax.min),
@@ -53,34 +57,72 @@ def summarize(x: jax.Array, activation: str | None = None) -> jax.Array:
     return jnp.stack([low, high, nonfinite, saturated, *sums, jnp.ones_like(low)])
 
 
-def observe(x: jax.Array, activation: str | None) -> tuple[jax.Array, jax.Array]:
-    """An output's summary, and a sample of it for the histogram."""
-    x = lax.stop_gradient(x)
-    stride = max(x.size // _SAMPLES, 1)
-    while math.gcd(stride, units_of(x.shape)) > 1:
+def _stride(size: int) -> int:
+    """A step that shares no factor with `size`, so as to meet every position."""
+    stride = max(size // _SAMPLED, 1)
+    while math.gcd(stride, size) > 1:
         stride += 1
-    return summarize(x, activation), x.ravel()[::stride].astype(np.float32)
+    return stride
 
 
-@jax.custom_vjp
-def tap(x: jax.Array, probe: jax.Array) -> jax.Array:
-    """`x` itself. The gradient of `probe` is the summary of x's gradient."""
-    return x
+def _sample(x: jax.Array) -> jax.Array:
+    return lax.slice(x, (0, 0), x.shape, [_stride(size) for size in x.shape])
 
 
-tap.defvjp(
-    lambda x, probe: (x, None), lambda _, gradient: (gradient, summarize(gradient))
-)
+@functools.cache
+def summarizer(unit_axis: int, activation: str | None = None) -> Measure:
+    """Gives an array's summary, and a sample of its rows and units."""
+
+    def summarize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        matrix = _as_matrix(x, unit_axis)
+        return _summary(matrix, activation), _sample(matrix)
+
+    return jax.jit(summarize)
+
+
+@functools.cache
+def sampler(unit_axis: int) -> Measure:
+    return jax.jit(lambda x: _sample(_as_matrix(x, unit_axis)))
+
+
+@jax.jit
+def mean_square(x: jax.Array) -> jax.Array:
+    return jnp.square(x.astype(np.float32)).mean()
+
+
+@functools.cache
+def entropy_meter(key_axes: tuple[int, ...]) -> Measure:
+    """From a softmax's scores: its entropy, and the most that its mask allows."""
+
+    def measure(scores: jax.Array) -> jax.Array:
+        scores = scores.astype(np.float32)
+        is_visible = scores > _MASKED
+        weights = jnp.exp(scores)
+        total = weights.sum(key_axes)
+        weighted = jnp.where(is_visible, weights * scores, 0).sum(key_axes)
+        entropy = jnp.where(total > 0, jnp.log(total) - weighted / total, 0)
+        most = jnp.log(is_visible.sum(key_axes, np.float32).clip(1))
+        return jnp.stack([entropy.mean(), most.mean()])
+
+    return jax.jit(measure)
 
 
 class Pooled:
-    """Statistics over all units, and over any leading steps, of some summaries."""
+    """Statistics over all units, and over any leading steps, of a summarizer's results.
 
-    def __init__(self, summaries: np.ndarray, size: int) -> None:
+    `size` is that of the array in one step.
+    """
+
+    def __init__(self, summaries: np.ndarray, sample: np.ndarray, size: int) -> None:
         summaries = summaries.astype(float).reshape(-1, *summaries.shape[-2:])
-        low, high, nonfinite, saturated, total, squares, ran = summaries.swapaxes(0, 1)
-        # Where no gradient can flow, JAX skips the tap and leaves plain zeros.
-        self.ran = bool(ran.any())
+        sample = sample.reshape(-1, *sample.shape[-2:])
+        self.sample = sample.reshape(-1, sample.shape[-1])
+        # A tap reads zeros in a branch not taken, and where no gradient can flow.
+        has_run = summaries[:, -1, 0] > 0
+        self.ran = bool(has_run.any())
+        if self.ran:
+            summaries = summaries[has_run]
+        low, high, nonfinite, saturated, total, squares, _ = summaries.swapaxes(0, 1)
         self.size = size * len(summaries)
         self.nonfinite = int(nonfinite.sum())
         self.saturated = float(saturated.sum() / self.size)
@@ -101,7 +143,7 @@ class Pooled:
                 np.average(variances + (shifts - shift) ** 2, weights=counts)
             )
 
-    def histogram(self, sample: np.ndarray) -> np.ndarray:
-        scores = (sample.astype(float) - self.mean) / (self.std or 1)
+    def histogram(self) -> np.ndarray:
+        scores = (self.sample.astype(float) - self.mean) / (self.std or 1)
         counts, _ = np.histogram(scores[np.isfinite(scores)], BINS, (-REACH, REACH))
-        return counts / sample.size
+        return counts / self.sample.size

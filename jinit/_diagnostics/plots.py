@@ -106,9 +106,10 @@ def _histogram(panel: Any, row: Row, position: int) -> None:
     edges = np.nan_to_num(row.mean) + (np.nan_to_num(row.std) or 1) * np.linspace(
         -REACH, REACH, BINS + 1
     )
-    panel.stairs(row.histogram, edges, fill=True)
+    shares = row.signal.histogram()
+    panel.stairs(shares, edges, fill=True)
     panel.set_title(_literal(f"{position + 1}: {_short(row)}"), fontsize="small")
-    panel.set_ylim(0, 1.05 * row.histogram.max() or 1)
+    panel.set_ylim(0, 1.05 * shares.max() or 1)
     if row.nonfinite:
         note = f"{row.nonfinite / row.size:.0%} not finite"
         panel.text(

@@ -1,151 +1,221 @@
-"""Running a jaxpr with a probe at each marked layer, inside scans and remat too."""
+"""Running a jaxpr with taps on some of its arrays, in scans, conds and remat too."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import lax
 
-from jinit._diagnostics.measuring import FIELDS, observe, tap, units_of
+from jinit._graph.nodes import Node
 from jinit._jax.jaxprs import bind, callee, is_literal, opened, scan_counts
 
-MARK = "jinit:"
-_observe = jax.jit(observe, static_argnums=1)
+Address: TypeAlias = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Mark:
-    path: str
-    shape: tuple[int, ...]
-    activation: str | None  # what the output goes straight into
+class Tap:
+    """Measures the result of an equation, or one of its operands."""
+
+    address: Address
+    measure: Callable[[jax.Array], Any]
+    operand: int | None = None
+    measure_gradient: Callable[[jax.Array], Any] | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Region:
-    """A jaxpr's marks and the regions within it, by the numbers of their equations."""
-
-    contents: dict[int, "Mark | Region"]
-    length: int | None = None  # if it is the body of a scan
-    reverse: bool = False
-
-    def marks(self) -> Iterator[Mark]:
-        for each in self.contents.values():
-            yield from [each] if isinstance(each, Mark) else each.marks()
-
-    def probes(self, sizes: tuple[int, ...] = ()) -> dict[int, Any]:
-        """Zeros for each mark, with a leading axis for each scan around it."""
-        sizes = sizes if self.length is None else (*sizes, self.length)
-        return {
-            number: np.zeros((*sizes, len(FIELDS), units_of(each.shape)), np.float32)
-            if isinstance(each, Mark)
-            else each.probes(sizes)
-            for number, each in self.contents.items()
-        }
-
-
-def _activation(equation: Any) -> str | None:
-    name = equation.primitive.name
-    if name == "max":
-        is_zero = (
-            is_literal(v) and np.all(np.asarray(v.val) == 0) for v in equation.invars
-        )
-        return "relu" if any(is_zero) else None
-    if (inner := callee(equation)) is not None:
-        equations = opened(inner)[0].eqns
-        return _activation(equations[0]) if len(equations) == 1 else None
-    return {"tanh": "tanh", "logistic": "sigmoid"}.get(name)
+# By the taps' numbers. Each array has a leading axis for each scan around its tap.
+Readings: TypeAlias = dict[int, Any]
 
 
 def _body(equation: Any) -> Any:
-    if equation.primitive.name == "scan":
-        return equation.params["jaxpr"]
-    # Opening these up would lose their custom derivative.
-    return None if equation.primitive.name.startswith("custom_") else callee(equation)
+    is_scan = equation.primitive.name == "scan"
+    return equation.params["jaxpr"] if is_scan else callee(equation)
 
 
-def survey(closed: Any) -> Region:
-    jaxpr = opened(closed)[0]
-    contents: dict[int, Mark | Region] = {}
-    users: dict[Any, list[Any]] = {}
-    for equation in jaxpr.eqns:
-        for var in equation.invars:
-            if not is_literal(var):
-                users.setdefault(var, []).append(equation)
-    for number, equation in enumerate(jaxpr.eqns):
-        params = equation.params
-        if equation.primitive.name == "name" and params["name"].startswith(MARK):
-            (output,) = equation.outvars
-            after = users.get(output, [])
-            activation = _activation(after[0]) if len(after) == 1 else None
-            contents[number] = Mark(
-                params["name"].removeprefix(MARK), output.aval.shape, activation
-            )
-        elif (body := _body(equation)) is not None and (inner := survey(body)).contents:
-            contents[number] = Region(
-                inner.contents, params.get("length"), params.get("reverse", False)
-            )
-    return Region(contents)
+def _descend(closed: Any, address: Address) -> tuple[Any, tuple[int, ...]] | None:
+    """The equation at an address, and the lengths of the scans around it."""
+    lengths: list[int] = []
+    remaining = list(address)
+    while remaining:
+        equation = opened(closed)[0].eqns[remaining.pop(0)]
+        if not remaining:
+            return equation, tuple(lengths)
+        if equation.primitive.name == "cond":
+            closed = equation.params["branches"][remaining.pop(0)]
+        elif (closed := _body(equation)) is None:
+            break  # A while loop has no room for a reading from each step.
+        elif equation.primitive.name == "scan":
+            lengths.append(equation.params["length"])
+    return None
 
 
-def marked_layers(closed: Any) -> set[str]:
-    return {mark.path for mark in survey(closed).marks()}
+def can_tap(closed: Any, node: Node) -> bool:
+    found = _descend(closed, node.address)
+    if found is None or 0 in (*found[1], *node.shape) or not node.is_float:
+        return False
+    return [var.aval.shape for var in found[0].outvars] == [node.shape]
+
+
+def probes_for(closed: Any, taps: Sequence[Tap]) -> Readings:
+    """Zeros, whose gradient is what the taps measure on the way back."""
+    probes = {}
+    for number, tap in enumerate(taps):
+        if tap.measure_gradient and (found := _descend(closed, tap.address)):
+            equation, lengths = found
+            aval = equation.outvars[0].aval
+            like = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+            probes[number] = _zeros(jax.eval_shape(tap.measure_gradient, like), lengths)
+    return probes
+
+
+def _zeros(shapes: Any, lengths: tuple[int, ...] = ()) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros((*lengths, *x.shape), x.dtype), shapes)
+
+
+@functools.cache
+def _on_the_way_back(measure: Callable[[jax.Array], Any]) -> Any:
+    watched = jax.custom_vjp(lambda x, probe: x)
+    watched.defvjp(lambda x, probe: (x, None), lambda _, grad: (grad, measure(grad)))
+    return watched
 
 
 def evaluate(
-    closed: Any, region: Region, arguments: Sequence[Any], probes: dict[int, Any]
-) -> tuple[list[Any], dict[int, Any]]:
-    """The jaxpr's outputs, and forward statistics in the structure of `probes`."""
+    closed: Any, taps: Sequence[Tap], arguments: Sequence[Any], probes: Readings
+) -> tuple[list[Any], Readings]:
+    """The jaxpr's outputs, and what the taps measure."""
+    return _run(closed, dict(enumerate(taps)), arguments, probes)
+
+
+def _by_first_step(taps: Mapping[int, Tap]) -> dict[int, dict[int, Tap]]:
+    """The taps under the start of their addresses, with the rest of those."""
+    found: dict[int, dict[int, Tap]] = defaultdict(dict)
+    for number, tap in taps.items():
+        first, *rest = tap.address
+        found[first][number] = dataclasses.replace(tap, address=tuple(rest))
+    return found
+
+
+def _among(probes: Readings, numbers: Iterable[int]) -> Readings:
+    return {number: probes[number] for number in numbers if number in probes}
+
+
+def _run(
+    closed: Any, taps: Mapping[int, Tap], arguments: Sequence[Any], probes: Readings
+) -> tuple[list[Any], Readings]:
     jaxpr, constants = opened(closed)
-    values = dict(
-        zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True)
-    )
-    statistics: dict[int, Any] = {}
+    variables = (*jaxpr.constvars, *jaxpr.invars)
+    values = dict(zip(variables, (*constants, *arguments), strict=True))
+    readings: Readings = {}
+    by_equation = _by_first_step(taps)
 
     def read(variables: Sequence[Any]) -> list[Any]:
         return [v.val if is_literal(v) else values[v] for v in variables]
 
-    for number, equation in enumerate(jaxpr.eqns):
-        inputs, inner = read(equation.invars), region.contents.get(number)
+    for place, equation in enumerate(jaxpr.eqns):
+        inputs, own = read(equation.invars), by_equation.get(place, {})
+        inner = {number: tap for number, tap in own.items() if tap.address}
         with equation.ctx.manager:
-            if inner is None:
-                outputs = bind(equation.primitive, equation.params, inputs)
-            elif isinstance(inner, Mark):
-                statistics[number] = _observe(inputs[0], inner.activation)
-                outputs = [tap(inputs[0], probes[number])]
+            if inner:
+                outputs, found = _enter(equation, inner, inputs, _among(probes, inner))
+                readings |= found
             else:
-                outputs, statistics[number] = _enter(
-                    equation, inner, inputs, probes[number]
-                )
+                outputs = bind(equation.primitive, equation.params, inputs)
+            for number in sorted(own.keys() - inner.keys()):
+                tap = own[number]
+                array = outputs[0] if tap.operand is None else inputs[tap.operand]
+                readings[number] = tap.measure(lax.stop_gradient(array))
+                if number in probes:
+                    watch = _on_the_way_back(tap.measure_gradient)
+                    outputs = [watch(array, probes[number])]
         values.update(zip(equation.outvars, outputs, strict=True))
-    return read(jaxpr.outvars), statistics
+    return read(jaxpr.outvars), readings
 
 
 def _enter(
-    equation: Any, region: Region, inputs: list[Any], probes: Any
-) -> tuple[list[Any], Any]:
-    run = functools.partial(evaluate, _body(equation), region)
-    params = equation.params
-    if "policy" in params:
+    equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: Readings
+) -> tuple[list[Any], Readings]:
+    name = equation.primitive.name
+    if name == "scan":
+        return _scan(equation, taps, inputs, probes)
+    if name == "cond":
+        return _cond(equation, taps, inputs, probes)
+    if name.startswith("custom_"):
+        return _custom(equation, taps, inputs, probes)
+    run: Any = functools.partial(_run, callee(equation), taps)
+    if "policy" in equation.params:
         # Recomputed as in training, so that it needs no more memory than training.
-        run = jax.checkpoint(run, policy=params["policy"])  # type: ignore[assignment]
-    if region.length is None:
-        return run(inputs, probes)
-    constants, carries = scan_counts(equation)
+        run = jax.checkpoint(run, policy=equation.params["policy"])
+    outputs, readings = run(inputs, probes)
+    return outputs, readings
 
-    def step(carry: list[Any], scanned: tuple[list[Any], Any]) -> tuple[Any, Any]:
-        outputs, statistics = run(
-            [*inputs[:constants], *carry, *scanned[0]], scanned[1]
-        )
-        return outputs[:carries], (outputs[carries:], statistics)
 
-    start, scanned = (
-        inputs[constants : constants + carries],
-        inputs[constants + carries :],
+def _scan(
+    equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: Readings
+) -> tuple[list[Any], Readings]:
+    first, count = scan_counts(equation)
+    params = equation.params
+
+    def step(carry: list[Any], scanned: tuple[list[Any], Readings]) -> tuple[Any, Any]:
+        entries, own_probes = scanned
+        arguments = [*inputs[:first], *carry, *entries]
+        outputs, readings = _run(params["jaxpr"], taps, arguments, own_probes)
+        return outputs[:count], (outputs[count:], readings)
+
+    start, scanned = inputs[first : first + count], inputs[first + count :]
+    carry, (stacked, readings) = lax.scan(
+        step, start, (scanned, probes), params["length"], params["reverse"]
     )
-    carry, (stacked, statistics) = lax.scan(
-        step, start, (scanned, probes), region.length, region.reverse
-    )
-    return [*carry, *stacked], statistics
+    return [*carry, *stacked], readings
+
+
+def _cond(
+    equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: Readings
+) -> tuple[list[Any], Readings]:
+    """The taps of the branches that are not taken read zeros."""
+    which, *operands = inputs
+    by_branch = _by_first_step(taps)
+    branches = [
+        functools.partial(_run, branch, by_branch.get(number, {}))
+        for number, branch in enumerate(equation.params["branches"])
+    ]
+    blank: Readings = {}
+    for branch in branches:
+        blank |= jax.eval_shape(branch, operands, {})[1]
+
+    def run(branch: Any, operands: list[Any], probes: Readings) -> Any:
+        outputs, readings = branch(operands, probes)
+        return outputs, _zeros(blank) | readings
+
+    cases = [functools.partial(run, branch) for branch in branches]
+    outputs, readings = lax.switch(which, cases, operands, probes)
+    return outputs, readings
+
+
+def _custom(
+    equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: Readings
+) -> tuple[list[Any], Readings]:
+    """A custom derivative stays whole, so only its results have a gradient to tap."""
+    outputs = bind(equation.primitive, equation.params, inputs)
+    body = callee(equation)
+    _, readings = _run(body, taps, lax.stop_gradient(inputs), {})
+    for number, probe in probes.items():
+        if (place := _result_at(body, taps[number].address)) is not None:
+            watch = _on_the_way_back(taps[number].measure_gradient)
+            outputs[place] = watch(outputs[place], probe)
+    return outputs, readings
+
+
+def _result_at(closed: Any, address: Address) -> int | None:
+    """Which of a jaxpr's results the equation at an address makes, if any."""
+    jaxpr = opened(closed)[0]
+    equation, place = jaxpr.eqns[address[0]], 0
+    if address[1:]:
+        body = callee(equation)
+        if body is None or (inner := _result_at(body, address[1:])) is None:
+            return None
+        place = inner
+    made = equation.outvars[place]
+    return next((n for n, var in enumerate(jaxpr.outvars) if var is made), None)

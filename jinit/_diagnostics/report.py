@@ -96,7 +96,7 @@ class Report(Tabular):
         if self._unseen:
             more = f" and {len(self._unseen) - 3} more" * (len(self._unseen) > 3)
             notes.append(
-                "Not measured, being unused or inside a cond or while: "
+                "Not measured, being unused or inside a while loop: "
                 f"{', '.join(self._unseen[:3])}{more}."
             )
         headers = (

@@ -77,12 +77,3 @@ class Adapter:
         if isinstance(model, self.modules) and callable(model):
             return lambda tree, /, *inputs, **kwargs: tree(*inputs, **kwargs)
         return None
-
-    def marking(
-        self, layers: Mapping[str, Any], mark: Callable[[Any, str], Any]
-    ) -> Context | None:
-        """While it is open, each layer returns `mark(output, path)`. None if it can't.
-
-        `layers` maps a path to its module in a disposable tree, or to None.
-        """
-        return None

@@ -261,26 +261,3 @@ class Linen(Adapter):
             return output
 
         return apply
-
-    def marking(
-        self, layers: Mapping[str, Any], mark: Callable[[Any, str], Any]
-    ) -> Context:
-        running: set[str] = set()
-
-        def intercept(
-            method: Callable[..., Any], args: Any, kwargs: Any, context: Any
-        ) -> Any:
-            module = context.module
-            if context.method_name not in ("__call__", "attend") or not module.scope:
-                return method(*args, **kwargs)
-            path = _module_path(module)
-            # A subclass that calls its base is still one layer.
-            if path not in layers or path in running:
-                return method(*args, **kwargs)
-            running.add(path)
-            try:
-                return mark(method(*args, **kwargs), path)
-            finally:
-                running.remove(path)
-
-        return nn.intercept_methods(intercept)

@@ -1,9 +1,8 @@
 """Flax NNX: layers keep their sizes, and the rest of a stored shape is a stack."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from flax import nnx
 
 from jinit._core.geometry import Shape
 from jinit._frameworks import flax
-from jinit._frameworks.adapter import Adapter, Context, Forward, Rngs
+from jinit._frameworks.adapter import Adapter, Forward, Rngs
 from jinit._frameworks.linen import Linen
 from jinit._frameworks.walk import (
     OTHER,
@@ -188,22 +187,6 @@ def _visit_graph(walk: Walk, root: nnx.Pytree, place: Place) -> Builder:
     return build
 
 
-@functools.cache
-def _marking_subclass(cls: Any, mark: Callable[[Any, str], Any]) -> Any:
-    """NNX has no interceptors, but a class survives `split`, `merge` and `scan`."""
-
-    def marking(name: str) -> Callable[..., Any]:
-        # With its signature, which nnx.Sequential reads.
-        @functools.wraps(getattr(cls, name))
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return mark(getattr(cls, name)(self, *args, **kwargs), self._jinit_path)
-
-        return method
-
-    methods = {n: marking(n) for n in ("__call__", "attend") if n in dir(cls)}
-    return type(cls)(cls.__name__, (cls,), methods)
-
-
 class NNX(Adapter):
     modules = (nnx.Pytree,)
     boxes = (nnx.Variable,)
@@ -247,13 +230,3 @@ class NNX(Adapter):
             return tree(*inputs, **kwargs)
 
         return call if isinstance(model, nnx.Pytree) and callable(model) else None
-
-    def marking(
-        self, layers: Mapping[str, Any], mark: Callable[[Any, str], Any]
-    ) -> Context:
-        for path, module in layers.items():
-            if module is not None and "_jinit_path" not in vars(module):
-                vars(module)["_jinit_path"] = path
-                subclass = _marking_subclass(module.__class__, mark)
-                object.__setattr__(module, "__class__", subclass)
-        return contextlib.nullcontext()

@@ -123,9 +123,17 @@ class _Flattener:
 
     def _cond(self, branches: Any, inputs: list[Node], avals: Any) -> list[Node]:
         which, *operands = inputs
+        outside = self._address
+
+        def run(number: int) -> list[Node]:
+            self._address = (*outside, number)
+            results = self.run(branches[number], operands)
+            self._address = outside
+            return results
+
         if which.value is not None:
-            return self.run(branches[int(which.value)], operands)
-        cases = zip(*(self.run(branch, operands) for branch in branches), strict=True)
+            return run(int(which.value))
+        cases = zip(*map(run, range(len(branches))), strict=True)
         return [
             self.typed("select_n", [which, *each], aval)
             for each, aval in zip(cases, avals, strict=True)

@@ -28,7 +28,7 @@ class Node:
     is_float: bool
     number: int  # in running order
     # The numbers of the equations that lead to it, from the outermost jaxpr inwards,
-    # and the step of each loop around it.
+    # with the branch's after that of a cond; and the step of each scan around it.
     address: tuple[int, ...] = ()
     steps: tuple[int, ...] = ()
     value: Any = None  # the number that fills it, if that is known

@@ -125,9 +125,10 @@ def _believed(known: Spec, computed: Spec | str | None, is_time_step: bool) -> S
     return known if (agrees and known.cell) or known.layer == "lora" else computed
 
 
-def _read(
+def read_computation(
     tree: Tree, params: Mapping[str, Param], computation: Computation
-) -> dict[str, Param]:
+) -> tuple[dict[str, Param], list[str]]:
+    """`params` with what the computation says, and why it leaves some unclear."""
     found, unclear = dict(params), []
     for number, leaf in enumerate(tree.leaves):
         if leaf.purpose != PARAMETER:
@@ -142,6 +143,13 @@ def _read(
             found[path] = with_spec(params[path], spec)
             if isinstance(computed, str) and known.inferred:
                 unclear.append(f"{path}: {computed}")
+    return found, unclear
+
+
+def _read(
+    tree: Tree, params: Mapping[str, Param], computation: Computation
+) -> dict[str, Param]:
+    found, unclear = read_computation(tree, params, computation)
     if unclear:
         _log.warning(
             "The computation leaves these parameters unclear, so their names decide. "

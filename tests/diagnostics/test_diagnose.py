@@ -14,8 +14,8 @@ from matplotlib import pyplot
 
 import jinit
 from benchmarks.models import Bottleneck
-from jinit._diagnostics.diagnose import gradient_program, region_of
-from jinit._diagnostics.marking import MarkedModel
+from jinit._diagnostics.model import TracedModel
+from jinit._diagnostics.passes import Passes
 from tests.helpers import TOKENS, Mlp, NnxTransformer, Transformer, scanned
 
 X = np.random.default_rng(0).normal(size=(64, 128)).astype("f4")
@@ -247,9 +247,8 @@ def test_it_needs_no_more_memory_than_a_training_step(key):
         training = jax.jit(
             jax.grad(lambda v, x, net=net: net.apply(v, x)[0].sum())
         ).lower(variables, x)
-        marked = MarkedModel(net, (variables, x), None, None, "diagnose")
-        region = region_of(jaxpr := marked.trace(lambda output: output[0].sum()))
-        ours = gradient_program(jaxpr, region).lower(region.probes(), marked.arrays)
+        traced = TracedModel(net, (variables, x), "", loss=lambda y: y[0].sum())
+        ours = Passes(traced, has_loss=True).program.lower(traced.arrays)
         ours, training = (
             each.compile().memory_analysis().temp_size_in_bytes
             for each in (ours, training)
@@ -296,8 +295,10 @@ def test_without_matplotlib(xavier, monkeypatch):
 
 def test_bad_input(key):
     for function in (jinit.diagnose, jinit.lsuv):
-        with pytest.raises(TypeError, match="Linear is not supported"):
+        with pytest.raises(TypeError, match=r"forward=.*vmap"):
             function(eqx.nn.Linear(2, 2, key=key), X)
+        with pytest.raises(TypeError, match=r"how to run a dict.*forward="):
+            function({"w": X}, X)
         with pytest.raises(TypeError, match="needs its variables"):
             function(Mlp(), X)
     with pytest.raises(TypeError, match="one float"):
@@ -353,7 +354,7 @@ BROKEN = {
     "weights are zero": lambda x: chain(x, 3, kernel=ZERO, bias=jinit.normal(0.1)),
     "Pass a real batch": lambda x: chain(0 * x, 2),
     "at Dense_1 it is exactly zero. Check": lambda x: dense(bias=jinit.normal(1.0))(
-        chain(x, 1, nn.relu6, bias=jinit.constant(-20))
+        chain(x, 1, nn.hard_tanh, bias=jinit.constant(-20))
     ),
     "at Dense_0 it is exactly zero": lambda x: dense()(chain(x, 1)).round(),
     "signal vanishes at Dense_4": lambda x: dense()(

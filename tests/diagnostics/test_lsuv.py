@@ -153,16 +153,16 @@ def test_a_small_kernel_beside_a_bias(stddev, key):
     ).std() == pytest.approx(1, abs=0.1)
 
 
-def test_a_kernel_that_is_used_directly_is_named():
+def test_a_kernel_that_is_used_directly_is_rescaled_and_an_unused_one_named():
     class Direct(nnx.Module):
         def __init__(self):
-            self.a, self.b = (
-                nnx.Linear(16, 16, rngs=nnx.Rngs(seed)) for seed in (0, 1)
+            self.a, self.b, self.c = (
+                nnx.Linear(16, 16, rngs=nnx.Rngs(seed)) for seed in range(3)
             )
 
         def __call__(self, x):
-            return self.a(x) @ self.b.kernel[...]
+            return 5 * self.a(x) @ self.b.kernel[...]
 
-    with pytest.warns(UserWarning, match="b/kernel: no layer's output"):
+    with pytest.warns(UserWarning, match="c/kernel: no layer's output"):
         jinit.lsuv(Direct(), X)
-    assert isinstance(jinit.lsuv(Direct(), X, skip="b/*"), Direct)
+    assert jinit.lsuv(Direct(), X, skip="c/*")(X).std() == pytest.approx(1, abs=0.1)
