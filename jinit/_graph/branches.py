@@ -4,7 +4,7 @@ import dataclasses
 import heapq
 from collections.abc import Collection, Mapping, Sequence
 
-from jinit._graph.nodes import Node, in_order, reachable
+from jinit._graph.nodes import Node, before_rearranging, in_order, reachable
 from jinit._graph.signals import PRODUCTS, carriers
 from jinit._graph.uses import Use, Uses
 
@@ -128,12 +128,23 @@ def _with_side_inputs(
     return found
 
 
-def _mark(branch: Branch, depth: int, uses: Uses) -> None:
-    for node in branch.nodes:
-        for use in uses.at.get(node, ()):
-            if use.depth is None:
-                use.depth = depth
+def _side_by_side(branch: Branch, mixtures: Collection[Node]) -> list[Collection[Node]]:
+    """Attention and another block that are added up first are still two branches."""
 
+    def inside(node: Node) -> list[Node]:
+        return [each for each in node.inputs if each in branch.nodes]
+
+    end = before_rearranging(branch.output)
+    if end.op != "add" or len(inside(end)) != 2:
+        return [branch.nodes]
+    first, second = (reachable([each], inside).keys() for each in in_order(inside(end)))
+    attends = [any(node in mixtures for node in side) for side in (first, second)]
+    if attends[0] == attends[1]:
+        return [branch.nodes]
+    return [first, branch.nodes]
+
+
+def _mark_residual(branch: Branch, uses: Uses) -> None:
     def onwards(node: Node) -> list[Node]:
         return [u for u in node.users if u in branch.nodes and not uses.kernels(u)]
 
@@ -148,16 +159,21 @@ def _mark(branch: Branch, depth: int, uses: Uses) -> None:
             use.is_residual = use.kind == "kernel" or is_scale
 
 
-def find_branches(nodes: Sequence[Node], uses: Uses) -> dict[Node, Branch]:
+def find_branches(
+    nodes: Sequence[Node], uses: Uses, mixtures: Collection[Node]
+) -> dict[Node, Branch]:
     """The branches by their joins, in running order. Marks the uses in them."""
     joins: dict[Node, Branch] = {}
     for node in nodes:
         if node.op == "add" and all(x.is_data and x.is_float for x in node.inputs):
             a, b = node.inputs
-            branch = _branch(node, a, b, uses, joins) or _branch(
-                node, b, a, uses, joins
-            )
-            if branch is not None:
-                _mark(branch, len(joins), uses)
-                joins[node] = branch
+            found = _branch(node, a, b, uses, joins) or _branch(node, b, a, uses, joins)
+            if found is not None:
+                joins[node] = found
+                _mark_residual(found, uses)
+    groups = (g for branch in joins.values() for g in _side_by_side(branch, mixtures))
+    for depth, group in enumerate(groups):
+        for use in (use for node in group for use in uses.at.get(node, ())):
+            if use.depth is None:
+                use.depth = depth
     return joins

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinit._core.geometry import Shape
 from jinit._graph.attention import Attention, factor_of, find_attention
-from jinit._graph.branches import Branch, find_branches
+from jinit._graph.branches import find_branches
 from jinit._graph.elementwise import is_dropout, stretch_after, stretch_before
 from jinit._graph.flattening import flatten
 from jinit._graph.flows import Flows, mark_time_steps
@@ -33,8 +33,9 @@ class Computation:
         weights = separate(self.nodes)
         self.weight_norms = find_weight_norms(self.nodes)
         self.uses: Uses = find_uses(self.nodes, weights, self.weight_norms)
-        self.branches: dict[Node, Branch] = find_branches(self.nodes, self.uses)
         self.attention: list[Attention] = find_attention(self.nodes, self.uses)
+        mixtures = {each.mixture for each in self.attention}
+        self.branches = find_branches(self.nodes, self.uses, mixtures)
         flows = Flows(self.uses, self.branches, self.attention)
         flows.mark()
         flows.mark_heads(self.outputs)
@@ -51,7 +52,7 @@ class Computation:
             self._levels[node] = before + bool(self.uses.kernels(node))
         self._sources: dict[Node, Source] = {
             **dict.fromkeys(self.branches, "stream"),
-            **{each.mixture: "attention" for each in self.attention},
+            **dict.fromkeys(mixtures, "attention"),
         }
         for use in self.uses:
             self._sources[use.node] = _SOURCES[(use.owner or use).kind]

@@ -260,7 +260,7 @@ def neox(p, x):
     mixed = dense(
         p, "out", mixed.reshape(B, T, -1), D, projection="output", residual=True
     )
-    y = jax.nn.gelu(dense(p, "up", y, F, projection="up"))
+    y = jax.nn.gelu(dense(p, "up", y, F, projection="up", depth=1))
     return x + (mixed + dense(p, "down", y, D, projection="down", residual=True))
 
 
