@@ -13,6 +13,7 @@ nav:
   - index.md
   - schemes.md
   - rules.md
+  - reading.md
   - recipes.md
   - mup.md
   - porting.md

@@ -106,6 +106,13 @@ def main() -> None:
     print("| Work | jinit | Against | Ratio |\n|---|---|---|---|")
     cold("gpt2", "GPT-2 124M", on_cpu)
     cold("resnet50", "ResNet-50", on_cpu)
+    shallow, deep = run("reading").values()
+    row(
+        "Reading the computation, GPT-2 with 120 layers",
+        duration(deep),
+        f"12 layers {duration(shallow)}",
+        deep / shallow,
+    )
     warm(results)
     paper = run("llama_on_paper").values()
     worst = max(paper, key=lambda each: each["peak"] / each["share"])

@@ -17,12 +17,14 @@ class Gpt2Block(nn.Module):
 
 
 class Gpt2(nn.Module):
+    depth: int = 12
+
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         embed = nn.Embed(50257, 768, name="wte")
         x = embed(tokens) + nn.Embed(1024, 768, name="wpe")(jnp.arange(tokens.shape[1]))
         mask = nn.make_causal_mask(tokens)
-        for index in range(12):
+        for index in range(self.depth):
             x = Gpt2Block(name=f"h_{index}")(x, mask)
         return embed.attend(nn.LayerNorm()(x))
 

@@ -3,7 +3,16 @@
 import re
 from typing import Any
 
-from jinit._config.fields import Fields, at, brief, is_list, is_mapping
+from jinit._config.fields import (
+    Fields,
+    as_flag,
+    as_number,
+    as_whole,
+    at,
+    brief,
+    is_list,
+    is_mapping,
+)
 from jinit._core.errors import is_integer
 from jinit._core.registry import canonical
 from jinit._rules.selectors import (
@@ -53,7 +62,7 @@ def _place(name: str, data: Any) -> Any:
         raise ValueError(f"The value is missing. Write {name}: {example}.")
     if is_list(data):
         return [_place(name, each) for each in data]
-    return int(data) if isinstance(data, float) and data.is_integer() else data
+    return as_whole(as_number(data)) if name == "depth" else as_flag(data)
 
 
 def _where(data: Any) -> Selector:

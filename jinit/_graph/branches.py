@@ -2,7 +2,7 @@
 
 import dataclasses
 import heapq
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from jinit._graph.nodes import Node, before_rearranging, in_order, reachable
 from jinit._graph.signals import PRODUCTS, carriers
@@ -36,7 +36,7 @@ def _plain_inputs(node: Node, uses: Uses, joins: Mapping[Node, Branch]) -> list[
     """The inputs that reach `node` with no kernel and no gate, as along a shortcut."""
     if node in joins:
         # Branches in parallel are added one after the other.
-        return [joins[node].stream] if len(node.users) == 1 else []
+        return [joins[node].stream] if [u.op for u in node.users] == ["add"] else []
     own = uses.at.get(node, ())
     if any(u.kind == "kernel" or (u.kind == "other" and u.view.size > 1) for u in own):
         return []
@@ -144,6 +144,15 @@ def _side_by_side(branch: Branch, mixtures: Collection[Node]) -> list[Collection
     return [first, branch.nodes]
 
 
+def _added_inside(branch: Branch, uses: Uses) -> Iterator[Node]:
+    """What a branch adds to a layer's output and shares, as a time embedding."""
+    for node in (each for each in branch.path if each.op == "add"):
+        for output, added in (node.inputs, node.inputs[::-1]):
+            is_shared = any(user not in branch.nodes for user in added.users)
+            if output in uses.at and is_shared and added is not branch.stream:
+                yield added
+
+
 def _mark_residual(branch: Branch, uses: Uses) -> None:
     def onwards(node: Node) -> list[Node]:
         return [u for u in node.users if u in branch.nodes and not uses.kernels(u)]
@@ -164,13 +173,16 @@ def find_branches(
 ) -> dict[Node, Branch]:
     """The branches by their joins, in running order. Marks the uses in them."""
     joins: dict[Node, Branch] = {}
+    conditions: set[Node] = set()  # added inside a branch, and so no streams
     for node in nodes:
-        if node.op == "add" and all(x.is_data and x.is_float for x in node.inputs):
+        is_sum = node.op == "add" and all(x.is_data and x.is_float for x in node.inputs)
+        if is_sum and conditions.isdisjoint(node.inputs):
             a, b = node.inputs
             found = _branch(node, a, b, uses, joins) or _branch(node, b, a, uses, joins)
             if found is not None:
                 joins[node] = found
                 _mark_residual(found, uses)
+                conditions.update(_added_inside(found, uses))
     groups = (g for branch in joins.values() for g in _side_by_side(branch, mixtures))
     for depth, group in enumerate(groups):
         for use in (use for node in group for use in uses.at.get(node, ())):

@@ -143,13 +143,15 @@ def stretch_after(start: Node) -> Stretch:
     def within(node: Node) -> list[Node]:
         return [each for each in node.inputs if each in nodes]
 
-    def onwards(node: Node) -> list[Node]:
-        return [u for u in node.users if _is_pointwise(u) or u.op in REARRANGING]
-
-    for node in in_order(reachable([start], onwards)):
-        if all(each in nodes or each.value is not None for each in node.inputs):
-            nodes[node] = None
-    return _compiled({start: 0}, list(nodes), within)
+    pending = [start]
+    while pending:
+        for node in pending.pop().users:
+            is_passed = _is_pointwise(node) or node.op in REARRANGING
+            is_own = all(x in nodes or x.value is not None for x in node.inputs)
+            if is_passed and is_own and node not in nodes:
+                nodes[node] = None
+                pending.append(node)
+    return _compiled({start: 0}, in_order(nodes), within)
 
 
 def _compiled(

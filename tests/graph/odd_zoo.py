@@ -276,3 +276,12 @@ def shared_layers(p, x):
 def bilinear(p, x):
     x = jnp.tanh(dense(p, "stem", x, F))
     return jnp.einsum("bti,ijk,btj->btk", x, p("bilinear", (F, F, 3), role="kernel"), x)
+
+
+@model(VECTORS, VECTORS)
+def conditioned(p, x, condition):
+    condition = jnp.tanh(dense(p, "condition", condition + x, D, residual=False))
+    for n in range(3):
+        y = dense(p, f"up{n}", x, D, residual=False, depth=n) + condition
+        x += dense(p, f"down{n}", jnp.tanh(y), D, residual=True, depth=n)
+    return x
