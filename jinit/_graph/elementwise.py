@@ -117,8 +117,13 @@ def stretch_before(end: Node, stops: Collection[Node]) -> tuple[Stretch, list[No
     """
 
     def inner(node: Node) -> list[Node]:
-        if node in stops or node.normalized_by or not node.is_data or _is_share(node):
+        if node in stops or not node.is_data or _is_share(node):
             return []
+        if spread := node.normalized_by:
+            # A factor after a norm's scale counts, also where that scale is folded in.
+            is_scaled = before_rearranging(spread) in stops
+            if not is_scaled or any(each.is_spread for each in node.inputs):
+                return []
         if node.op in REARRANGING:
             # The halves of a split array are independent, so each is an argument.
             is_share = node.op == "slice" and len(node.inputs[0].users) > 1

@@ -119,6 +119,7 @@ class Computation:
             head=any(use.is_head for use in layers),
             order=first.node.number,
             level=self._levels[first.node],
+            turns=len({self._levels[use.node] for use in layers}),
             multiplier=uses[0].view.multiplier,
             output_factor=_scaled_output(first)[1],
             branches=len(self.branches),

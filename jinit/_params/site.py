@@ -20,6 +20,7 @@ class Site:
 
     order: int = dataclasses.field(default=0, compare=False)  # grows in running order
     level: int = 0  # the most kernels on a way from the input, this one included
+    turns: int = 1  # how many times the layer runs, one after the other
     multiplier: float = 1.0  # the fixed number that the model multiplies the weight by
     # The one on its layer's output, as √D on an embedding. `before` and `after` start
     # behind it.

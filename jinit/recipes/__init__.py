@@ -6,20 +6,27 @@ Put your own rules before them. A parameter that a recipe has no rule for stays.
 from jinit.recipes._auto import auto
 from jinit.recipes._espnet import espnet
 from jinit.recipes._frameworks import forget_bias, keras_default, torch_default
+from jinit.recipes._methods import fixup, ppo, siren
 from jinit.recipes._models import bert, gpt2, llama, resnet
 from jinit.recipes._mup import mup
 from jinit.recipes._mup_multipliers import mup_multipliers
+from jinit.recipes._transformers import t5, vit
 
 __all__ = [
     "auto",
     "bert",
     "espnet",
+    "fixup",
     "forget_bias",
     "gpt2",
     "keras_default",
     "llama",
     "mup",
     "mup_multipliers",
+    "ppo",
     "resnet",
+    "siren",
+    "t5",
     "torch_default",
+    "vit",
 ]

@@ -6,12 +6,44 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from jinit._params.param import Param
+from jinit._params.param import Param, site_of
 from jinit._rules.actions import Scope
+from jinit.recipes._recipe import RESIDUAL_KERNELS
 
 _NUMBERED = re.compile(r"(.*?)(\d*)")
 _SET_APART = re.compile(r"(?:^|[/_.-])(\d+)/")
 _WAY_OUT = "Put your own rule first, with jinit.per_param."
+
+
+def _branch_of(part: Param) -> tuple[int, bool]:
+    """`x + (attention + mlp)` is one sum to the stream, yet two branches."""
+    assert part.depth is not None
+    return part.depth, part.projection != "output"
+
+
+def _branches(scope: Scope) -> dict[tuple[int, bool], int]:
+    """The branches in running order, and how many times in a row each one runs."""
+    found = {}
+    for part in filter(RESIDUAL_KERNELS, scope.parts):
+        if part.depth is not None and (site := site_of(part)):
+            found[_branch_of(part)] = site.turns
+    return dict(sorted(found.items()))
+
+
+def branch_count(scope: Scope) -> int:
+    return sum(_branches(scope).values())
+
+
+def layer_finder(scope: Scope) -> Callable[[Param], int]:
+    """Finds each part's layer number from the computation: two branches to a layer."""
+    places = {branch: place for place, branch in enumerate(_branches(scope))}
+
+    def layer(part: Param) -> int:
+        if part.depth is None:
+            raise ValueError(f"This kernel is in no residual branch. {_WAY_OUT}")
+        return places.get(_branch_of(part), part.depth) // 2
+
+    return layer
 
 
 def _loop_numbers(parts: Sequence[Param], segment: int = 0) -> dict[str, int]:
@@ -48,7 +80,19 @@ def stack_of(part: Param, leaf: Param) -> list[int]:
 
 
 def depth_finder(scope: Scope) -> Callable[[Param], int]:
-    """Finds each part's layer number, from 0: in its path, or else in its stack."""
+    """Finds each part's layer number in its path or its stack, or else as it runs."""
+    if any(part.depth is None for part in scope.matched):
+        return _written_numbers(scope)
+    try:
+        written = _written_numbers(scope)
+        for part in scope.matched:
+            written(part)
+    except ValueError:
+        return layer_finder(scope)
+    return written
+
+
+def _written_numbers(scope: Scope) -> Callable[[Param], int]:
     parts = {part.path: part for part in scope.matched}
     numbers = _loop_numbers(list(parts.values()))
     stacks = {

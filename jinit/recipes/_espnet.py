@@ -14,13 +14,14 @@ from jinit._rules.actions import PerParam, effective
 from jinit._rules.selectors import where
 from jinit._schemes.basic import normal, ones, zeros
 from jinit._schemes.scaling import Distribution, Mode, variance_scaling
-from jinit.recipes._frameworks import forget_rule, stored_fans, width_of
+from jinit.recipes._frameworks import forget_rule, stored_fans
 from jinit.recipes._recipe import (
     EMBEDDINGS,
+    KERNELS,
     NORM_SCALES,
-    WEIGHTS,
     Pairs,
     recipe,
+    width_of,
 )
 
 _SCALINGS: dict[str, tuple[float, Mode, Distribution]] = {
@@ -41,7 +42,7 @@ Method: TypeAlias = Literal[
 
 
 def _matrix(part: Param, method: str) -> Scheme:
-    if part.role == "other" and part.layer == "other":
+    if part.layer == "token" or part.role == part.layer == "other":
         # No layer rearranges such a parameter, so it has PyTorch's shape already.
         fan_in, fan_out = fans(part.shape, layout="torch")
     else:
@@ -52,7 +53,8 @@ def _matrix(part: Param, method: str) -> Scheme:
 
 
 def _vector(part: Param) -> Scheme:
-    return normal(max(math.prod(part.shape), 1) ** -0.5)
+    mean = -part.offset if part.role == "scale" and part.offset else 0.0
+    return normal(max(math.prod(part.shape), 1) ** -0.5, mean=mean)
 
 
 def _misplaced_forget_bias(part: Param, value: Scalar) -> Scheme:
@@ -118,9 +120,8 @@ def espnet(
     is_chainer = method == "chainer"
     if forget_bias is None and is_chainer:
         forget_bias = 1.0
-    matrices = WEIGHTS | (
-        where(role="other") & ~where(layer="lora") & has_two_axes_or_more
-    )
+    raw = where(role="other") & ~where(layer="lora")
+    matrices = KERNELS | ((EMBEDDINGS | raw) & has_two_axes_or_more)
     draw = normal(0.02) if method == "normal" else PerParam(_matrix, method, (method,))
     vector = PerParam(_vector, "N(1/√n)")
     rules: Pairs = [(EMBEDDINGS & is_a_layers_table, normal(1.0)), (matrices, draw)]

@@ -6,7 +6,7 @@ from jinit._core.axes import fans
 from jinit._core.errors import Scalar, check_number
 from jinit._core.geometry import Fans
 from jinit._core.scheme import Scheme
-from jinit._params.param import Param
+from jinit._params.param import Param, spec_of
 from jinit._rules.actions import PerParam, effective
 from jinit._rules.selectors import Selector, where
 from jinit._schemes.basic import normal, uniform, zeros
@@ -14,22 +14,18 @@ from jinit._schemes.orthogonal import orthogonal
 from jinit._schemes.presets import glorot_uniform
 from jinit.compat import torch
 from jinit.recipes._recipe import (
+    BIASES,
     DEFAULTS,
     EMBEDDINGS,
     KERNELS,
     Pairs,
     fans_of,
     recipe,
+    width_of,
+    within_inverse_root,
 )
 
 _FUSED_GATES = {"lstm": 4, "gru": 3}
-
-
-def width_of(part: Param) -> int:
-    """How many outputs a kernel or a bias has."""
-    return math.prod(
-        part.shape[axis] for axis in part.out_axis or range(len(part.shape))
-    )
 
 
 def stored_fans(part: Param) -> Fans:
@@ -70,22 +66,24 @@ def forget_bias(value: Scalar = 1.0) -> Pairs:
     return [forget_rule(value)]
 
 
-def _within_inverse_root(size: float) -> Scheme:
-    bound = size**-0.5 if size else 0.0
-    return uniform(low=-bound, high=bound)
-
-
 def _torch_bias(part: Param) -> Scheme:
     fan_in, fan_out = fans_of(part)
-    return _within_inverse_root(fan_out if part.layer == "conv_transpose" else fan_in)
+    return within_inverse_root(fan_out if part.layer == "conv_transpose" else fan_in)
 
 
 def _torch_cell(part: Param) -> Scheme:
-    return _within_inverse_root(width_of(part))
+    # A hand-written cell shows no gates, but its recurrent kernel reads the state.
+    is_stock = spec_of(part).cell is not None
+    return within_inverse_root(width_of(part) if is_stock else fans_of(part)[0])
+
+
+def is_in_stock_attention(part: Param) -> bool:
+    """In PyTorch, attention that is written by hand is made of plain linear layers."""
+    return spec_of(part).projection is not None
 
 
 def is_query_key_or_value(part: Param) -> bool:
-    return part.layer == "attention" and part.projection in ("query", "key", "value")
+    return is_in_stock_attention(part) and part.projection != "output"
 
 
 @recipe()
@@ -104,12 +102,13 @@ def torch_default() -> Pairs:
         >>> jinit.plan(layer, jinit.recipes.torch_default())["bias"][0].action
         uniform(low=-0.1, high=0.1)
     """
-    linear = where(role="bias", layer=("dense", "conv", "conv_transpose"))
+    linear = where(role="bias", layer=("dense", "conv", "conv_transpose", "attention"))
     return [
         (EMBEDDINGS, normal(1.0)),
         (where(layer=("lstm", "gru", "rnn")), PerParam(_torch_cell, "U(±1/√hidden)")),
         (KERNELS & is_query_key_or_value, torch.xavier_uniform()),
         (KERNELS, torch.kaiming_uniform(a=math.sqrt(5))),
+        (BIASES & is_in_stock_attention, zeros),
         (linear, PerParam(_torch_bias, "U(±1/√fan_in)")),
         *DEFAULTS,
     ]

@@ -1,21 +1,26 @@
 """The initializations of well-known architectures."""
 
+import dataclasses
 import math
 from collections.abc import Callable
+from types import EllipsisType
 
 from jinit._core.errors import Scalar, check_count, check_flag
 from jinit._core.scheme import Scheme
 from jinit._params.param import Param
-from jinit._rules.actions import PerParam
-from jinit._rules.selectors import SelectorLike, as_selector, where
+from jinit._rules.actions import ActionLike, PerParam
+from jinit._rules.advice import HOW_TO_READ
+from jinit._rules.for_recipes import Computed
+from jinit._rules.selectors import Selector, SelectorLike, where
 from jinit._schemes.basic import normal, truncated_normal, zeros
 from jinit._schemes.presets import he_normal
-from jinit.recipes._depth import depth_finder
+from jinit.recipes._depth import branch_count, depth_finder, layer_finder
 from jinit.recipes._recipe import (
     DEFAULTS,
     EMBEDDINGS,
     KERNELS,
     NORM_SCALES,
+    RESIDUAL_KERNELS,
     WEIGHTS,
     Pairs,
     chosen,
@@ -47,12 +52,33 @@ def bert(stddev: Scalar = 0.02, truncated: bool = False) -> Pairs:
     ]
 
 
-@recipe(residual=as_selector)
-def gpt2(num_layers: int, *, residual: SelectorLike, stddev: Scalar = 0.02) -> Pairs:
-    """As `bert`, with `stddev / sqrt(2 * num_layers)` for the `residual` kernels.
+def _residual(given: SelectorLike | None) -> Selector:
+    if given is None:
+        return Computed(RESIDUAL_KERNELS, "the residual kernels", "residual=")
+    return chosen("residual", given, KERNELS)
+
+
+def _over_branches(part: Param, stddev: Scalar, branches: int) -> Scheme:
+    if not branches:
+        raise ValueError(
+            f"No residual branch is known. Give the recipe num_layers=. {HOW_TO_READ}"
+        )
+    return normal(stddev / math.sqrt(branches))
+
+
+@recipe(residual=optional_selector)
+def gpt2(
+    num_layers: int | None = None,
+    *,
+    residual: SelectorLike | None = None,
+    stddev: Scalar = 0.02,
+) -> Pairs:
+    """As `bert`, with `stddev / sqrt(B)` for the residual kernels of B branches.
+
+    What is left out is read from the model's computation.
 
     Args:
-        num_layers: How many blocks the model has.
+        num_layers: How many blocks the model has, of two branches each.
         residual: Selects the kernels that write to the residual stream.
         stddev: The std of all other kernels, and of embeddings.
 
@@ -60,19 +86,24 @@ def gpt2(num_layers: int, *, residual: SelectorLike, stddev: Scalar = 0.02) -> P
         The rules.
 
     Examples:
-        >>> jinit.recipes.gpt2(2, residual="**/{out,down}/kernel")[0].action
-        normal()
+        >>> def forward(w, x):
+        ...     for n in range(4):
+        ...         x += jax.nn.gelu(x @ w["up"][n]) @ w["down"][n]
+        ...     return x
+        >>> w = {"up": jnp.zeros((4, 2, 8)), "down": jnp.zeros((4, 8, 2))}
+        >>> layers = jinit.describe(w, jnp.ones((1, 2)), forward=forward)
+        >>> plan = jinit.plan(w, jinit.recipes.gpt2(), layers=layers)
+        >>> plan["up"][0].std, plan["down"][0].std
+        (0.02, 0.01)
     """
-    check_count("num_layers", num_layers)
     plain = normal(stddev)
-    return [
-        (
-            chosen("residual", residual, KERNELS),
-            normal(stddev / math.sqrt(2 * num_layers)),
-        ),
-        (WEIGHTS, plain),
-        *DEFAULTS,
-    ]
+    scaled: ActionLike = PerParam(
+        _over_branches, f"N({stddev}/√branches)", (stddev,), branch_count
+    )
+    if num_layers is not None:
+        check_count("num_layers", num_layers)
+        scaled = normal(stddev / math.sqrt(2 * num_layers))
+    return [(_residual(residual), scaled), (WEIGHTS, plain), *DEFAULTS]
 
 
 def _by_depth(part: Param, depth: Callable[[Param], int]) -> Scheme:
@@ -80,6 +111,7 @@ def _by_depth(part: Param, depth: Callable[[Param], int]) -> Scheme:
 
 
 BY_DEPTH = PerParam(_by_depth, "N(0.02/√(2(layer + 1)))", survey=depth_finder)
+_BY_BRANCH = dataclasses.replace(BY_DEPTH, survey=layer_finder)
 
 
 def _llama_head(part: Param) -> Scheme:
@@ -87,16 +119,23 @@ def _llama_head(part: Param) -> Scheme:
     return truncated_normal(width**-0.5, lower=-3, upper=3)
 
 
-@recipe(residual=as_selector, head=optional_selector)
-def llama(*, residual: SelectorLike, head: SelectorLike | None) -> Pairs:
+@recipe(residual=optional_selector, head=optional_selector)
+def llama(
+    *,
+    residual: SelectorLike | None = None,
+    head: SelectorLike | EllipsisType | None = ...,
+) -> Pairs:
     """Llama as torchtitan initializes it: N(0.02), and N(1) for the embedding.
+
+    What is left out is read from the model's computation. An embedding that is also
+    the head is drawn as the head.
 
     Args:
         residual: Selects the kernels that write to the residual stream. In layer l,
             from 0, they get `0.02 / sqrt(2 * (l + 1))`. l is the number in the path,
-            or the place in the stack.
+            or the place in the stack. Left out, every two branches make a layer.
         head: Selects the output kernel, which gets `1 / sqrt(width)` cut at ±3 sigma.
-            None if there is none.
+            None if there is no such kernel.
 
     Returns:
         The rules.
@@ -107,15 +146,18 @@ def llama(*, residual: SelectorLike, head: SelectorLike | None) -> Pairs:
         >>> plan["layers/1/down"][0].std
         0.01
     """
-    rules: Pairs = [(chosen("residual", residual, KERNELS), BY_DEPTH)]
-    if head is not None:
-        rules.append(
-            (
-                chosen("head", head, WEIGHTS),
-                PerParam(_llama_head, "N(1/√width) within ±3σ"),
-            )
-        )
-    return [*rules, (EMBEDDINGS, normal(1.0)), (KERNELS, normal(0.02)), *DEFAULTS]
+    heads: Selector = EMBEDDINGS & where(head=True)
+    if head is ...:
+        heads = Computed(WEIGHTS & where(head=True), "the head", "head=, or head=None")
+    elif head is not None:
+        heads = chosen("head", head, WEIGHTS)
+    return [
+        (_residual(residual), _BY_BRANCH if residual is None else BY_DEPTH),
+        (heads, PerParam(_llama_head, "N(1/√width) within ±3σ")),
+        (EMBEDDINGS, normal(1.0)),
+        (KERNELS, normal(0.02)),
+        *DEFAULTS,
+    ]
 
 
 @recipe(last_norm=optional_selector)

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from types import EllipsisType
 from typing import Any, ParamSpec, TypeAlias
 
@@ -10,16 +11,19 @@ from jinit._core.arguments import freeze
 from jinit._core.axes import Axes
 from jinit._core.errors import in_context
 from jinit._core.geometry import Fans, Geometry
+from jinit._core.scheme import Scheme
 from jinit._params.param import Param
-from jinit._rules.actions import ActionLike
+from jinit._rules.actions import ActionLike, Scope
 from jinit._rules.rules import Origin, Rule
 from jinit._rules.selectors import Required, Selector, SelectorLike, as_selector, where
-from jinit._schemes.basic import ones, zeros
+from jinit._schemes.basic import ones, uniform, zeros
 
 Pairs: TypeAlias = list[tuple[SelectorLike, ActionLike]]
 
 KERNELS = where(role=("kernel", "recurrent_kernel"))
 WEIGHTS = where(role=("kernel", "recurrent_kernel", "embedding"))
+RESIDUAL_KERNELS = KERNELS & where(residual=True)
+HEAD_KERNELS = KERNELS & where(head=True)
 EMBEDDINGS = where(role="embedding")
 BIASES = where(role="bias")
 NORM_SCALES = where(role="scale", layer="norm")
@@ -33,6 +37,22 @@ def fans_of(part: Param) -> Fans:
     assert part.fan_in is not None
     assert part.fan_out is not None
     return part.fan_in, part.fan_out
+
+
+def width_of(part: Param) -> int:
+    """How many outputs a kernel or a bias has."""
+    return math.prod(
+        part.shape[axis] for axis in part.out_axis or range(len(part.shape))
+    )
+
+
+def within_inverse_root(size: float) -> Scheme:
+    bound = size**-0.5 if size else 0.0
+    return uniform(low=-bound, high=bound)
+
+
+def whole_leaves(scope: Scope) -> Mapping[str, Param]:
+    return scope.leaves
 
 
 def chosen(argument: str, selector: SelectorLike, kind: Selector) -> Required:

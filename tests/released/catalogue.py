@@ -66,6 +66,17 @@ RECIPES = [
     "resnet(last_norm='bn/*')",
     "mup(NARROW, readout='head/kernel')",
 ]
+# These are pinned on `Agent`, whose computation they read.
+COMPUTED_RECIPES = [
+    "gpt2()",
+    "llama()",
+    "ppo()",
+    "vit()",
+    "t5()",
+    "fixup()",
+    "siren()",
+]
+PATCHES = np.ones((1, 3, 4), "f4")
 OTHER_INITIALIZERS = [
     "keep",
     "blend(he_normal(), 0.5, 0.1)",
@@ -109,13 +120,22 @@ class EveryLayer(nnx.Module):
         self.head = nnx.Linear(width, 5, rngs=rngs)
 
 
+class Agent(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Dense(8)(x) + self.param("places", nn.initializers.ones, (1, 3, 8))
+        x += nn.MultiHeadAttention(2, name="attn")(nn.LayerNorm()(x))
+        x += nn.Dense(8, name="down")(nn.gelu(nn.Dense(16, name="up")(x)))
+        return nn.Dense(5, name="policy")(x), nn.Dense(1, name="value")(x)
+
+
 def described():
     return jinit.describe(nn.Conv(8, (3,), feature_group_count=2), np.ones((1, 5, 4)))
 
 
 def build(source):
     names = {**globals(), **vars(jinit), **vars(compat), "re": re}
-    if source in RECIPES:
+    if source in RECIPES + COMPUTED_RECIPES:
         names |= vars(recipes)
     if "NARROW" in source:
         names["NARROW"] = nnx.eval_shape(lambda: EveryLayer(jax.random.key(0), 4))

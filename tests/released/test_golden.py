@@ -64,7 +64,8 @@ def test_every_preset_and_recipe_is_pinned():
         for name in getattr(jinit.compat, framework).__all__
         if not name.startswith(no_schemes)
     }
-    pinned = {source.partition("(")[0] for source in catalogue.RECIPES}
+    sources = catalogue.RECIPES + catalogue.COMPUTED_RECIPES
+    pinned = {source.partition("(")[0] for source in sources}
     assert pinned == set(jinit.recipes.__all__) - {"mup_multipliers", "auto"}
 
 
