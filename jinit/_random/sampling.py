@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jinit._jax.xla import erf_inv_rounds_the_square
 from jinit._random.precision import DType
 from jinit._random.threefry import unrolled
 
 SQRT2 = math.sqrt(2)
+# Up to so many entries a quicker `erf_inv` saves nothing, so JAX's last bits are kept.
+FEW = 2**17
 
 # Within this many sigmas, erfinv(x) / x is a ratio of these polynomials in 1 - x², so
 # it needs neither a logarithm nor a tail branch. They are a minimax fit of the
@@ -20,6 +23,14 @@ SQRT2 = math.sqrt(2)
 CENTRAL_LIMIT = 2.0
 _NUMERATOR = (2.19949077, 93.0078223, 534.237264, 523.393746, 47.9536943)
 _DENOMINATOR = (1.0, 57.4014006, 451.587116, 686.905465, 158.054623)
+# For every float32 within ±1, it is a ratio of these in the fourth root of 1 - x², with
+# a relative error of 3e-8. A CPU takes two square roots far sooner than a logarithm.
+_WHOLE_NUMERATOR = (
+    5.23066616, 1279.49805, 44939.2812, 301312.625, 220033.766, 66250.0547, -8253.91406
+)  # fmt: skip
+_WHOLE_DENOMINATOR = (
+    1.0, 305.454865, 13382.209, 125186.977, 238201.281, 155174.438, 173624.859
+)  # fmt: skip
 
 
 def random_bits(key: jax.Array, shape: Sequence[int], width: int = 32) -> jax.Array:
@@ -64,9 +75,30 @@ def _polynomial(coefficients: Sequence[float], x: jax.Array) -> Any:
     return result
 
 
+def _ratio(x: jax.Array, above: Sequence[float], below: Sequence[float], t: Any) -> Any:
+    return lax.div(lax.mul(x, _polynomial(above, t)), _polynomial(below, t))
+
+
+def _one_minus_square(x: jax.Array) -> jax.Array:
+    """As JAX's `erf_inv` rounds it, which shows in the sixth digit of the tails."""
+    if erf_inv_rounds_the_square():
+        # The minimum keeps the product from fusing with the difference, unrounded.
+        return 1 - lax.min(x * x, np.float32(2))
+    return lax.mul(1 - x, 1 + x)
+
+
 def erf_inv(x: jax.Array, *, central: bool = False) -> jax.Array:
-    """The inverse error function. `central` promises |result|·√2 ≤ CENTRAL_LIMIT."""
-    if not central or x.dtype != np.float32:
+    """The inverse error function, for |x| < 1.
+
+    `central` promises |result|·√2 ≤ CENTRAL_LIMIT.
+    """
+    gains = central or (x.size > FEW and jax.default_backend() == "cpu")
+    if x.dtype != np.float32 or not gains:
         return lax.erf_inv(x)
-    t = 1 - x * x
-    return lax.div(lax.mul(x, _polynomial(_NUMERATOR, t)), _polynomial(_DENOMINATOR, t))
+    result: jax.Array
+    if central:
+        result = _ratio(x, _NUMERATOR, _DENOMINATOR, 1 - x * x)
+    else:
+        root = lax.sqrt(lax.sqrt(_one_minus_square(x)))
+        result = _ratio(x, _WHOLE_NUMERATOR, _WHOLE_DENOMINATOR, root)
+    return result
