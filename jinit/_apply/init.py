@@ -15,9 +15,11 @@ from jinit._apply.splitting import NeedsDataError, Split
 from jinit._apply.zero_starts import filled_zeros
 from jinit._core.sharding import current_mesh
 from jinit._display.progress import Progress
+from jinit._engine.ahead import compiling_ahead
 from jinit._engine.compiler import LoweringError
 from jinit._engine.jobs import Job
 from jinit._engine.runner import run
+from jinit._frameworks.registry import is_definition
 from jinit._jax.jaxprs import weakly_typed
 from jinit._jax.tracers import is_tracing
 from jinit._model import tracing
@@ -52,6 +54,8 @@ class Initialization:
         self._key, self._observed, self._tree = key, observed, observed.tree
         params = with_corrections(self._tree, observed.layers, layers)
         has_rules = rules or any(map(owners_of, params.values()))
+        if has_rules or layers:
+            self._tree.check_paths()
         if has_rules and len(layers or ()) < len(params):
             params = with_computation(self._tree, observed.layers, forward)
             params = with_corrections(self._tree, params, layers)
@@ -118,13 +122,14 @@ class Initialization:
         jobs = self.jobs()
         values = [leaf.value for leaf in self._tree.leaves]
         try:
-            results = run(list(jobs.values()), progress)
+            with self._split.precision():
+                results = run(list(jobs.values()), progress)
         except LoweringError as error:
             raise _UnsplittableError from error
         for numbers, arrays in zip(jobs, results, strict=True):
             for number, array in zip(numbers, arrays, strict=True):
                 values[number] = array
-        with _or_unsplittable():
+        with _or_unsplittable(), self._split.precision():
             for number in self._split.weak:
                 values[number] = weakly_typed(values[number])
         drawn = {n for n, each in self._plans.items() if not needs_own_value(each)}
@@ -212,9 +217,13 @@ def init(
         model, args, model_kwargs, inputs=inputs, forward=forward, rngs=key
     )
     options = (rules, shardings, unmatched, how, layers)
-    with Progress("jinit.init", progress) as bar:
+    is_traced = is_tracing(key, args, model_kwargs)
+    # What rules or a plain function will draw can't be guessed.
+    is_stock = is_definition(model) and shardings is None and not (rules or is_traced)
+    ahead = compiling_ahead() if is_stock else contextlib.nullcontext()
+    with Progress("jinit.init", progress) as bar, ahead:
         bar.stage("tracing")
-        if not is_tracing(key, args, model_kwargs):
+        if not is_traced:
             try:
                 # Without jit, Flax unrolls a scan and gives its layers other keys.
                 with _or_unsplittable(), jax.disable_jit(False):

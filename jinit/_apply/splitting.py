@@ -1,5 +1,6 @@
 """Taking a traced init apart into one small job for each leaf."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,12 +8,11 @@ import jax
 
 from jinit._apply import placement
 from jinit._engine.interpreter import interpret, known, unknown
-from jinit._engine.jobs import Job, Template
-from jinit._engine.values import TooLargeError, Value
+from jinit._engine.loops import with_loops_merged
+from jinit._engine.stages import Jobs, jobs_for
+from jinit._engine.values import Node, Value, upstream
+from jinit._jax.jaxprs import uses_64_bits
 from jinit._model.tracing import Observed
-
-# A longer slice has run layers on data. Those share their work, so they stay together.
-_LONGEST_SLICE = 300
 
 
 class NeedsDataError(ValueError):
@@ -25,12 +25,13 @@ class Split:
     def __init__(self, observed: Observed, key: Any, wanted: set[int]) -> None:
         self._leaves = observed.tree.leaves
         jaxpr, keys = observed.jaxpr, jax.tree.leaves(key)
+        self._is_wide = bool(jax.config.jax_enable_x64) or uses_64_bits(jaxpr)
         given = [
             known(each, aval) for each, aval in zip(keys, jaxpr.in_avals, strict=False)
         ]
         self._shape_only = [unknown(aval) for aval in jaxpr.in_avals[len(keys) :]]
         # Replaced leaves are read too, but only for the sharding that they ask for.
-        with jax.set_mesh(None):
+        with jax.set_mesh(None), self.precision():
             results = interpret(
                 jaxpr, [*given, *self._shape_only], [True] * len(observed.outputs)
             )
@@ -48,29 +49,32 @@ class Split:
             if aval.weak_type and number in wanted:
                 self.weak.add(number)
 
-    def jobs(self, shardings: Mapping[int, Any]) -> dict[tuple[int, ...], Job]:
-        """Each job, under the numbers of the leaves that it makes."""
-        jobs: dict[tuple[int, ...], Job] = {}
-        entangled = []
-        for number in self._values:
-            try:
-                jobs[number,] = self._job((number,), shardings, _LONGEST_SLICE)
-            except TooLargeError:
-                entangled.append(number)
-        if entangled:
-            jobs[tuple(entangled)] = self._job(
-                tuple(entangled), shardings, float("inf")
-            )
-        return jobs
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        """The setting for its jobs, since an init may enable 64 bits for itself."""
+        context: contextlib.AbstractContextManager[Any] = jax.enable_x64(self._is_wide)
+        return context
 
-    def _job(
-        self, numbers: tuple[int, ...], shardings: Mapping[int, Any], limit: float
-    ) -> Job:
-        values = [self._values[number] for number in numbers]
-        template = Template(values, [shardings[number] for number in numbers], limit)
-        if any(map(template.needs, self._shape_only)):
-            raise NeedsDataError(
-                f"The initial value of {self._leaves[numbers[0]].path!r} depends on "
-                "the model's input, of which only the shape was given. Pass an array."
-            )
-        return template.job({})
+    def jobs(self, shardings: Mapping[int, Any]) -> Jobs:
+        """Each job, under the numbers of the leaves that it makes."""
+        if self._shape_only:
+            self._check_needs_no_data()
+        merged = with_loops_merged(list(self._values.values()))
+        with self.precision():
+            return jobs_for(dict(zip(self._values, merged, strict=True)), shardings)
+
+    def _check_needs_no_data(self) -> None:
+        from_data: set[Node] = set()
+
+        def needs_data(value: Value) -> bool:
+            return value.node in from_data or value in self._shape_only
+
+        for node in upstream(list(self._values.values())):
+            if any(map(needs_data, node.inputs)):
+                from_data.add(node)
+        for number, value in self._values.items():
+            if needs_data(value):
+                raise NeedsDataError(
+                    f"The initial value of {self._leaves[number].path!r} depends on "
+                    "the model's input, of which only the shape was given. "
+                    "Pass an array."
+                )

@@ -9,11 +9,12 @@ from typing import Any
 import jax
 from jax import lax
 
-from jinit._engine.jobs import CompileUnit, Job, default_device
+from jinit._engine.jobs import CompileUnit, Job, Pending, default_device
+from jinit._jax.xla import compile_for_wide_vectors
 from jinit._random.keys import is_key_dtype
 
 _CAPACITY = 512
-_compiled: OrderedDict[Hashable, Any] = OrderedDict()
+_compiled: OrderedDict[Hashable, Future[Any]] = OrderedDict()
 _lock = threading.Lock()
 
 
@@ -34,6 +35,16 @@ def _unpack(unit: CompileUnit, arguments: Sequence[Any]) -> list[Any]:
     ]
 
 
+def _abstract(argument: Any) -> Any:
+    if not isinstance(argument, Pending):
+        return argument
+    output = argument.job.outputs[argument.output]
+    shaped = jax.ShapeDtypeStruct(output.shape, output.dtype)
+    if is_key_dtype(output.dtype):
+        return jax.eval_shape(jax.random.key_data, shaped)
+    return shaped
+
+
 def _lower(job: Job) -> Any:
     unit = job.unit
     assert unit is not None
@@ -43,7 +54,7 @@ def _lower(job: Job) -> Any:
 
     try:
         return jax.jit(initialize, out_shardings=list(unit.shardings)).lower(
-            *job.arguments
+            *map(_abstract, job.arguments)
         )
     except Exception as error:  # a primitive's lowering rule may raise anything
         raise LoweringError(
@@ -51,23 +62,33 @@ def _lower(job: Job) -> Any:
         ) from error
 
 
-def _compile(lowered: Any, identity: Hashable) -> Any:
-    compiled = lowered.compile()
+def _compile(lowered: Any, is_chunk: bool) -> Any:
+    return compile_for_wide_vectors(lowered) if is_chunk else lowered.compile()
+
+
+def _remember(identity: Hashable, future: Future[Any]) -> Future[Any]:
     with _lock:
-        _compiled[identity] = compiled
+        _compiled[identity] = future
         if len(_compiled) > _CAPACITY:
             _compiled.popitem(last=False)
-    return compiled
+    return future
 
 
 def _remembered(identity: Hashable) -> Future[Any] | None:
+    """Its executable, also if another thread is compiling it just now."""
     with _lock:
-        if identity not in _compiled:
+        future = _compiled.get(identity)
+        # One that is only queued is cancelled if its own init fails.
+        if future is None or not (future.running() or future.done()):
+            return None
+        if future.done() and (future.cancelled() or future.exception()):
             return None
         _compiled.move_to_end(identity)
-        ready: Future[Any] = Future()
-        ready.set_result(_compiled[identity])
-        return ready
+        return future
+
+
+def has_compiled() -> bool:
+    return bool(_compiled)
 
 
 def start_compiling(jobs: Sequence[Job], pool: Executor) -> dict[Job, Future[Any]]:
@@ -87,8 +108,8 @@ def start_compiling(jobs: Sequence[Job], pool: Executor) -> dict[Job, Future[Any
         )
         identity = (job.unit, placed, settings)
         if identity not in started:
-            started[identity] = _remembered(identity) or pool.submit(
-                _compile, _lower(job), identity
+            started[identity] = _remembered(identity) or _remember(
+                identity, pool.submit(_compile, _lower(job), bool(job.chunk))
             )
         futures[job] = started[identity]
     return futures

@@ -1,6 +1,5 @@
 """From a jaxpr to the graph of just the outputs that are wanted."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +8,13 @@ import numpy as np
 
 from jinit._engine import ops
 from jinit._engine.folding import fold
-from jinit._engine.pointwise import repeated, simplified
+from jinit._engine.loops import Scan
 from jinit._engine.shardings import (
     stacked_sharding,
     with_requested_shardings,
     with_sharding,
 )
-from jinit._engine.values import Node, Value, cut
+from jinit._engine.values import Node, Value, next_serial
 from jinit._jax.jaxprs import callee, is_literal, opened, scan_counts
 from jinit._random.keys import is_key_dtype, to_host
 from jinit._random.threefry import is_partitionable
@@ -129,49 +128,21 @@ def _primitive(equation: Any, inputs: list[Value]) -> ops.Primitive:
 
 
 def _scan(equation: Any, inputs: list[Value], used: list[bool]) -> list[Any]:
-    """One loop for each result, with only the carries that this result needs."""
     constants, carry_count = scan_counts(equation)
     body = equation.params["jaxpr"]
     changing = [unknown(var.aval) for var in opened(body)[0].invars[constants:]]
-    outside = dict(zip(changing, inputs[constants:], strict=True))
+    operands = dict(zip(changing, inputs[constants:], strict=True))
+    begins = next_serial()
     wanted = [True] * carry_count + used[carry_count:]
     results = interpret(body, [*inputs[:constants], *changing], wanted)
-    next_carry = dict(zip(changing[:carry_count], results, strict=False))
-
-    def role(source: Value) -> str:
-        if source in next_carry:
-            return "carry"
-        return "scanned" if source in outside else "constant"
-
-    def loop(number: int) -> Value:
-        aval, result = equation.outvars[number].aval, results[number]
-        length, gives_carry = equation.params["length"], number < carry_count
-        if gives_carry and not length:
-            return inputs[constants + number]
-        simple = simplified(result)
-        if outside.keys().isdisjoint(cut([simple])[1]):
-            return repeated(simple, aval.shape)
-        result = repeated(simple, result.shape)
-        carries: list[Value] = []
-        while True:
-            program, sources = cut([*(next_carry[each] for each in carries), result])
-            if missing := [v for v in sources if v in next_carry and v not in carries]:
-                carries += missing
-            else:
-                break
-        # The loop hands carries to the body in the order in which it takes them.
-        order = [carries.index(each) for each in sources if each in next_carry]
-        outputs = (*(program.outputs[place] for place in order), program.outputs[-1])
-        roles = tuple(map(role, sources))
-        program = dataclasses.replace(program, outputs=outputs)
-        op = ops.Loop(program, roles, length, equation.params["reverse"], gives_carry)
-        return Value(
-            aval.shape, aval.dtype, Node(op, [outside.get(v, v) for v in sources])
-        )
+    length, reverse = equation.params["length"], equation.params["reverse"]
+    scan = Scan(operands, results, carry_count, length, reverse, begins)
 
     def placed(number: int) -> Any:
         sharding = results[number].sharding
         sharding = sharding if number < carry_count else stacked_sharding(sharding)
-        return with_sharding(loop(number), sharding)
+        return with_sharding(
+            scan.result(number, equation.outvars[number].aval.shape), sharding
+        )
 
     return [placed(number) if is_used else None for number, is_used in enumerate(used)]

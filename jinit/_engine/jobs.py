@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections import ChainMap, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -12,13 +12,14 @@ import numpy as np
 from jinit._core.geometry import Shape
 from jinit._core.sharding import in_device_memory, with_auto_axes
 from jinit._engine.joining import without_concatenation
-from jinit._engine.pointwise import chunk_of, repeated, simplified
-from jinit._engine.values import Program, Value, cut
+from jinit._engine.pointwise import chunk_of, repeated, simplified, with_quick_erf_inv
+from jinit._engine.values import Program, Value, cut, next_serial
 from jinit._random.keys import is_key_dtype
+from jinit._random.sampling import FEW
 
 # Up to this size, sending an array to a device is quicker than compiling its fill.
 _SMALL = 2**16
-_SMALL_CHUNK, _LARGE_CHUNK = 2**12, 2**18
+_SMALL_CHUNK, _LARGE_CHUNK = 2**13, 2**18
 
 Inputs: TypeAlias = tuple[int, ...]  # some inputs of a program, by number
 
@@ -52,10 +53,23 @@ class Job:
     arguments: list[Any]
     chunk: int = 0  # if not 0, the program draws so many elements a call
     start: int = 0  # which argument takes the chunk's first index
+    by_products: int = 0  # so many of the last outputs only feed other jobs
+    serial: int = dataclasses.field(default_factory=next_serial)
+
+    @property
+    def waits_for(self) -> list["Pending"]:
+        return [each for each in self.arguments if isinstance(each, Pending)]
 
     @property
     def size(self) -> int:
         return sum(output.size for output in self.outputs)
+
+
+class Pending(NamedTuple):
+    """An argument that an earlier job makes."""
+
+    job: Job
+    output: int
 
 
 def default_device() -> Any:
@@ -86,8 +100,10 @@ class Template:
     """How to make some values, for any contents of the placeholders they depend on."""
 
     def __init__(
-        self, values: Sequence[Value], shardings: Sequence[Any], limit: float = math.inf
+        self, values: Sequence[Value], shardings: Sequence[Any], is_stage: bool = False
     ) -> None:
+        """A stage's placeholders are pending, and later ones may magnify its errors."""
+        self._is_stage = is_stage
         self._outputs = [
             Output(v.shape, v.dtype, s) for v, s in zip(values, shardings, strict=True)
         ]
@@ -102,18 +118,20 @@ class Template:
             if simple.node is None and is_cheap:
                 self.sources = [simple]
                 return
+            if not is_stage:
+                simple = with_quick_erf_inv(simple)
             values = [repeated(simple, value.shape)]
-            if cpu and (chunk := self._plan_chunks(value)) is not None:
+            if cpu and (chunk := self._plan_chunks(values[0])) is not None:
                 values = [chunk]
                 placements = (jax.sharding.make_single_device_sharding(cpu),)
-        program, self.sources = cut(values, limit)
+        program, self.sources = cut(values)
         if _joins_across_devices(program, shardings):
             program, self.sources = cut(list(map(without_concatenation, values)))
         self._unit = CompileUnit(program, placements, *self._packs_and_singles())
 
     def _plan_chunks(self, value: Value) -> Value | None:
         """One chunk of the value, if it can be drawn a chunk at a time."""
-        size = _SMALL_CHUNK if value.size <= 4 * _SMALL_CHUNK else _LARGE_CHUNK
+        size = _SMALL_CHUNK if value.size <= FEW else _LARGE_CHUNK
         chunk = chunk_of(value, size, self._start) if value.size else None
         if chunk is not None:
             # A scalar fills the whole leaf in one call.
@@ -124,7 +142,8 @@ class Template:
         packs: dict[Any, list[int]] = defaultdict(list)
         singles = []
         for number, source in enumerate(self.sources):
-            if source.shape or is_key_dtype(source.dtype) or source is self._start:
+            is_late = source is self._start or (self._is_stage and source.data is None)
+            if source.shape or is_key_dtype(source.dtype) or is_late:
                 singles.append(number)
             else:
                 packs[source.dtype].append(number)
@@ -133,8 +152,8 @@ class Template:
     def needs(self, placeholder: Value) -> bool:
         return placeholder in self.sources
 
-    def job(self, contents: Mapping[Value, Any]) -> Job:
-        supplied = {self._start: np.uint32(0), **contents}
+    def job(self, contents: dict[Value, Any]) -> Job:
+        supplied = ChainMap({self._start: np.uint32(0)}, contents)
         data = [
             each.data if each.data is not None else supplied[each]
             for each in self.sources
@@ -155,7 +174,7 @@ class Template:
 
     def _argument(self, data: Any, source: Value, unit: CompileUnit) -> Any:
         """`data` where the program runs: sharded like the result, or on the host."""
-        if is_key_dtype(source.dtype):
+        if is_key_dtype(source.dtype) or isinstance(data, Pending):
             return data
         is_like_result = [source.shape] == [output.shape for output in self._outputs]
         if isinstance(data, jax.Array) and is_like_result:

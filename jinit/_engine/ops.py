@@ -10,7 +10,7 @@ from jax import lax
 from jinit._core.geometry import Shape
 from jinit._engine.values import Program
 from jinit._jax.jaxprs import bind
-from jinit._random import threefry
+from jinit._random import sampling, threefry
 
 ELEMENTWISE = frozenset(
     "abs add and bitcast_convert_type ceil clamp complex convert_element_type cos div "
@@ -101,6 +101,31 @@ class ToScalar:
 
 
 @dataclasses.dataclass(frozen=True)
+class Window:
+    """A slice that takes its offsets as operands."""
+
+    sizes: Shape
+    name = "window"
+    is_local = True
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        array, *offsets = operands
+        return [
+            lax.dynamic_slice(array, offsets, self.sizes, allow_negative_indices=False)
+        ]
+
+
+@dataclasses.dataclass(frozen=True)
+class QuickErfInv:
+    name = "erf_inv"
+    is_local = True
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        (x,) = operands
+        return [lax.select(abs(x) == 1, x * np.inf, sampling.erf_inv(x))]
+
+
+@dataclasses.dataclass(frozen=True)
 class ChunkBits:
     """A key's random bits for `size` elements, from a given flat index on."""
 
@@ -118,40 +143,37 @@ class ChunkBits:
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """A scan, pruned to one result: the last of its body's outputs."""
+    """A pruned scan. It takes its carries first, and gives final carries first."""
 
-    body: Program
-    roles: tuple[str, ...]  # of each input: "constant", "carry" or "scanned"
+    body: Program  # gives the next carries, and then what is stacked
+    carry_at: tuple[int | None, ...]  # which carry each input of the body is, if any
+    is_scanned: tuple[bool, ...]  # for each of its other inputs
+    carry_count: int
+    finals: tuple[int, ...]  # the carries whose final values are wanted
     length: int
     reverse: bool
-    gives_carry: bool  # the result is a carry's final value, not a stacked output
     name = "loop"
 
     @property
     def is_local(self) -> bool:
-        return "carry" not in self.roles and not self.gives_carry and self.body.is_local
+        return not self.carry_count and self.body.is_local
 
     def __call__(self, *operands: Any) -> list[Any]:
         if self.is_local:
-            axes = tuple(0 if role == "scanned" else None for role in self.roles)
+            axes = tuple(0 if each else None for each in self.is_scanned)
             return list(jax.vmap(self.body, axes, axis_size=self.length)(*operands))
+        count = self.carry_count
+        others = list(zip(operands[count:], self.is_scanned, strict=True))
 
-        def having(wanted: str) -> list[Any]:
-            pairs = zip(operands, self.roles, strict=True)
-            return [operand for operand, role in pairs if role == wanted]
+        def step(carries: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
+            supply = iter(slices)
+            rest = (next(supply) if is_scanned else x for x, is_scanned in others)
+            inputs = [next(rest) if n is None else carries[n] for n in self.carry_at]
+            outputs = self.body(*inputs)
+            return outputs[:count], outputs[count:]
 
-        def step(carries: list[Any], scanned: list[Any]) -> tuple[list[Any], Any]:
-            supply = {
-                "constant": having("constant"),
-                "carry": carries,
-                "scanned": scanned,
-            }
-            streams = {role: iter(values) for role, values in supply.items()}
-            *carried, result = self.body(*(next(streams[role]) for role in self.roles))
-            return carried, result
-
-        _, results = lax.scan(
-            step, having("carry"), having("scanned"), self.length, self.reverse
+        scanned = [x for x, is_scanned in others if is_scanned]
+        carries, stacked = lax.scan(
+            step, list(operands[:count]), scanned, self.length, self.reverse
         )
-        last_step = 0 if self.reverse else -1
-        return [results[last_step] if self.gives_carry else results]
+        return [*(carries[number] for number in self.finals), *stacked]

@@ -13,12 +13,15 @@ from jinit._engine.ops import (
     Broadcast,
     ChunkBits,
     Primitive,
+    QuickErfInv,
     ToScalar,
 )
 from jinit._engine.values import Value, computed
 from jinit._random.keys import is_key_dtype
+from jinit._random.sampling import FEW
 
 _DEEPEST = 150
+_SCALING = {"add", "clamp", "div", "max", "min", "mul", "neg", "sub"}
 
 
 class _NotPointwiseError(Exception):
@@ -90,6 +93,21 @@ def _rebuild(
 def _key_of(bits: Value) -> Value:
     assert bits.node is not None
     return bits.node.inputs[0]
+
+
+def with_quick_erf_inv(value: Value, steps: int = 16) -> Value:
+    """Only where the draw is then just scaled or clipped, so a last bit stays one."""
+    if value.node is None or value.size <= FEW or value.dtype != "float32" or not steps:
+        return value
+    op, inputs = value.node.op, value.node.inputs
+    if op.name == "erf_inv":
+        return computed(QuickErfInv(), inputs, value.shape, value.dtype)
+    if op.name not in _SCALING or sum(bool(each.shape) for each in inputs) != 1:
+        return value
+    quick = [with_quick_erf_inv(each, steps - 1) for each in inputs]
+    if quick == list(inputs):
+        return value
+    return computed(op, quick, value.shape, value.dtype)
 
 
 def simplified(value: Value) -> Value:

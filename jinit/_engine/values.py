@@ -2,11 +2,15 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from jinit._core.geometry import Shape
+
+# Numbers things as they are made, which is an order in which they can be computed.
+next_serial = itertools.count().__next__
 
 
 class Op(Protocol):
@@ -26,6 +30,8 @@ class Op(Protocol):
 class Node:
     op: Op
     inputs: Sequence["Value"]
+    origin: Any = None  # for a loop, its scan and which of the scan's results it gives
+    serial: int = dataclasses.field(default_factory=next_serial)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -75,36 +81,44 @@ class Program:
         return [results[step][which] for step, which in self.outputs]
 
 
-class TooLargeError(Exception):
-    pass
+def upstream(values: Sequence[Value], begins: int = 0) -> list[Node]:
+    """The nodes that `values` need, from the serial number `begins` on and in order."""
+    found: set[Node] = set()
+    pending = list(values)
+    while pending:
+        node = pending.pop().node
+        if node is not None and node.serial >= begins and node not in found:
+            found.add(node)
+            pending += node.inputs
+    return sorted(found, key=lambda node: node.serial)
 
 
-def cut(
-    outputs: Sequence[Value], limit: float = math.inf
-) -> tuple[Program, list[Value]]:
-    """The program that computes `outputs`, and the values that it takes."""
+def cut(outputs: Sequence[Value], begins: int = 0) -> tuple[Program, list[Value]]:
+    """The program that computes `outputs`, and the values that it takes.
+
+    It also takes those that were computed before the serial number `begins`.
+    """
     sources: dict[Value, int] = {}
     numbers: dict[Node, int] = {}
     steps = []
 
     def operand(value: Value) -> tuple[int, int]:
-        if value.node is None:
+        if value.node not in numbers:
             return -1, sources.setdefault(value, len(sources))
         return numbers[value.node], value.output
 
-    pending = [value.node for value in reversed(outputs) if value.node is not None]
+    def missing(values: Sequence[Value]) -> list[Node]:
+        nodes = (value.node for value in reversed(values))
+        return [n for n in nodes if n and n.serial >= begins and n not in numbers]
+
+    pending = missing(outputs)
     while pending:
         node = pending[-1]
-        needed = [
-            v.node for v in node.inputs if v.node is not None and v.node not in numbers
-        ]
-        if needed:
-            pending.extend(reversed(needed))
+        if needed := missing(node.inputs):
+            pending += needed
         elif pending.pop() not in numbers:
             steps.append((node.op, tuple(map(operand, node.inputs))))
             numbers[node] = len(numbers)
-        if len(steps) + len(pending) > limit:
-            raise TooLargeError
     results = tuple(map(operand, outputs))
     inputs = tuple((value.shape, value.dtype) for value in sources)
     return Program(inputs, tuple(steps), results), list(sources)

@@ -37,6 +37,26 @@ def callee(equation: Any) -> Any:
     return equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
 
 
+def uses_64_bits(closed: Any) -> bool:
+    """Whether a jaxpr, or one inside it, holds what JAX narrows without x64."""
+    wide = {np.dtype(name) for name in ("int64", "uint64", "float64", "complex128")}
+    seen, pending = set(), [closed]
+    while pending:
+        jaxpr, _ = opened(pending.pop())
+        if id(jaxpr) in seen:
+            continue
+        seen.add(id(jaxpr))
+        variables = list(jaxpr.outvars)
+        for equation in jaxpr.eqns:
+            variables += [*equation.invars, *equation.outvars]
+            for value in equation.params.values():
+                inner = value if isinstance(value, tuple) else (value,)
+                pending += [each for each in inner if hasattr(each, "eqns")]
+        if not wide.isdisjoint(getattr(var.aval, "dtype", None) for var in variables):
+            return True
+    return False
+
+
 def scan_counts(equation: Any) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many carries."""
     params = equation.params

@@ -2,12 +2,10 @@
 
 import contextlib
 import copy
-import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
-import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jinit._core.sharding import current_mesh, is_explicit, with_auto_axes
@@ -39,8 +37,6 @@ class ModelCall:
         self._arguments = (args, dict(kwargs or {}))
         self._mesh: Any = None
         self._evaluates_constants = False
-        self._generators = (np.random.get_state(), random.getstate())
-        self._calls: list[None] = []  # shared with the variants
 
     @property
     def model(self) -> object:
@@ -61,11 +57,6 @@ class ModelCall:
                 lambda x: next(supply) if isinstance(x, jax.ShapeDtypeStruct) else x,
                 self._arguments,
             )
-        if self._calls:
-            # An init that draws from a global generator must draw the same again.
-            np.random.set_state(self._generators[0])
-            random.setstate(self._generators[1])
-        self._calls.append(None)
         with (
             jax.ensure_compile_time_eval()
             if self._evaluates_constants

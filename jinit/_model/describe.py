@@ -96,5 +96,6 @@ def describe(
         is_built=is_built(model),
     )
     observed = observe(model, args, model_kwargs, rngs)
+    observed.tree.check_paths()
     params = with_computation(observed.tree, observed.layers, how)
     return with_zero_starts(observed, params)

@@ -129,6 +129,6 @@ def _record(call: ModelCall, record: Record, *arguments: Any) -> Tree:
         for adapter in adapters():
             stack.enter_context(adapter.recording(record))
         result = call(*arguments)
-    tree = Tree(result, record.libraries)
+    tree = Tree(result, record.libraries, may_clash=True)
     record.follow((path, leaf.value) for leaf in tree.parameters for path in leaf.paths)
     return tree

@@ -178,8 +178,13 @@ class _Walk:
 
 
 class Tree:
-    def __init__(self, root: Any, libraries: Collection[str] = ()) -> None:
-        """`libraries` were seen to make `root`, as a `Record` lists them."""
+    def __init__(
+        self, root: Any, libraries: Collection[str] = (), *, may_clash: bool = False
+    ) -> None:
+        """`libraries` were seen to make `root`, as a `Record` lists them.
+
+        With `may_clash`, whoever relies on the paths must call `check_paths` first.
+        """
         walk = _Walk(libraries)
         self.skeleton = Skeleton(walk.visit(root, Place()))
         walk.finish()
@@ -187,6 +192,8 @@ class Tree:
         self.sites = walk.sites
         self.python_leaves = walk.python_leaves  # the addresses of what is no array
         self._assign_paths()
+        if not may_clash:
+            self.check_paths()
 
     @property
     def parameters(self) -> list[Leaf]:
@@ -204,9 +211,13 @@ class Tree:
                 for path, names in paths.items()
             )
         counts = Counter(path for leaf in self.parameters for path in leaf.paths)
-        for path, count in counts.items():
-            if count > 1:
-                raise ValueError(
-                    f"Two parameters have the path {path!r}, so they would get one "
-                    "key and rules could not tell them apart. Rename one of them."
-                )
+        self._clashes = [path for path, count in counts.items() if count > 1]
+        for number, leaf in enumerate(self.parameters if self._clashes else ()):
+            leaf.paths = [f"{p}#{number}" if counts[p] > 1 else p for p in leaf.paths]
+
+    def check_paths(self) -> None:
+        if self._clashes:
+            raise ValueError(
+                f"Two parameters have the path {self._clashes[0]!r}, so they would get "
+                "one key and rules could not tell them apart. Rename one of them."
+            )

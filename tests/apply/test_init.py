@@ -1,3 +1,6 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -234,17 +237,31 @@ def test_a_random_array_in_a_closure(key):
 
 
 @pytest.mark.runs_as_is
-def test_a_failed_trace_uses_up_no_global_randomness(key):
-    def init(key):
-        return {
-            "a": np.random.normal(size=4),
-            "b": jnp.ones(2) * float(jax.random.normal(key)),
-        }
+@pytest.mark.parametrize("generator", [np.random, random])
+def test_another_threads_random_stream_is_not_rewound(generator, key):
+    drawn = []
 
-    np.random.seed(0)
-    ours = jinit.init(key, init)
-    np.random.seed(0)
-    assert_same_tree(ours, init(key))
+    def init(key):
+        with ThreadPoolExecutor(1) as other:
+            other.submit(lambda: drawn.append(generator.random()))
+        return {"b": jnp.ones(2) * float(jax.random.normal(key))}
+
+    generator.seed(0)
+    jinit.init(key, init)
+    generator.seed(0)
+    assert len(drawn) > 1
+    assert drawn == [generator.random() for _ in drawn]
+
+
+def test_paths_that_clash_matter_only_to_rules(key):
+    def init(key):
+        return {"a/b": jax.random.normal(key, (2, 3)), "a": {"b": jnp.ones(4)}}
+
+    assert_same_tree(jinit.init(key, init), init(key))
+    with pytest.raises(ValueError, match="Two parameters have the path 'a/b'"):
+        jinit.init(key, init, rules={"**": "zeros"})
+    with pytest.raises(ValueError, match="Two parameters have the path 'a/b'"):
+        jinit.describe(init)
 
 
 def test_under_jaxs_leak_checker(key):

@@ -44,3 +44,14 @@ def test_a_replaced_draw_and_the_forward_pass_never_run(key):
 
     jax.block_until_ready(jinit.init(key, Net(), X, rules={"replaced": "ones"}))
     assert ran == ["own"]
+
+
+def test_the_ends_of_the_inverse_error_function_in_a_large_leaf(key):
+    def init(key):
+        x = jnp.round(jax.random.uniform(key, (512, 512), minval=-1.2, maxval=1.2), 1)
+        return 2 * jax.lax.erf_inv(x)
+
+    ours = jinit.init(key, init)
+    assert np.isinf(ours).any()
+    assert np.isnan(ours).any()
+    np.testing.assert_allclose(ours, jax.jit(init)(key), rtol=1e-6)

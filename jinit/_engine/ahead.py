@@ -1,0 +1,51 @@
+"""Compiling the commonest kind of leaf on an idle core, while the model is traced."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from jinit._core.sharding import current_mesh
+from jinit._engine.compiler import has_compiled, start_compiling
+from jinit._engine.interpreter import interpret, unknown
+from jinit._engine.jobs import Template, default_device
+from jinit._engine.runner import workers
+from jinit._jax.jaxprs import can_replay
+
+# A model that is traced sooner is too small to gain.
+_DELAY_SECONDS = 0.03
+
+
+@jax.disable_jit(False)
+def _compile_default_kernel() -> None:
+    """JAX's truncated variance scaling, with which Flax draws kernels of any shape."""
+    draw = functools.partial(jax.nn.initializers.lecun_normal(), shape=(1024, 1024))
+    key = jax.eval_shape(lambda: jax.random.key(0))
+    words = jax.eval_shape(jax.random.key_data, key)
+    placeholder = unknown(key)
+    template = Template(
+        interpret(jax.make_jaxpr(draw)(key), [placeholder], [True]), [None]
+    )
+    job = template.job({placeholder: np.zeros(words.shape, words.dtype)})
+    with ThreadPoolExecutor(1) as pool:
+        start_compiling([job], pool)
+
+
+@contextlib.contextmanager
+def compiling_ahead() -> Iterator[None]:
+    """For a process's first init on one CPU. A wrong guess changes no value."""
+    is_alone_on_cpu = current_mesh() is None and default_device().platform == "cpu"
+    if has_compiled() or not is_alone_on_cpu or workers() < 2 or not can_replay():
+        yield
+        return
+    timer = threading.Timer(_DELAY_SECONDS, _compile_default_kernel)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()

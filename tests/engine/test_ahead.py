@@ -1,0 +1,35 @@
+import pathlib
+import subprocess
+import sys
+
+SCRIPT = """
+import threading, jax, numpy
+from flax import linen as nn
+import jinit
+from jinit._engine import ahead
+from tests.helpers import assert_same_tree, compilations
+
+class Slow(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        for thread in threading.enumerate():  # a trace that outlasts the compilation
+            if isinstance(thread, threading.Timer):
+                thread.join()
+        during_trace[:] = compiled
+        return nn.Dense(700)(x)
+
+ahead.workers = lambda: 2
+net, x, key = Slow(), numpy.ones((1, 300), "f4"), jax.random.key(0)
+during_trace = []
+with compilations() as compiled:
+    ours = jinit.init(key, net, x)
+assert len(during_trace) == len(compiled) == 1, (during_trace, compiled)
+assert threading.active_count() == 1
+assert_same_tree(ours, net.init(key, x))
+"""
+
+
+def test_flaxs_default_kernel_is_compiled_while_the_model_is_traced():
+    on_cpu = "import jax; jax.config.update('jax_platforms', 'cpu')"
+    root = pathlib.Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", on_cpu + SCRIPT], cwd=root, check=True)
