@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test lint docs install-check bench notebooks torch
+.PHONY: demo test lint docs install-check bench gpu on-gpu notebooks torch
 .PRECIOUS: $(VENV)/.%
 
 demo: $(VENV)/.demo
@@ -23,8 +23,20 @@ docs: $(VENV)/.docs
 install-check: $(RUN)
 	$(RUN) tests/check_install.py
 
-bench: $(VENV)/.demo
+bench: $(VENV)/.test
 	$(RUN) -m benchmarks $(ARGS)
+
+# Its own environment, so that the other targets keep to JAX's CPU build.
+CUDA ?= cuda13
+gpu:
+	@nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' || { echo "make gpu needs an NVIDIA GPU, and nvidia-smi lists none. Nothing was installed. For a CPU: make test bench" >&2; exit 1; }
+	$(MAKE) on-gpu VENV=.venv-gpu
+
+on-gpu: $(RUN)
+	$(RUN) -m pip install --quiet --editable ".[test]" "jax[$(CUDA)]"
+	@$(RUN) -m benchmarks.device | grep '"platform": "gpu"' || { echo "JAX can't use this GPU. With a driver older than 580, try: make gpu CUDA=cuda12" >&2; exit 1; }
+	$(RUN) -m pytest -q -n auto --maxprocesses 12; tests=$$?; \
+	ROUNDS=2 $(RUN) -m benchmarks gpt2 resnet50 warm > gpu.md && cat gpu.md && exit $$tests
 
 notebooks: $(VENV)/.notebooks
 	$(RUN) notebooks/run.py $(ARGS)

@@ -1,5 +1,10 @@
-"""Runs every benchmark, each in a process of its own, and prints a Markdown table."""
+"""Prints a Markdown table of every section, or of those named: `make bench ARGS=warm`.
 
+Each measurement runs in a process of its own, one at a time. This one never imports
+JAX, so it holds none of an accelerator's memory. To add rows, write a `@section`.
+"""
+
+import argparse
 import importlib.metadata
 import json
 import os
@@ -9,17 +14,30 @@ import re
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import Any
 
-COLD_ROUNDS = 5
+ROUNDS = int(os.environ.get("ROUNDS", 5))  # of each cold init
+SECTIONS: dict[str, Callable[[], None]] = {}
+# JAX would take three quarters of a GPU at once, and leave too little for PyTorch.
+ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
+
+
+def section(function: Callable[[], None]) -> Callable[[], None]:
+    SECTIONS[function.__name__] = function
+    return function
 
 
 def run(module: str, *args: str) -> Any:
     print(f"Running {module} {' '.join(args)}", file=sys.stderr)
     command = [sys.executable, "-m", f"benchmarks.{module}", *args]
-    return json.loads(
-        subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-    )
+    return json.loads(subprocess.check_output(command, env=ENVIRONMENT))
+
+
+def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
+    return {
+        what: statistics.median(each[what] for each in rounds) for what in rounds[0]
+    }
 
 
 def row(work: str, ours: str, theirs: str, ratio: float) -> None:
@@ -30,40 +48,77 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 0.5 else f"{1000 * seconds:.3g} ms"
 
 
-def cold(model: str, title: str, on_cpu: bool) -> None:
-    methods = ("flax", "flax_jit", "jinit", "jinit_rules")
-    rounds = [
-        {method: run("cold", model, method) for method in methods}
-        for _ in range(COLD_ROUNDS)
-    ]
-    seconds, memory = (
-        {
-            method: statistics.median(each[method][what] for each in rounds)
-            for method in methods
-        }
-        for what in ("seconds", "memory")
-    )
-    flax = (
-        f"`init` {duration(seconds['flax'])}, "
-        f"`jit(init)` {duration(seconds['flax_jit'])}"
-    )
+def cold(model: str, title: str) -> None:
+    rounds: dict[str, list[Any]] = {}
+    for turn in range(ROUNDS):
+        # Flax's two ways take most of the time, and vary least.
+        slow = ("flax", "flax_jit") if turn % 2 == 0 else ()
+        for method in (*slow, "jinit", "jinit_rules", "floor"):
+            rounds.setdefault(method, []).append(run("cold", model, method))
+    found = {method: medians(each) for method, each in rounds.items()}
+    seconds = {method: each["seconds"] for method, each in found.items()}
+    shown = {method: duration(each) for method, each in seconds.items()}
+    best = min(seconds["flax"], seconds["flax_jit"])
+    flax = f"`init` {shown['flax']}, `jit(init)` {shown['flax_jit']}"
     for method, label in (("jinit", "no rules"), ("jinit_rules", "its recipe")):
-        ratio = min(seconds["flax"], seconds["flax_jit"]) / seconds[method]
-        row(f"Cold init, {title}, {label}", duration(seconds[method]), flax, ratio)
-    if model == "gpt2" and on_cpu:
-        ours = f"{memory['jinit']:.2f}×, with its recipe {memory['jinit_rules']:.2f}×"
-        theirs = f"`init` {memory['flax']:.2f}×, `jit(init)` {memory['flax_jit']:.2f}×"
-        worst = max(memory["jinit"], memory["jinit_rules"])
+        row(f"Cold init, {title}, {label}", shown[method], flax, best / seconds[method])
+    ours, again = seconds["jinit"], found["jinit"]["again"]
+    floor = f"a trace and a plain fill {shown['floor']}"
+    row(f"Over the floor, {title}", shown["jinit"], floor, ours / seconds["floor"])
+    first = f"the first {shown['jinit']}"
+    row(
+        f"A second init with another key, {title}", duration(again), first, again / ours
+    )
+    if model == "gpt2":
+        memory = {method: f["memory"] / f["bytes"] for method, f in found.items()}
         row(
             f"Peak added memory over the parameters' bytes, {title}",
-            ours,
-            theirs,
-            worst,
+            f"{memory['jinit']:.2f}×, with its recipe {memory['jinit_rules']:.2f}×",
+            f"`init` {memory['flax']:.2f}×, `jit(init)` {memory['flax_jit']:.2f}×",
+            max(memory["jinit"], memory["jinit_rules"]),
         )
 
 
-def warm(results: Any) -> None:
-    for name, times in results["samplers"].items():
+@section
+def gpt2() -> None:
+    cold("gpt2", "GPT-2 124M")
+
+
+@section
+def resnet50() -> None:
+    cold("resnet50", "ResNet-50")
+
+
+@section
+def odd() -> None:
+    """Against the faster of eager and `jit`, over inits that are awkward to cut up."""
+    ours, theirs = {}, {}
+    for name in run("against_own"):
+        ours[name] = run("against_own", name, "jinit")
+        own = (run("against_own", name, method) for method in ("eager", "jit"))
+        theirs[name] = min(own, key=lambda each: each["seconds"])
+        print(f"  jinit {ours[name]}\n  its own {theirs[name]}", file=sys.stderr)
+    speed = {name: theirs[name]["seconds"] / ours[name]["seconds"] for name in ours}
+    slowest = min(speed, key=speed.__getitem__)
+    for name, work in (
+        (
+            slowest,
+            f"Cold init, the worst of {len(ours)} odd and stock inits: {slowest}",
+        ),
+        ("Haiku MobileNetV1", "Cold init, Haiku's MobileNetV1 in training"),
+    ):
+        mine, other = (duration(each[name]["seconds"]) for each in (ours, theirs))
+        row(work, mine, f"the faster of eager and `jit` {other}", speed[name])
+    size = {name: ours[name]["memory"] / theirs[name]["memory"] for name in ours}
+    name = max(size, key=size.__getitem__)
+    mine, other = (f"{each[name]['memory'] / 2**20:.0f} MiB" for each in (ours, theirs))
+    work = f"Peak added memory, the worst of those inits: {name}"
+    row(work, mine, f"the faster of eager and `jit` {other}", size[name])
+
+
+@section
+def warm() -> None:
+    for name, times in run("warm", "samplers").items():
         work, ours = f"Warm {name}", times["jinit"]
         shown, theirs = duration(ours), f"JAX {duration(times['jax'])}"
         is_elementwise = not name.startswith("orthogonal")
@@ -74,10 +129,13 @@ def warm(results: Any) -> None:
         if is_elementwise and "torch" in times:
             torch = times["torch"]
             row(work, duration(ours), f"PyTorch {duration(torch)}", torch / ours)
+
+
+@section
+def trees() -> None:
+    seconds = run("warm", "trees")
     for call in ("plan", "reinit"):
-        small, large = (
-            results["trees"][f"{call} {leaves}"] for leaves in (1000, 10000)
-        )
+        small, large = (seconds[f"{call} {leaves}"] for leaves in (1000, 10000))
         row(
             f"`{call}`, 10,000 leaves",
             duration(large),
@@ -86,9 +144,36 @@ def warm(results: Any) -> None:
         )
 
 
+@section
+def reading() -> None:
+    shallow, deep = run("reading").values()
+    row(
+        "Reading the computation, GPT-2 with 120 layers",
+        duration(deep),
+        f"12 layers {duration(shallow)}",
+        deep / shallow,
+    )
+
+
+@section
+def llama() -> None:
+    paper = run("llama_on_paper").values()
+    worst = max(paper, key=lambda each: each["peak"] / each["share"])
+    sizes = [f"{worst[what] / 2**20:,.0f} MiB" for what in ("peak", "share")]
+    row(
+        "Llama 70B, each of 64 devices, on paper",
+        sizes[0],
+        f"its share, {sizes[1]}",
+        worst["peak"] / worst["share"],
+    )
+
+
 def main() -> None:
-    results = run("warm")
-    on_cpu = results["backend"] == "cpu"
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of: {' '.join(SECTIONS)}")
+    chosen = parser.parse_args().sections
+    if unknown := [name for name in chosen if name not in SECTIONS]:
+        parser.error(f"no section {unknown[0]!r}. There are: {' '.join(SECTIONS)}")
     installed = {
         each.name.lower(): each.version for each in importlib.metadata.distributions()
     }
@@ -101,28 +186,11 @@ def main() -> None:
         re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     )
     processor = named[1] if named else platform.machine()
-    print(f"{os.cpu_count()} cores of {processor}, device {results['device']}.")
+    print(f"{os.cpu_count()} cores of {processor}, device {run('device')['kind']}.")
     print(f"Python {platform.python_version()}, {', '.join(versions)}.\n")
     print("| Work | jinit | Against | Ratio |\n|---|---|---|---|")
-    cold("gpt2", "GPT-2 124M", on_cpu)
-    cold("resnet50", "ResNet-50", on_cpu)
-    shallow, deep = run("reading").values()
-    row(
-        "Reading the computation, GPT-2 with 120 layers",
-        duration(deep),
-        f"12 layers {duration(shallow)}",
-        deep / shallow,
-    )
-    warm(results)
-    paper = run("llama_on_paper").values()
-    worst = max(paper, key=lambda each: each["peak"] / each["share"])
-    sizes = [f"{worst[what] / 2**20:,.0f} MiB" for what in ("peak", "share")]
-    row(
-        "Llama 70B, each of 64 devices, on paper",
-        sizes[0],
-        f"its share, {sizes[1]}",
-        worst["peak"] / worst["share"],
-    )
+    for name in chosen or SECTIONS:
+        SECTIONS[name]()
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 """One cold init in this fresh process: `python -m benchmarks.cold gpt2 jinit`."""
 
 import json
-import resource
+import os
 import sys
-import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
 
 import jinit
+from benchmarks.measuring import measure
 from benchmarks.models import Gpt2, ResNet50
 
 MODELS = {
@@ -25,27 +28,38 @@ MODELS = {
 }
 
 
-def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+def floor(init: Callable[..., Any], *args: Any) -> Any:
+    """One abstract trace, and a plain fill of the same bytes from every core."""
+    shapes = jax.tree.leaves(jax.eval_shape(init, *args))
+    if jax.default_backend() != "cpu":
+        size = sum(each.size * each.dtype.itemsize for each in shapes)
+        return jax.numpy.ones(size // 4, np.float32)
+    arrays = [np.empty(each.size, each.dtype) for each in shapes]
+    step = 2**21
+    parts = [each[n : n + step] for each in arrays for n in range(0, each.size, step)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda part: part.fill(1), parts))
+    return arrays
 
 
 def main(name: str, method: str) -> None:
     jax.config.update("jax_enable_compilation_cache", False)
     model, x, rules = MODELS[name]
-    key, x = jax.block_until_ready((jax.random.key(0), jax.device_put(x)))
+    key, other_key, x = jax.block_until_ready(
+        (jax.random.key(0), jax.random.key(1), jax.device_put(x))
+    )
     methods = {
         "flax": lambda: model.init(key, x),
         "flax_jit": lambda: jax.jit(model.init)(key, x),
+        "floor": lambda: floor(model.init, key, x),
         "jinit": lambda: jinit.init(key, model, x, progress=False),
         "jinit_rules": lambda: jinit.init(key, model, x, rules=rules, progress=False),
     }
-    before, start = peak_bytes(), time.perf_counter()
-    variables = jax.block_until_ready(methods[method]())
-    seconds = time.perf_counter() - start
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(variables))
-    print(json.dumps({"seconds": seconds, "memory": (peak_bytes() - before) / size}))
+    figures = measure(methods[method])
+    if method == "jinit":
+        again = measure(lambda: jinit.init(other_key, model, x, progress=False))
+        figures["again"] = again["seconds"]
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

@@ -66,6 +66,7 @@ def compile_only(
 
 
 def main() -> None:
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 64)
     recipe = jinit.recipes.llama(residual="**/{wo,w2}/kernel", head="output/kernel")
     results = {}

@@ -1,9 +1,10 @@
-"""Compiled samplers side by side, and how rules scale: `python -m benchmarks.warm`."""
+"""Compiled samplers, or how rules scale: `python -m benchmarks.warm samplers|trees`."""
 
 import contextlib
 import functools
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -37,7 +38,7 @@ def race(
 
 
 def in_torch(scheme: str, shape: tuple[int, int]) -> Any:
-    name = {"truncated_normal": "trunc_normal"}.get(scheme, scheme)
+    name = scheme.replace("truncated", "trunc").replace("he_", "kaiming_")
     tensor = getattr(torch.nn.init, f"{name}_")(
         torch.empty(shape, device="cpu" if ON_CPU else "cuda")
     )
@@ -48,8 +49,9 @@ def in_torch(scheme: str, shape: tuple[int, int]) -> Any:
 
 def sampler(scheme: str, size: int) -> dict[str, float]:
     key, shape = jax.random.key(0), (size, size)
+    scale = () if scheme.startswith("he_") else (1.0,)
     programs = {
-        name: jax.jit(functools.partial(getattr(library, scheme)(1.0), shape=shape))
+        name: jax.jit(functools.partial(getattr(library, scheme)(*scale), shape=shape))
         .lower(key)
         .compile()
         for name, library in (("jinit", jinit), ("jax", jax.nn.initializers))
@@ -82,22 +84,12 @@ def scaling() -> dict[str, float]:
     return race(runners, 7)
 
 
-if __name__ == "__main__":
-    sizes = dict.fromkeys(
-        ("normal", "truncated_normal", "uniform"), 4096 if ON_CPU else 32768
-    )
+def samplers() -> dict[str, dict[str, float]]:
+    elementwise = ("normal", "truncated_normal", "uniform", "he_normal", "he_uniform")
+    sizes = dict.fromkeys(elementwise, 4096 if ON_CPU else 32768)
     sizes["orthogonal"] = 2048 if ON_CPU else 4096
-    trees = scaling()
-    samplers = {
-        f"{scheme} {size}²": sampler(scheme, size) for scheme, size in sizes.items()
-    }
-    print(
-        json.dumps(
-            {
-                "backend": jax.default_backend(),
-                "device": jax.devices()[0].device_kind,
-                "samplers": samplers,
-                "trees": trees,
-            }
-        )
-    )
+    return {f"{name} {size}²": sampler(name, size) for name, size in sizes.items()}
+
+
+if __name__ == "__main__":
+    print(json.dumps({"samplers": samplers, "trees": scaling}[sys.argv[1]]()))

@@ -9,6 +9,10 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 # At LLVM's default level, each small draw of JAX's own takes seconds to compile.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 jax.config.update("jax_num_cpu_devices", 8)
+# Workers and their children share a GPU, of which each would take three quarters.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# A GPU's default, TF32, keeps three digits. The variable reaches the child processes.
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 jax.config.update("jax_default_matmul_precision", "highest")
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None
