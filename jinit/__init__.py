@@ -9,6 +9,7 @@ from jinit._config.files import load_rules, save_rules
 from jinit._config.schemes import from_config, to_config
 from jinit._core.axes import fans
 from jinit._core.scheme import Action, Initializer, Scheme
+from jinit._diagnostics.coord_check import coord_check
 from jinit._diagnostics.criticality import critical_point
 from jinit._diagnostics.diagnose import diagnose
 from jinit._diagnostics.lsuv import lsuv
@@ -64,6 +65,7 @@ __all__ = [
     "compare",
     "compat",
     "constant",
+    "coord_check",
     "copy_from",
     "critical_point",
     "delta_orthogonal",

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _HISTOGRAMS = 5
+_MOST_LABELS = 20
 
 
 def _figure(**options: Any) -> "Figure":
@@ -140,4 +141,38 @@ def plot_one(rows: Sequence[Row], problems: Sequence[Problem]) -> "Figure":
 def plot_many(runs: Mapping[str, tuple[Sequence[Row], Sequence[Problem]]]) -> "Figure":
     figure = _figure(figsize=(10, 3.8))
     _depth_plots(list(figure.subplots(1, 2)), runs)
+    return figure
+
+
+def plot_widths(
+    widths: Sequence[int],
+    changes: Mapping[str, Sequence[float]],
+    slopes: Mapping[str, float],
+    near_zero: float,
+) -> "Figure":
+    """A layer has one colour in both panels, so the second is the first's legend."""
+    figure = _figure(figsize=(10, 3.8))
+    lines, dots = figure.subplots(1, 2)
+    for place, (name, own) in enumerate(changes.items()):
+        values, color = np.array(own), f"C{place % 10}"
+        shown = np.where(values > 0, values, np.nan)
+        lines.plot(widths, shown, "o-", color=color, markersize=4, linewidth=1.3)
+        dots.plot(slopes[name], place, "o", color=color)
+    drawn = [x for own in changes.values() for x in own if 0 < x < np.inf] or [1.0]
+    lines.set_ylim(min(drawn) / 3, max(drawn) * 3)
+    lines.set(xscale="log", yscale="log", xlabel="width", ylabel="root mean square")
+    lines.set_title("Change in each layer's output")
+    lines.set_xticks(widths, map(str, widths))
+    lines.set_xticks([], minor=True)
+    lines.grid(alpha=0.3)
+
+    every = -(-len(changes) // _MOST_LABELS)
+    names = [_literal(name[-32:]) for name in changes]
+    dots.set_yticks(range(0, len(names), every), names[::every], fontsize="small")
+    dots.axvspan(-near_zero, near_zero, color="tab:green", alpha=0.15, linewidth=0)
+    reach = 1.1 * np.nanmax([1, *np.abs(list(slopes.values()))])
+    dots.set(xlim=(-reach, reach), ylim=(len(names) - 0.5, -0.5), title="Slope")
+    dots.set_xlabel("log change over log width")
+    dots.locator_params(axis="x", nbins=6)
+    dots.grid(alpha=0.3)
     return figure

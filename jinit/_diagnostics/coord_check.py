@@ -1,0 +1,183 @@
+"""`coord_check`: how far a few steps move each layer's output, at several widths."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jinit._core.errors import is_integer
+from jinit._diagnostics.coord_report import CoordReport
+from jinit._diagnostics.layers import Layer
+from jinit._diagnostics.model import TracedModel
+from jinit._diagnostics.probing import evaluate
+from jinit._frameworks.registry import is_definition
+from jinit._frameworks.walk import PARAMETER
+from jinit._graph.attention import factor_of
+from jinit._graph.nodes import REARRANGING
+from jinit._graph.signals import is_rescaling
+from jinit._model.tracing import is_built
+from jinit._model.tree import Tree
+
+
+def _with_values(model: object, variables: object) -> object:
+    """A model that holds its parameters, with those of `variables` in their place."""
+    if variables is None or variables is model:
+        return model
+    tree = Tree(model)
+    values = {leaf.path: leaf.value for leaf in Tree(variables).parameters}
+    if unknown := values.keys() - {p for leaf in tree.leaves for p in leaf.paths}:
+        raise ValueError(
+            f"The variables have {min(unknown)!r}, which the model lacks. For a model "
+            "that holds its parameters, build may return (model, None, optimizer)."
+        )
+    return tree.skeleton.fill([values.get(x.path, x.value) for x in tree.leaves])
+
+
+def _traced(
+    model: Any, variables: object, inputs: Sequence[Any], loss: Callable[[Any], Any]
+) -> TracedModel:
+    if is_definition(model):
+        return TracedModel(model, (variables, *inputs), "coord_check", loss=loss)
+    if is_built(model):
+        whole = _with_values(model, variables)
+        return TracedModel(whole, inputs, "coord_check", loss=loss)
+    forward = getattr(model, "apply", model)
+    return TracedModel(variables, inputs, "coord_check", forward=forward, loss=loss)
+
+
+def _multiplier(layer: Layer) -> float:
+    """A fixed factor on a head's or a table's output counts as part of that layer."""
+    factor, node = 1.0, layer.node
+    while (layer.param.head or layer.param.role == "embedding") and node.users:
+        node, *others = node.users
+        if others or not (is_rescaling(node) or node.op in REARRANGING):
+            break
+        factor *= abs(factor_of(node))
+    return factor
+
+
+def _changes(traced: TracedModel, optimizer: Any, steps: int) -> dict[str, float]:
+    """The root mean square of the change in each layer's output."""
+    trained = [
+        n if leaf.purpose == PARAMETER else None
+        for n, leaf in enumerate(traced.tree.leaves)
+    ]
+    # The optimizer gets the tree that it would in training, since it may select by it.
+    places, structure = jax.tree.flatten(traced.tree.skeleton.overlay(trained, None))
+
+    @jax.jit
+    def measure(arrays: list[Any]) -> list[jax.Array]:
+        def filled(params: Any) -> list[Any]:
+            own = dict(zip(places, jax.tree.leaves(params), strict=True))
+            return [own.get(n, array) for n, array in enumerate(arrays)]
+
+        def loss_of(params: Any) -> jax.Array:
+            return traced.loss(evaluate(traced.jaxpr, [], filled(params), {})[0])
+
+        def step(params: Any, state: Any) -> tuple[Any, Any]:
+            updates, state = optimizer.update(jax.grad(loss_of)(params), state, params)
+            stepped = jax.tree.map(
+                lambda old, update: (old + update).astype(old.dtype), params, updates
+            )
+            return stepped, state
+
+        start = jax.tree.unflatten(structure, [arrays[n] for n in places])
+        carry = start, optimizer.init(start)
+        end, _ = jax.lax.fori_loop(0, steps, lambda _, carry: step(*carry), carry)
+        before, after = traced.layer_outputs(arrays), traced.layer_outputs(filled(end))
+        return [
+            jnp.sqrt(jnp.mean((new.astype(np.float32) - old.astype(np.float32)) ** 2))
+            for old, new in zip(before, after, strict=True)
+        ]
+
+    changes, calls = {}, Counter[str]()
+    measured = jax.device_get(measure(traced.arrays))
+    for layer, change in zip(traced.layers, measured, strict=True):
+        calls[layer.name] += 1
+        again = f" (call {calls[layer.name]})" if calls[layer.name] > 1 else ""
+        changes[layer.name + again] = float(change) * _multiplier(layer)
+    return changes
+
+
+def _parts_of(built: object) -> tuple[Any, Any, Any]:
+    if not isinstance(built, tuple | list) or len(built) != 3:
+        raise TypeError(
+            "build(width) must return (model, variables, optimizer). The variables "
+            "may be None if the model holds its parameters."
+        )
+    model, variables, optimizer = built
+    optimizer = getattr(optimizer, "tx", optimizer)  # as a train state holds it
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"build(width) returns a {type(optimizer).__name__} as its optimizer. It "
+            "must be an Optax transformation, such as optax.adam(1e-3)."
+        )
+    return model, variables, optimizer
+
+
+def coord_check(
+    build: Callable[[int], tuple[Any, Any, Any]],
+    widths: Iterable[int],
+    *inputs: Any,
+    loss: Callable[[Any], jax.Array],
+    steps: int = 3,
+) -> CoordReport:
+    """Checks that training moves each layer's output as far at every width.
+
+    That holds under muP, and fails where a rate or a factor of muP is missing. Each
+    model takes a few steps on the one batch. Nothing that `build` returns changes.
+
+    Args:
+        build: Maps a width to `(model, variables, optimizer)`. The model is a Linen
+            module, a transformed Haiku function or any `forward(variables, *inputs)`.
+            Or it holds its parameters, as in NNX and Equinox, and the variables may be
+            None. The optimizer is an Optax transformation.
+        widths: Two or more. A range of 8-fold or more gives the clearest slopes.
+        *inputs: A batch of the model's inputs.
+        loss: Maps the model's output to a scalar.
+        steps: How many steps each model takes.
+
+    Returns:
+        A report that prints as a table, with `slopes`, `ok`, `verdict`, `records()`
+        and `plot()`.
+
+    Examples:
+        >>> import optax
+        >>> x = jax.random.normal(key, (16, 8))
+        >>> def build(width):
+        ...     net = nn.Sequential([nn.Dense(width), nn.relu, nn.Dense(4)])
+        ...     return net, jinit.init(key, net, x), optax.adam(1e-4)
+        >>> report = jinit.coord_check(build, [64, 512], x, loss=jnp.mean)
+        >>> {name: round(slope) for name, slope in report.slopes.items()}
+        {'layers_0': 0, 'layers_2': 1}
+    """
+    given = list(widths) if isinstance(widths, Iterable) else [widths]
+    if not all(is_integer(w) and w > 0 for w in given) or len(set(given)) < 2:
+        raise ValueError(
+            "widths must hold two or more different positive integers, such as "
+            f"[128, 512, 2048], but is {given}."
+        )
+    if not is_integer(steps) or steps < 1:
+        raise ValueError(f"steps must be an integer of 1 or more, but is {steps!r}.")
+    if not callable(build) or not callable(loss):
+        raise TypeError("build and loss must be functions: build(width), loss(output).")
+
+    by_width, sizes = {}, set()
+    for width in sorted({int(each) for each in given}):
+        model, variables, optimizer = _parts_of(build(width))
+        traced = _traced(model, variables, inputs, loss)
+        by_width[width] = _changes(traced, optimizer, steps)
+        sizes.add(sum(math.prod(leaf.shape) for leaf in traced.tree.parameters))
+        if odd := by_width[width].keys() ^ by_width[min(by_width)].keys():
+            raise ValueError(
+                f"The layer {min(odd)!r} is only in one of the models of width "
+                f"{min(by_width)} and {width}. They must differ in width alone."
+            )
+    if len(sizes) == 1:
+        raise ValueError("build(width) gives a model of one size at every width.")
+    unseen = traced.names - {layer.path for layer in traced.layers}
+    return CoordReport(by_width, steps, sorted(unseen))

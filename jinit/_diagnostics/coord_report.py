@@ -1,0 +1,141 @@
+"""What `coord_check` returns."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jinit._diagnostics import plots
+from jinit._display.table import Table, Tabular
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# A wrong rule scales a change by a power of √width. This is halfway to the first.
+_NEAR_ZERO = 0.25
+_MOST_NAMED = 8
+_FAULTS = {
+    "not finite": "The output of {} is not finite at some width. Lower the rate.",
+    "grows": "The change grows with the width in {}. Check the first of these: its "
+    "rate, and for a readout or after attention the factor in the model.",
+    "shrinks": "The change shrinks with the width in {}. Check the first of these: its "
+    "rate may be too small, or a factor be applied twice.",
+    "stalls": "The output of {} changes at some widths only. The steps may be too "
+    "small for the dtype.",
+}
+
+
+def _slope(widths: Sequence[int], changes: Sequence[float]) -> float:
+    if not all(0 < change < math.inf for change in changes):
+        return math.nan
+    return float(np.polyfit(np.log(widths), np.log(changes), 1)[0])
+
+
+def _fault(changes: Sequence[float], slope: float) -> str | None:
+    if not np.isfinite(changes).all():
+        return "not finite"
+    if any(changes) and not all(changes):
+        return "stalls"
+    if abs(slope) > _NEAR_ZERO:
+        return "grows" if slope > 0 else "shrinks"
+    return None
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+class CoordReport(Tabular):
+    """Each layer's change in output at each width. It prints as a table."""
+
+    def __init__(
+        self,
+        by_width: Mapping[int, Mapping[str, float]],
+        steps: int,
+        unseen: Sequence[str],
+    ) -> None:
+        self._widths, self._steps, self._unseen = list(by_width), steps, unseen
+        self._changes = {
+            name: [own[name] for own in by_width.values()]
+            for name in by_width[self._widths[0]]
+        }
+        self._still = [name for name, own in self._changes.items() if not any(own)]
+        self._faults = {
+            name: fault
+            for name, slope in self.slopes.items()
+            if (fault := _fault(self._changes[name], slope))
+        }
+
+    @property
+    def slopes(self) -> dict[str, float]:
+        """Of log change against log width, by layer in running order. NaN if a change
+        is zero or not finite."""
+        return {name: _slope(self._widths, own) for name, own in self._changes.items()}
+
+    @property
+    def ok(self) -> bool:
+        """Whether some layers change, and all those have a slope within 0.25 of 0."""
+        return not self._faults and len(self._still) < len(self._changes)
+
+    @property
+    def verdict(self) -> str:
+        """In words: the layers whose slope is not near 0, and what to check."""
+        lines = [
+            text.format(_listed(names))
+            for fault, text in _FAULTS.items()
+            if (names := [name for name, own in self._faults.items() if own == fault])
+        ]
+        if self.ok:
+            lines.append(f"Every slope is within {_NEAR_ZERO} of 0.")
+        if self._still:
+            lines.append(
+                f"The output of {_listed(self._still)} did not change, so it is not "
+                "checked. If it is not frozen, take more steps or larger ones."
+            )
+        return "\n".join(lines)
+
+    def records(self) -> list[dict[str, Any]]:
+        """One dict of plain values for each layer, in running order.
+
+        Returns:
+            Dicts with the layer's `name`, its `changes` by width, their `slope`, and
+            its `fault`: "grows", "shrinks", "stalls", "not finite" or None.
+        """
+        return [
+            {
+                "name": name,
+                "changes": dict(zip(self._widths, self._changes[name], strict=True)),
+                "slope": slope,
+                "fault": self._faults.get(name),
+            }
+            for name, slope in self.slopes.items()
+        ]
+
+    def plot(self) -> "Figure":
+        """A Matplotlib figure: each layer's change against the width, and its slope."""
+        return plots.plot_widths(self._widths, self._changes, self.slopes, _NEAR_ZERO)
+
+    def _table(self) -> Table:
+        cells = [
+            [
+                name,
+                *(f"{change:.3g}" for change in self._changes[name]),
+                "" if math.isnan(slope) else f"{slope:+.2f}",
+                f"<- {self._faults[name]}" if name in self._faults else "",
+            ]
+            for name, slope in self.slopes.items()
+        ]
+        steps = f"{self._steps} steps" if self._steps > 1 else "one step"
+        notes = [
+            f"The root mean square of each output's change in {steps}, by width.",
+            *self.verdict.splitlines(),
+        ]
+        if self._unseen:
+            notes.append(
+                "Not measured, being unused or inside a while loop: "
+                f"{_listed(self._unseen)}."
+            )
+        headers = ("layer", *map(str, self._widths), "slope", "")
+        return Table(headers, headers[1:-1], cells, notes)
