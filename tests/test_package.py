@@ -139,3 +139,13 @@ def test_no_module_reads_the_private_fields_of_another(level):
             elif isinstance(node, ast.Name | ast.FunctionDef):
                 own.add(getattr(node, "id", None) or node.name)
         assert read <= own, file
+
+
+def test_the_tests_meshes_need_no_more_than_one_accelerator():
+    for file in (PACKAGE.parent / "tests").rglob("test_*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "jax.make_mesh":
+                names_devices = any(each.arg == "devices" for each in node.keywords)
+                assert names_devices or ast.unparse(node.args[0]) == "(1,)", (
+                    f"{file}:{node.lineno} needs devices=jax.devices('cpu')"
+                )

@@ -208,7 +208,7 @@ def test_what_only_looks_like_it(key, layer):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_shardings_and_dtypes_stay(key, kind):
-    mesh = jax.make_mesh((4,), ("x",), (kind,))
+    mesh = jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu")[:4])
     sharding = NamedSharding(mesh, P("x"))
     old = jax.tree.map(jnp.bfloat16, Normed().init(key, EYE))
     new = jinit.reinit(key, jax.device_put(old, sharding), RULES)

@@ -261,7 +261,10 @@ def test_factored_moments_restart_where_all_that_they_stand_for_changes(shape):
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("action", ["zeros", jinit.with_rows("keep", {0: "zeros"})])
 def test_shardings_and_dtypes_stay(kind, action):
-    sharding = NamedSharding(jax.make_mesh((4,), ("x",), (kind,)), P(None, "x"))
+    sharding = NamedSharding(
+        jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu")[:4]),
+        P(None, "x"),
+    )
     params = {"w": jax.device_put(jnp.ones((2, 4), jnp.bfloat16), sharding)}
     plan = jinit.plan(params, {"w": action})
     for reset in (plan.reset, jax.jit(plan.reset)):

@@ -55,9 +55,8 @@ def test_the_same_values_without_jit(disabled, width, key):
         "layers_1/kernel": jinit.blend(jinit.he_normal(), 0.5, 1),
         "**/bias": jinit.uniform(),
     }
-    sharding = jax.NamedSharding(
-        jax.make_mesh((2,), ("a",)), jax.P("a"), memory_kind="pinned_host"
-    )
+    mesh = jax.make_mesh((2,), ("a",), devices=jax.devices("cpu")[:2])
+    sharding = jax.NamedSharding(mesh, jax.P("a"), memory_kind="pinned_host")
 
     def everything():
         own = jinit.init(key, net, X)

@@ -145,3 +145,29 @@ def test_a_shared_draw_is_the_models_own_under_a_rule_for_one_of_its_leaves(key)
 
     ours = jinit.init(key, init, rules={"kernel": "zeros"})
     assert_same_tree(ours, init(key) | {"kernel": jnp.zeros((4, 4))})
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_stages_hand_on_any_kind_of_array(impl):
+    def init(key):
+        keys = jax.random.split(key, 4)[jnp.argsort(jax.random.uniform(key, (4,)))]
+        drawn = jax.random.normal(keys[1], (4, 4), jnp.complex64)
+        signs, half = jnp.sort(drawn.real) > 0, drawn.imag.astype(jnp.bfloat16)
+        counts = [signs.sum(), signs[:0].sum(0), signs[1:3], jnp.where(signs, 1.0, 2.0)]
+        return [keys[2:], keys[:2], drawn[0], half.max(), half[1], *counts]
+
+    key = jax.random.key(0, impl=impl)
+    assert_same_tree(jinit.init(key, init), jax.jit(init)(key))
+
+
+def test_a_forward_pass_through_one_scan_into_the_next_is_still_dropped(key):
+    def init(key, x):
+        def layer(x, key):
+            kernel = jax.random.normal(key, (3, 3))
+            return x @ kernel, kernel
+
+        x, first = lax.scan(layer, x, jax.random.split(key, 2))
+        return first, lax.scan(layer, x, jax.random.split(key, 3))[1]
+
+    ours = jinit.init(key, init, jax.ShapeDtypeStruct((3,), "f4"))
+    assert_same_tree(ours, init(key, jnp.ones(3)))
