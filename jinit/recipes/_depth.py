@@ -15,35 +15,19 @@ _SET_APART = re.compile(r"(?:^|[/_.-])(\d+)/")
 _WAY_OUT = "Put your own rule first, with jinit.per_param."
 
 
-def _branch_of(part: Param) -> tuple[int, bool]:
-    """`x + (attention + mlp)` is one sum to the stream, yet two branches."""
-    assert part.depth is not None
-    return part.depth, part.projection != "output"
-
-
-def _branches(scope: Scope) -> dict[tuple[int, bool], int]:
-    """The branches in running order, and how many times in a row each one runs."""
-    found = {}
+def branch_count(scope: Scope) -> int:
+    """How many branches write to the stream. A shared one counts each time it runs."""
+    turns = {}
     for part in filter(RESIDUAL_KERNELS, scope.parts):
         if part.depth is not None and (site := site_of(part)):
-            found[_branch_of(part)] = site.turns
-    return dict(sorted(found.items()))
+            turns[part.depth] = site.turns
+    return sum(turns.values())
 
 
-def branch_count(scope: Scope) -> int:
-    return sum(_branches(scope).values())
-
-
-def layer_finder(scope: Scope) -> Callable[[Param], int]:
-    """Finds each part's layer number from the computation: two branches to a layer."""
-    places = {branch: place for place, branch in enumerate(_branches(scope))}
-
-    def layer(part: Param) -> int:
-        if part.depth is None:
-            raise ValueError(f"This kernel is in no residual branch. {_WAY_OUT}")
-        return places.get(_branch_of(part), part.depth) // 2
-
-    return layer
+def layer_of_branch(part: Param) -> int:
+    if part.depth is None:
+        raise ValueError(f"This kernel is in no residual branch. {_WAY_OUT}")
+    return part.depth // 2
 
 
 def _loop_numbers(parts: Sequence[Param], segment: int = 0) -> dict[str, int]:
@@ -88,7 +72,7 @@ def depth_finder(scope: Scope) -> Callable[[Param], int]:
         for part in scope.matched:
             written(part)
     except ValueError:
-        return layer_finder(scope)
+        return layer_of_branch
     return written
 
 

@@ -1,6 +1,5 @@
 """The initializations of well-known architectures."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from types import EllipsisType
@@ -14,7 +13,7 @@ from jinit._rules.for_recipes import Computed
 from jinit._rules.selectors import Selector, SelectorLike, where
 from jinit._schemes.basic import normal, truncated_normal, zeros
 from jinit._schemes.presets import he_normal
-from jinit.recipes._depth import branch_count, depth_finder, layer_finder
+from jinit.recipes._depth import branch_count, depth_finder, layer_of_branch
 from jinit.recipes._recipe import (
     DEFAULTS,
     EMBEDDINGS,
@@ -111,7 +110,7 @@ def _by_depth(part: Param, depth: Callable[[Param], int]) -> Scheme:
 
 
 BY_DEPTH = PerParam(_by_depth, "N(0.02/√(2(layer + 1)))", survey=depth_finder)
-_BY_BRANCH = dataclasses.replace(BY_DEPTH, survey=layer_finder)
+_BY_BRANCH = PerParam(_by_depth, BY_DEPTH.text, (layer_of_branch,))
 
 
 def _llama_head(part: Param) -> Scheme:

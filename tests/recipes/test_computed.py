@@ -177,6 +177,12 @@ def test_every_recipe_gives_an_offset_norm_a_gain_of_one(key):
     )
 
 
+def test_resnet_zeroes_the_effective_scale_that_ends_a_branch():
+    plan = zoo_planner("gemma")(recipes.resnet(last_norm=jinit.where(residual=True)))
+    assert plan["post0"][0].action == jinit.constant(-1.0)
+    assert plan["pre0"][0].action == jinit.constant(0.0)
+
+
 def test_frameworks_count_hand_written_weights():
     gemma, experts, vit = map(zoo_planner, ("gemma", "experts", "vit"))
     linear = symmetric(zoo.D**-0.5).std()
