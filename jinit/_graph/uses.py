@@ -211,9 +211,10 @@ class _Finder:
         is_layer = is_contraction(node) and (node.op == "dot_general" or side == 1)
         is_lookup = bool(indexed_dims(node)) and side == 0
         is_known = node.op in _KNOWN or (node.op == "dot_general" and not is_layer)
+        is_summary = weight.is_reduced and not weight.views
         if is_layer and weight.is_contracted and weight.views:
             self.uses.factors |= weight.mixed
-        elif weight.is_contracted or not is_known:
+        elif weight.is_contracted or is_summary or not is_known:
             self.uses.unclear |= weight.mixed
         is_decay = weight.mixed and not weight.views and not is_layer
         if is_decay and node.op in ("mul", "dot_general"):

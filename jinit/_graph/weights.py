@@ -58,6 +58,7 @@ class Weight:
     factors: tuple[View, ...] = ()  # smaller ones that multiply those
     mixed: frozenset[int] = frozenset()  # the leaves that entered in any other way
     is_contracted: bool = False  # whether a contraction was such a way
+    is_reduced: bool = False  # whether a sum or a maximum over its entries was
 
     @property
     def leaves(self) -> frozenset[int]:
@@ -167,9 +168,10 @@ def _combined(node: Node, operands: Mapping[int, Weight]) -> Weight:
         largest = max(views, key=lambda view: view.size)
         views, factors = [largest], factors + [v for v in views if v is not largest]
     is_contracted = any(each.is_contracted for each in operands.values())
-    return Weight(
-        tuple(views), tuple(factors), mixed, is_contracted or is_contraction(node)
-    )
+    is_contracted |= is_contraction(node)
+    is_reduced = any(each.is_reduced for each in operands.values())
+    is_reduced |= node.op in ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod")
+    return Weight(tuple(views), tuple(factors), mixed, is_contracted, is_reduced)
 
 
 def whole_view(node: Node) -> View:

@@ -69,12 +69,15 @@ def test_what_the_computation_reads_as_the_authors_own_is_no_doubt(key):
 
 
 @pytest.mark.runs_as_is
-def test_what_the_computation_leaves_unclear(key):
+@pytest.mark.parametrize(
+    "use", [lambda x, w: x @ jnp.tanh(w), lambda x, w: x * w.sum()]
+)
+def test_what_the_computation_leaves_unclear(use, key):
     def build(key):
         return {"mixed": jnp.ones((2, 3, 3)), "unused": jnp.ones((2, 3, 3))}
 
     def forward(params, x):
-        return x @ jnp.tanh(params["mixed"])
+        return use(x, params["mixed"])
 
     x = jnp.ones((1, 3))
     with pytest.warns(UserWarning, match=r"(?s)mixed.*unused.*replace") as caught:

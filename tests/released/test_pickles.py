@@ -51,7 +51,8 @@ def test_recipes(source):
 
 def test_params():
     for path, param in load("described()").items():
-        assert repr(param) == repr(catalogue.described()[path])
+        # The release read no computation, and so knew no head.
+        assert repr(param) == repr(catalogue.described()[path].replace(head=False))
 
 
 def test_loading_needs_no_import_first():
