@@ -44,7 +44,7 @@ def equinox_layers(nn: Any, key: Any) -> list[Any]:
 
 
 INITS: dict[str, Callable[[], Callable[[Any], Any]]] = {
-    **{name: functools.partial(odd_init, 0, 512, 32, [name]) for name in PIECES},
+    **{name: functools.partial(odd_init, 0, 1024, 32, [name]) for name in PIECES},
     "Haiku MLP": lambda: in_haiku(lambda nets, x: nets.MLP([1024] * 8)(x), ROWS),
     "Haiku MobileNetV1": lambda: in_haiku(
         lambda nets, x: nets.MobileNetV1()(x, is_training=True), IMAGES

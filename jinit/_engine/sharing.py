@@ -10,6 +10,7 @@ _COST_OF_A_DRAW = 30
 _COST_OF_COUPLING = 10
 _MOST_FOR_ONE_PROGRAM = 300
 _LONGEST_SHARED_CHAIN = 32
+_LEAST_FOR_STAGES = 150
 
 
 def is_draw(op: Op) -> bool:
@@ -22,6 +23,19 @@ def couples(node: Node) -> bool:
 
 def draws_or_couples(node: Node) -> bool:
     return is_draw(node.op) or not node.op.is_local
+
+
+def _cost(node: Node) -> int:
+    if is_draw(node.op):
+        return _COST_OF_A_DRAW
+    return _COST_OF_COUPLING if couples(node) else 1
+
+
+def is_short(values: Sequence[Value]) -> bool:
+    """Whether one program for all of these compiles as soon as their stages would."""
+    # The compiler writes a kernel for each result, as it does for a coupling step.
+    cost = sum(map(_cost, upstream(values))) + _COST_OF_COUPLING * len(values)
+    return cost < _LEAST_FOR_STAGES
 
 
 class Sharing:
@@ -66,10 +80,6 @@ class Sharing:
         """The results whose own steps would be slow to compile as one program."""
         costs: Counter[int] = Counter()
         for node, owner in self._owners.items():
-            if owner is None:
-                continue
-            if is_draw(node.op):
-                costs[owner] += _COST_OF_A_DRAW
-            else:
-                costs[owner] += _COST_OF_COUPLING if couples(node) else 1
+            if owner is not None:
+                costs[owner] += _cost(node)
         return {number for number, n in costs.items() if n > _MOST_FOR_ONE_PROGRAM}

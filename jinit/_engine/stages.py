@@ -14,7 +14,7 @@ import numpy as np
 
 from jinit._engine.jobs import Job, Output, Pending, Template
 from jinit._engine.ops import Primitive, Window
-from jinit._engine.sharing import Sharing, couples, draws_or_couples, is_draw
+from jinit._engine.sharing import Sharing, couples, draws_or_couples, is_draw, is_short
 from jinit._engine.values import Node, Value, upstream
 
 # In steps: the most in one stage, and the most that several stages may each repeat.
@@ -28,6 +28,12 @@ def _is_one_device(sharding: Any) -> bool:
         return True
     is_single = len(sharding.device_set) == 1 and sharding.is_fully_addressable
     return is_single and sharding.memory_kind != "pinned_host"
+
+
+def _stays_on(sharding: Any, values: Sequence[Value]) -> bool:
+    """Whether no step on the way to `values` asks for other devices."""
+    read = (each for node in upstream(values) for each in node.inputs)
+    return all(each.sharding in (None, sharding) for each in read)
 
 
 def jobs_for(values: Mapping[int, Value], shardings: Mapping[int, Any]) -> Jobs:
@@ -51,15 +57,18 @@ def _jobs_in_one_place(
         return Template(chosen, [shardings[number] for number in numbers]).job({})
 
     sharing = Sharing({number: [value] for number, value in values.items()})
-    sharding, jobs = shardings[next(iter(values))], {}
+    sharding = shardings[next(iter(values))]
     if _is_one_device(sharding):
         numbers = sorted(sharing.entangled(draws_or_couples) | sharing.long())
-        stages = _Stages({number: values[number] for number in numbers}, sharding)
-        if stages.stays_in_place():
-            jobs = stages.jobs()
-    # No device could hold a stage's whole result, and each redraws only its shard.
-    if not jobs and (numbers := sorted(sharing.entangled(couples))):
-        jobs = {tuple(numbers): job(numbers)}
+        together = [values[number] for number in numbers]
+        is_staged = not is_short(together) and _stays_on(sharding, together)
+    else:
+        # No device could hold a stage's whole result, and each redraws only its shard.
+        numbers, is_staged = sorted(sharing.entangled(couples)), False
+    if is_staged:
+        jobs = _Stages({number: values[number] for number in numbers}, sharding).jobs()
+    else:
+        jobs = {tuple(numbers): job(numbers)} if numbers else {}
     done = {number for numbers in jobs for number in numbers}
     return {(n,): job([n]) for n in values if n not in done} | jobs
 
@@ -69,9 +78,6 @@ class _Stages:
         self._values, self._sharding = values, sharding
         self._nodes = upstream(list(values.values()))
         self._read = [each for node in self._nodes for each in node.inputs]
-
-    def stays_in_place(self) -> bool:
-        return all(each.sharding in (None, self._sharding) for each in self._read)
 
     def _ends(self) -> set[Node]:
         """The nodes at which a stage ends."""
@@ -94,7 +100,9 @@ class _Stages:
             since_end[node] = {node}.union(
                 *map(since_end.__getitem__, open_inputs(node))
             )
-            if couples(node) or len(since_end[node]) > _LONGEST_STAGE:
+            # Each reader of an unstack would be another program, for its own output.
+            is_last = couples(node) or node.op.name == "unstack"
+            if is_last or len(since_end[node]) > _LONGEST_STAGE:
                 ends.add(node)
 
         stages: dict[Node, set[Node]] = defaultdict(set)  # that need each node

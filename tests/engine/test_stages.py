@@ -34,12 +34,13 @@ def one_device():
 
 
 @pytest.mark.parametrize("shardings", [None, one_device()], ids=["default", "other"])
-def test_leaves_that_share_costly_work_do_it_once(shardings, key):
+@pytest.mark.parametrize("count", [2, 16], ids=["one program", "stages"])
+def test_leaves_that_share_costly_work_do_it_once(count, shardings, key):
     work = Counted()
 
     def init(key):
-        whole = 2 * work(jax.random.normal(key, (16, 4)))
-        return [whole[start : start + 2] for start in range(0, 16, 2)]
+        whole = 2 * work(jax.random.normal(key, (2 * count, 4)))
+        return [whole[start : start + 2] for start in range(0, 2 * count, 2)]
 
     ours = jax.block_until_ready(jinit.init(key, init, shardings=shardings))
     assert work.calls == 1
@@ -109,10 +110,16 @@ def test_a_chain_of_stages_holds_only_what_is_still_needed(key):
 
 @pytest.mark.parametrize("name", ["python_loop", "every_step_kept", "shared_scale"])
 def test_more_steps_compile_nothing_more(name, key):
-    jinit.init(key, odd_init(0, 8, 4, [name]))
+    jinit.init(key, odd_init(0, 8, 10, [name]))
     with compilations() as compiled:
-        jinit.init(key, odd_init(0, 8, 16, [name]))
+        jinit.init(key, odd_init(0, 8, 20, [name]))
     assert not compiled
+
+
+def test_one_program_draws_from_every_computed_key(key):
+    with compilations() as compiled:
+        jinit.init(key, odd_init(0, 8, 30, ["shuffled_keys"]))
+    assert len(compiled) < 12
 
 
 def test_haikus_statistics_which_need_the_forward_pass(key):
@@ -133,8 +140,9 @@ def test_haikus_statistics_which_need_the_forward_pass(key):
     assert not compiled
 
 
-def test_each_leaf_has_a_buffer_of_its_own(key):
-    leaves = jinit.init(key, odd_init(0, 8, 4, ["one_array_twice"]))["one_array_twice"]
+@pytest.mark.parametrize("count", [2, 16], ids=["one program", "stages"])
+def test_each_leaf_has_a_buffer_of_its_own(count, key):
+    leaves = jinit.init(key, lambda key: [jax.random.uniform(key, (4,))] * count)
     assert len({each.unsafe_buffer_pointer() for each in leaves}) == len(leaves)
 
 
