@@ -3,21 +3,20 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jinit._core.errors import is_integer
-from jinit._diagnostics.coord_report import CoordReport
-from jinit._diagnostics.layers import Layer
+from jinit._diagnostics.coord_report import LOGITS, CoordReport
+from jinit._diagnostics.layers import Layer, Steps
 from jinit._diagnostics.model import TracedModel
-from jinit._diagnostics.probing import evaluate
+from jinit._diagnostics.probing import Tap, can_tap, evaluate
 from jinit._frameworks.registry import is_definition
 from jinit._frameworks.walk import PARAMETER
 from jinit._graph.attention import factor_of
-from jinit._graph.nodes import REARRANGING
+from jinit._graph.nodes import REARRANGING, Node
 from jinit._graph.signals import is_rescaling
 from jinit._model.tracing import is_built
 from jinit._model.tree import Tree
@@ -60,8 +59,40 @@ def _multiplier(layer: Layer) -> float:
     return factor
 
 
+class _Output(NamedTuple):
+    name: str
+    node: Node
+    steps: Steps
+    factor: float
+
+
+def _outputs(traced: TracedModel) -> list[_Output]:
+    """Those of the layers, and the logits of each attention, in running order."""
+    found, calls = [], Counter[str]()
+    for layer in traced.layers:
+        calls[layer.name] += 1
+        again = f" (call {calls[layer.name]})" if calls[layer.name] > 1 else ""
+        name = layer.name + again
+        found.append(_Output(name, layer.node, layer.steps, _multiplier(layer)))
+    for number, attention in enumerate(traced.computation.attention):
+        name, node = f"{LOGITS} {number}", attention.scores
+        if can_tap(traced.jaxpr, node):
+            found.append(_Output(name, node, node.steps, abs(attention.factor)))
+    return sorted(found, key=lambda output: output.node.number)
+
+
+def _values(
+    traced: TracedModel, outputs: Sequence[_Output], arrays: Sequence[Any]
+) -> list[jax.Array]:
+    taps = {each.node.address: Tap(each.node.address, jnp.float32) for each in outputs}
+    _, readings = evaluate(traced.jaxpr, list(taps.values()), arrays, {})
+    by_address = {address: readings[n] for n, address in enumerate(taps)}
+    return [by_address[each.node.address][each.steps] for each in outputs]
+
+
 def _changes(traced: TracedModel, optimizer: Any, steps: int) -> dict[str, float]:
     """The root mean square of the change in each layer's output."""
+    outputs = _outputs(traced)
     trained = [
         n if leaf.purpose == PARAMETER else None
         for n, leaf in enumerate(traced.tree.leaves)
@@ -88,19 +119,17 @@ def _changes(traced: TracedModel, optimizer: Any, steps: int) -> dict[str, float
         start = jax.tree.unflatten(structure, [arrays[n] for n in places])
         carry = start, optimizer.init(start)
         end, _ = jax.lax.fori_loop(0, steps, lambda _, carry: step(*carry), carry)
-        before, after = traced.layer_outputs(arrays), traced.layer_outputs(filled(end))
+        before, after = (_values(traced, outputs, x) for x in (arrays, filled(end)))
         return [
-            jnp.sqrt(jnp.mean((new.astype(np.float32) - old.astype(np.float32)) ** 2))
+            jnp.sqrt(jnp.mean((new - old) ** 2))
             for old, new in zip(before, after, strict=True)
         ]
 
-    changes, calls = {}, Counter[str]()
     measured = jax.device_get(measure(traced.arrays))
-    for layer, change in zip(traced.layers, measured, strict=True):
-        calls[layer.name] += 1
-        again = f" (call {calls[layer.name]})" if calls[layer.name] > 1 else ""
-        changes[layer.name + again] = float(change) * _multiplier(layer)
-    return changes
+    return {
+        output.name: float(change) * output.factor
+        for output, change in zip(outputs, measured, strict=True)
+    }
 
 
 def _parts_of(built: object) -> tuple[Any, Any, Any]:

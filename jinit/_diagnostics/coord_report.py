@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 # A wrong rule scales a change by a power of √width. This is halfway to the first.
 _NEAR_ZERO = 0.25
 _MOST_NAMED = 8
+LOGITS = "attention logits"
 _FAULTS = {
     "not finite": "The output of {} is not finite at some width. Lower the rate.",
     "grows": "The change grows with the width in {}. Check the first of these: its "
-    "rate, and for a readout or after attention the factor in the model.",
+    "rate, and for a readout or attention the factor in the model.",
     "shrinks": "The change shrinks with the width in {}. Check the first of these: its "
     "rate may be too small, or a factor be applied twice.",
     "stalls": "The output of {} changes at some widths only. The steps may be too "
@@ -32,13 +33,16 @@ def _slope(widths: Sequence[int], changes: Sequence[float]) -> float:
     return float(np.polyfit(np.log(widths), np.log(changes), 1)[0])
 
 
-def _fault(changes: Sequence[float], slope: float) -> str | None:
+def _fault(name: str, changes: Sequence[float], slope: float) -> str | None:
     if not np.isfinite(changes).all():
         return "not finite"
     if any(changes) and not all(changes):
         return "stalls"
-    if abs(slope) > _NEAR_ZERO:
-        return "grows" if slope > 0 else "shrinks"
+    if slope > _NEAR_ZERO:
+        return "grows"
+    # muP lets the random part of q·k fade as the heads grow.
+    if slope < -_NEAR_ZERO and not name.startswith(LOGITS):
+        return "shrinks"
     return None
 
 
@@ -65,7 +69,7 @@ class CoordReport(Tabular):
         self._faults = {
             name: fault
             for name, slope in self.slopes.items()
-            if (fault := _fault(self._changes[name], slope))
+            if (fault := _fault(name, self._changes[name], slope))
         }
 
     @property
@@ -76,7 +80,7 @@ class CoordReport(Tabular):
 
     @property
     def ok(self) -> bool:
-        """Whether some layers change, and all those have a slope within 0.25 of 0."""
+        """Whether some layers change, and the verdict finds fault with none."""
         return not self._faults and len(self._still) < len(self._changes)
 
     @property
@@ -88,7 +92,7 @@ class CoordReport(Tabular):
             if (names := [name for name, own in self._faults.items() if own == fault])
         ]
         if self.ok:
-            lines.append(f"Every slope is within {_NEAR_ZERO} of 0.")
+            lines.append(f"Every layer's slope is within {_NEAR_ZERO} of 0.")
         if self._still:
             lines.append(
                 f"The output of {_listed(self._still)} did not change, so it is not "

@@ -127,6 +127,24 @@ def test_it_passes_mup_and_names_what_is_forgotten(optimizer, forgotten, faults,
         assert (name in report.verdict) == (fault is not None)
 
 
+@pytest.mark.parametrize(("power", "fault"), [(1, None), (0.5, "grows")])
+def test_attention_logits_show_their_factor(power, fault):
+    def build(width):
+        shapes, rng = [(12, width)] * 3 + [(width, 10)], np.random.default_rng(0)
+
+        def attend(params, x):
+            q, k, v = (x @ each for each in params[:3])
+            return jax.nn.softmax(q @ k.T / width**power) @ v @ params[3] / width
+
+        params = [0.3 * rng.normal(size=shape).astype("f4") for shape in shapes]
+        return attend, params, optax.adam(1e-3)
+
+    rows = jinit.coord_check(build, [256, 2048], X, loss=loss).records()
+    (logits,) = (row for row in rows if row["name"] == "attention logits 0")
+    assert logits["fault"] == fault
+    assert logits["slope"] == pytest.approx(1 - power, abs=0.2)
+
+
 class Stack(nnx.Module):
     def __init__(self, width):
         first, last = map(jnp.asarray, weights(width))
