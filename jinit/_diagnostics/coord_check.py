@@ -12,7 +12,7 @@ from jinit._core.errors import is_integer
 from jinit._diagnostics.coord_report import LOGITS, CoordReport
 from jinit._diagnostics.layers import Layer, Steps
 from jinit._diagnostics.model import TracedModel
-from jinit._diagnostics.probing import Tap, can_tap, evaluate
+from jinit._diagnostics.probing import can_tap, evaluate
 from jinit._frameworks.registry import is_definition
 from jinit._frameworks.walk import PARAMETER
 from jinit._graph.attention import factor_of
@@ -81,18 +81,10 @@ def _outputs(traced: TracedModel) -> list[_Output]:
     return sorted(found, key=lambda output: output.node.number)
 
 
-def _values(
-    traced: TracedModel, outputs: Sequence[_Output], arrays: Sequence[Any]
-) -> list[jax.Array]:
-    taps = {each.node.address: Tap(each.node.address, jnp.float32) for each in outputs}
-    _, readings = evaluate(traced.jaxpr, list(taps.values()), arrays, {})
-    by_address = {address: readings[n] for n, address in enumerate(taps)}
-    return [by_address[each.node.address][each.steps] for each in outputs]
-
-
 def _changes(traced: TracedModel, optimizer: Any, steps: int) -> dict[str, float]:
     """The root mean square of the change in each layer's output."""
     outputs = _outputs(traced)
+    taps = [(each.node, each.steps) for each in outputs]
     trained = [
         n if leaf.purpose == PARAMETER else None
         for n, leaf in enumerate(traced.tree.leaves)
@@ -119,9 +111,9 @@ def _changes(traced: TracedModel, optimizer: Any, steps: int) -> dict[str, float
         start = jax.tree.unflatten(structure, [arrays[n] for n in places])
         carry = start, optimizer.init(start)
         end, _ = jax.lax.fori_loop(0, steps, lambda _, carry: step(*carry), carry)
-        before, after = (_values(traced, outputs, x) for x in (arrays, filled(end)))
+        before, after = (traced.values(taps, x) for x in (arrays, filled(end)))
         return [
-            jnp.sqrt(jnp.mean((new - old) ** 2))
+            jnp.sqrt(jnp.mean((jnp.float32(new) - jnp.float32(old)) ** 2))
             for old, new in zip(before, after, strict=True)
         ]
 

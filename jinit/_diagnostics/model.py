@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jinit._diagnostics.layers import find_layers
+from jinit._diagnostics.layers import Steps, find_layers
 from jinit._diagnostics.probing import Tap, can_tap, evaluate
 from jinit._frameworks.adapter import Forward, Rngs
 from jinit._frameworks.registry import adapter_of, forward_of, is_definition
 from jinit._frameworks.walk import PARAMETER, STATISTIC
 from jinit._graph.flattening import flatten
+from jinit._graph.nodes import Node
 from jinit._graph.reading import Computation
 from jinit._model.describe import observe
 from jinit._model.forward import read_computation
@@ -163,8 +164,13 @@ class TracedModel:
 
         A layer in a loop over time has a leading axis for the steps.
         """
-        addresses = list(dict.fromkeys(layer.node.address for layer in self.layers))
+        return self.values([(x.node, x.steps) for x in self.layers], arrays)
+
+    def values(
+        self, places: Sequence[tuple[Node, Steps]], arrays: Sequence[Any]
+    ) -> list[jax.Array]:
+        addresses = list(dict.fromkeys(node.address for node, _ in places))
         taps = [Tap(address, lambda x: x) for address in addresses]
         _, readings = evaluate(self.jaxpr, taps, arrays, {})
         outputs = {address: readings[n] for n, address in enumerate(addresses)}
-        return [outputs[layer.node.address][layer.steps] for layer in self.layers]
+        return [outputs[node.address][steps] for node, steps in places]
