@@ -14,6 +14,7 @@ nav:
   - schemes.md
   - rules.md
   - reading.md
+  - checkpoints.md
   - recipes.md
   - mup.md
   - porting.md

@@ -4,7 +4,7 @@ import pathlib
 import re
 
 import griffe
-from mkdocs.structure.files import File
+from mkdocs.structure.files import File, InclusionLevel
 
 ROOT = pathlib.Path(__file__).parents[1]
 BARE_EXAMPLE = re.compile(r"^>>> .*(?:\n.+)*", re.MULTILINE)
@@ -13,14 +13,15 @@ PUBLISHED = {"Resolver": "Scheme", "Resolver | Scheme": "Scheme", "Pairs": "list
 
 
 def on_files(files, config):
-    """The notebooks lie outside docs/, so the site gets copies to download."""
-    for notebook in sorted(ROOT.glob("notebooks/*.ipynb")):
-        name = f"notebooks/{notebook.name}"
-        files.append(File.generated(config, name, abs_src_path=str(notebook)))
+    """Notebooks and examples lie outside docs/, so the site gets copies to download."""
+    for file in (*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("examples/*.py")):
+        name = f"{file.parent.name}/{file.name}"
+        source = {"abs_src_path": str(file), "inclusion": InclusionLevel.NOT_IN_NAV}
+        files.append(File.generated(config, name, **source))
 
 
 def on_page_markdown(markdown, **_):
-    return markdown.replace("](../notebooks/", "](notebooks/")
+    return re.sub(r"\]\(\.\./(?=notebooks/|examples/)", "](", markdown)
 
 
 class AsImported(griffe.Extension):

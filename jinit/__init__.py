@@ -4,6 +4,7 @@ from jinit import _moved as _moved
 from jinit import compat, recipes
 from jinit._apply.init import init
 from jinit._apply.plan import Plan, plan, reinit
+from jinit._checkpoints.checkpoint import checkpoint
 from jinit._checkpoints.copying import copy_from
 from jinit._config.files import load_rules, save_rules
 from jinit._config.schemes import from_config, to_config
@@ -62,6 +63,7 @@ __all__ = [
     "bilinear",
     "blend",
     "blocks",
+    "checkpoint",
     "compare",
     "compat",
     "constant",

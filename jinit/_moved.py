@@ -4,6 +4,8 @@ import sys
 import types
 from typing import Any
 
+from jinit._checkpoints.copying import CopyFrom
+from jinit._checkpoints.trees import TreeSource
 from jinit._core.scheme import Action
 from jinit._frameworks.for_haiku import ForHaiku
 from jinit._params import param, spec
@@ -16,6 +18,7 @@ _MOVED: dict[str, dict[str, object]] = {
     "jinit._layers.spec": vars(spec),
     foreign.__name__: {"_ForHaiku": ForHaiku},
     "jinit._tree.actions": vars(actions),
+    "jinit._tree.copying": {},
     "jinit._tree.rules": vars(rules),
     "jinit._tree.selectors": vars(selectors),
 }
@@ -39,11 +42,18 @@ class _Formula(Action):
         object.__setattr__(self, "__class__", actions.PerParam)
 
 
+class _CopyFrom(Action):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(source=TreeSource(state.pop("arrays")), **state)
+        object.__setattr__(self, "__class__", CopyFrom)
+
+
 class _ByDepth:
     def __new__(cls) -> Any:
         return _models.BY_DEPTH
 
 
+vars(sys.modules["jinit._tree.copying"]).update(CopyFrom=_CopyFrom)
 vars(_recipe).update(Formula=_Formula, Origin=rules.Origin)
 vars(_models).update(_ByDepth=_ByDepth)
 vars(_frameworks).update(_effective_forget_bias=actions.effective)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jinit._checkpoints.lazy import Lazy, stacked
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, draw_type, sample, static
 from jinit._core.geometry import Shape, without_axes
 from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
@@ -124,6 +125,8 @@ def structure_of(draw: Draw) -> tuple[Any, ...]:
 
 
 def _stack_numbers(*numbers: Any) -> Any:
+    if isinstance(numbers[0], Lazy):
+        return stacked(numbers)
     is_on_device = any(isinstance(each, jax.Array) for each in numbers)
     return jnp.stack(numbers) if is_on_device else np.stack(numbers)
 

@@ -1,19 +1,23 @@
 """Carrying out plans: as compiled jobs, or inside the caller's own trace."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 
 from jinit._apply.assembly import structure_of
 from jinit._checkpoints.copying import Copy
+from jinit._checkpoints.loading import as_constants, is_lazy, load, loaded
 from jinit._core.draws import Draw, Slot, sample
 from jinit._core.errors import in_context
 from jinit._core.sharding import sharded_call
+from jinit._display.progress import Progress
 from jinit._engine.interpreter import interpret, unknown
 from jinit._engine.jobs import Job, Output, Template
+from jinit._engine.runner import place, run
 from jinit._jax.jaxprs import can_replay
 from jinit._random.keys import is_key_dtype, path_key, path_keys_on_host, to_host
 from jinit._rules.planned import PlannedLeaf
@@ -52,7 +56,9 @@ def draw_in_trace(key: jax.Array, planned: PlannedLeaf, old: Any, sharding: Any)
     leaf = planned.param
     fill = functools.partial(_traced_fill, shape=leaf.shape, dtype=leaf.dtype)
     with _naming(planned):
-        inputs = (planned.draw, path_key(key, leaf.path), _old_if_read(planned, old))
+        assert planned.draw is not None
+        draw = as_constants(planned.draw)
+        inputs = (draw, path_key(key, leaf.path), _old_if_read(planned, old))
         return sharded_call(fill, sharding, *inputs)
 
 
@@ -97,6 +103,55 @@ def _abstract(value: Any) -> Any:
     )
 
 
+class _Jobs:
+    def __init__(self, key: jax.Array) -> None:
+        self._key = key
+        self._traces: dict[Any, _Traced] = {}
+
+    def job(self, planned: PlannedLeaf, key_data: Any, old: Any, output: Output) -> Job:
+        draw = planned.draw
+        assert draw is not None
+        if is_lazy(draw):
+            read = functools.partial(self._read, planned, key_data, old, output)
+            return Job([output], None, [read])
+        if _is_plain_copy(draw) and draw.values.dtype == output.dtype:
+            return Job([output], None, [draw.values])
+        kind, traces = (structure_of(draw), output), self._traces
+        with _naming(planned):
+            if kind not in traces and can_replay():
+                # An initializer built on NumPy needs a real key, and gets one below.
+                with contextlib.suppress(*_UNTRACEABLE):
+                    traces[kind] = _Traced(
+                        planned, self._key.dtype, old, output.sharding
+                    )
+            if kind not in traces:
+                leaf_key = path_key(self._key, planned.param.path)
+                return Job([output], None, [_fill(planned, draw, leaf_key, old)])
+        arguments = jax.tree.leaves((draw, key_data, old))
+        contents = zip(traces[kind].placeholders, arguments, strict=True)
+        return traces[kind].template.job(dict(contents))
+
+    def _read(
+        self, planned: PlannedLeaf, key_data: Any, old: Any, output: Output
+    ) -> jax.Array:
+        """Runs at the leaf's turn, so that one leaf's source is in memory at a time."""
+        draw = planned.draw
+        assert draw is not None
+        with _naming(planned):
+            if _is_plain_copy(draw) and draw.values.is_on_host:
+                return load(draw.values, output.dtype, output.sharding)
+            draw = loaded(draw, output.shape, output.sharding)
+        job = self.job(dataclasses.replace(planned, draw=draw), key_data, old, output)
+        if job.unit is None:
+            return place(job.arguments[0], output)
+        ((array,),) = run([job], Progress("", False))
+        return array.block_until_ready()
+
+
+def _is_plain_copy(draw: Draw) -> TypeGuard[Copy]:
+    return isinstance(draw, Copy) and draw.rest is None
+
+
 def draw_jobs(
     key: jax.Array,
     plans: Mapping[int, PlannedLeaf],
@@ -105,43 +160,9 @@ def draw_jobs(
 ) -> dict[int, Job]:
     """A job for each planned, by leaf number. `values` are the present ones."""
     keys = path_keys_on_host(key, [each.param.path for each in plans.values()])
-    traces: dict[Any, _Traced] = {}
-    jobs = {}
+    maker, jobs = _Jobs(key), {}
     for (number, planned), key_data in zip(plans.items(), keys, strict=True):
-        leaf, draw, sharding = planned.param, planned.draw, shardings[number]
-        assert draw is not None
-        output = Output(leaf.shape, leaf.dtype, sharding)
-        if (ready := _ready(draw, output)) is not None:
-            jobs[number] = Job([output], None, [ready])
-            continue
+        output = Output(planned.param.shape, planned.param.dtype, shardings[number])
         old = _old_if_read(planned, values[number])
-        kind = (structure_of(draw), output)
-        with _naming(planned):
-            if kind not in traces and can_replay():
-                # An initializer built on NumPy needs a real key, and gets one below.
-                with contextlib.suppress(*_UNTRACEABLE):
-                    traces[kind] = _Traced(planned, key.dtype, old, sharding)
-            if kind not in traces:
-                leaf_key = path_key(key, leaf.path)
-                jobs[number] = Job(
-                    [output], None, [_fill(planned, draw, leaf_key, old)]
-                )
-                continue
-        contents = zip(
-            traces[kind].placeholders,
-            jax.tree.leaves((draw, key_data, old)),
-            strict=True,
-        )
-        jobs[number] = traces[kind].template.job(dict(contents))
+        jobs[number] = maker.job(planned, key_data, old, output)
     return jobs
-
-
-def _ready(draw: Draw, output: Output) -> Any:
-    """The finished values, if the leaf is a plain copy."""
-    if (
-        isinstance(draw, Copy)
-        and draw.rest is None
-        and draw.values.dtype == output.dtype
-    ):
-        return draw.values
-    return None

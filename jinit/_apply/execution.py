@@ -98,4 +98,6 @@ def carry_out(
                 options.append(placement.declared(leaf))
         targets.append(placement.first_given(leaf, *options))
     values = [leaf.value for leaf in tree.leaves]
-    return tree.skeleton.fill(execute(key, plans, values, targets, Progress("", False)))
+    loads = any(part.source for each in plans.values() for part in each.parts)
+    with Progress("jinit", None if loads else False) as bar:
+        return tree.skeleton.fill(execute(key, plans, values, targets, bar))

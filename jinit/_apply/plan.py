@@ -32,7 +32,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
     """What some rules do to a tree. It prints as a table.
 
     It maps each path to its parts, most often one. A part has `param`, `rule`,
-    `action`, `changes`, `fan_in`, `fan_out` and the expected `std`.
+    `action`, `changes`, `source`, `fan_in`, `fan_out` and the expected `std`.
     """
 
     def __init__(self, tree: Tree, plans: Mapping[int, PlannedLeaf]) -> None:
@@ -123,7 +123,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
         unseen = {(each.param.path, each.is_statistic): each for each in self._plans}
         found, problems = {}, []
         for number, leaf in enumerate(tree.leaves):
-            if leaf.purpose == OTHER:
+            if leaf.purpose == OTHER and not leaf.is_quantized:
                 continue
             planned = unseen.pop((leaf.path, leaf.purpose != PARAMETER), None)
             if planned is not None:

@@ -9,12 +9,14 @@ from jinit._apply.assembly import assemble
 from jinit._apply.magnitudes import plan_magnitude
 from jinit._apply.statistics import Statistics, statistics_claims
 from jinit._apply.unread import as_unread
-from jinit._checkpoints.copying import Copier, CopyFrom
+from jinit._checkpoints.copier import Copier
+from jinit._checkpoints.copying import CopyFrom
+from jinit._checkpoints.targets import Target
 from jinit._core.draws import Draw
 from jinit._core.errors import bullets, check_choice, in_context
 from jinit._core.scheme import Scheme, resolve
 from jinit._frameworks.walk import PARAMETER, STATISTIC
-from jinit._model.tree import Leaf, Tree
+from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of
 from jinit._params.param import parts as parts_of
 from jinit._rules.actions import PerParam, Scope
@@ -29,55 +31,60 @@ Unmatched: TypeAlias = Literal["keep", "error"]
 
 
 class _Planner:
-    def __init__(self) -> None:
-        self.copier = Copier()
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self.copier = Copier(targets)
         self._resolved: dict[object, Draw] = {}
 
-    def leaf(
-        self, leaf: Param, paths: Sequence[str], claims: Sequence[Claim]
-    ) -> PlannedLeaf:
-        draws = []
+    def leaf(self, target: Target, claims: Sequence[Claim]) -> PlannedLeaf:
+        leaf, draws = target.leaf, []
         for claim in claims:
             try:
-                draws.append(self._draw(claim, leaf, paths))
+                draws.append(self._draw(claim, target))
             except (TypeError, ValueError) as error:
                 raise in_context(error, str(claim)) from error
         shown = [claim.part for claim in claims]
         if spec_of(leaf).is_drawn_whole:
             shown = parts_of(leaf)
         parts = tuple(
-            PlannedPart(part, claim.rule, claim.action, draw, claim.reason)
+            PlannedPart(
+                part,
+                claim.rule,
+                claim.action,
+                draw,
+                claim.reason,
+                self.copier.source(claim),
+            )
             for part, claim, draw in zip(shown, claims, draws, strict=True)
         )
-        if not any(part.changes for part in parts):
-            return PlannedLeaf(leaf, paths, parts, None)
-        whole = (
-            self.copier.whole(claims, leaf, paths)
-            or as_unread(leaf, claims, draws)
-            or assemble(leaf, draws)
-        )
-        return PlannedLeaf(leaf, paths, parts, whole)
 
-    def parameters(
-        self,
-        leaves: Mapping[int, Leaf],
-        layers: Mapping[str, Param],
-        claims: Mapping[int, Sequence[Claim]],
-    ) -> dict[int, PlannedLeaf]:
-        params = {n: layers[leaves[n].path] for n in claims}
+        def join(own: Sequence[Draw]) -> Draw:
+            return as_unread(leaf, claims, own) or assemble(leaf, own)
+
+        changes = any(part.changes for part in parts)
+        whole = self.copier.whole(target, draws, join) if changes else None
+        return PlannedLeaf(leaf, target.paths, parts, whole, not target.is_parameter)
+
+    def leaves(self, targets: Mapping[int, Target]) -> dict[int, PlannedLeaf]:
+        planned: dict[int, PlannedLeaf] = {}
         by_path: dict[str, PlannedLeaf] = {}
         # A weight norm's magnitude comes after its kernel, which it may follow.
-        for n in sorted(claims, key=lambda n: bool(spec_of(params[n]).magnitude)):
-            plan = functools.partial(self.leaf, params[n], leaves[n].paths)
-            magnitude = spec_of(params[n]).magnitude
+        for n in sorted(
+            targets, key=lambda n: bool(spec_of(targets[n].leaf).magnitude)
+        ):
+            target = targets[n]
+            plan = functools.partial(self.leaf, target)
+            magnitude = spec_of(target.leaf).magnitude
             if magnitude and (kernel := by_path.get(magnitude.kernel)):
-                planned = plan_magnitude(params[n], claims[n], kernel, plan)
+                planned[n] = plan_magnitude(target.leaf, target.claims, kernel, plan)
             else:
-                planned = plan(claims[n])
-            by_path |= dict.fromkeys(leaves[n].paths, planned)
-        return {n: by_path[leaves[n].path] for n in claims}
+                planned[n] = plan(target.claims)
+            by_path |= dict.fromkeys(target.paths, planned[n])
+        kept = (
+            n for n, each in targets.items() if each.is_parameter or planned[n].draw
+        )
+        return {n: planned[n] for n in kept}
 
-    def _draw(self, claim: Claim, leaf: Param, paths: Sequence[str]) -> Draw:
+    def _draw(self, claim: Claim, target: Target) -> Draw:
         part = claim.part
 
         def settle(inner: Deferred) -> Draw:
@@ -93,7 +100,7 @@ class _Planner:
 
         def draw_of(action: object) -> Draw:
             if isinstance(action, CopyFrom):
-                return settled(self.copier.part(action, claim, leaf, paths), settle)
+                return settled(self.copier.part(action, claim, target), settle)
             return settled(self._resolve(as_scheme(action), part), settle)
 
         return draw_of(claim.action)
@@ -121,19 +128,27 @@ def plan_leaves(
     check_choice("unmatched", unmatched, ("keep", "error"))
     leaves = dict(enumerate(tree.leaves))
     state = [leaf.path for leaf in tree.leaves if leaf.purpose != PARAMETER]
-    matcher, planner = Matcher(rules, layers, state), _Planner()
+    matcher = Matcher(rules, layers, state)
     claims = {
         number: matcher.claims(leaf.paths)
         for number, leaf in leaves.items()
         if leaf.purpose == PARAMETER
     }
-    planned = planner.parameters(leaves, layers, claims)
+    targets = {
+        n: Target([layers[path] for path in leaves[n].paths], own)
+        for n, own in claims.items()
+    }
     running = {n: leaf for n, leaf in leaves.items() if leaf.purpose == STATISTIC}
+    quantized = {n: leaf for n, leaf in leaves.items() if leaf.is_quantized}
     by_path = {path: own for n, own in claims.items() for path in leaves[n].paths}
-    for number, param, own in statistics_claims(running, by_path, matcher, statistics):
-        followed = planner.leaf(param, leaves[number].paths, own)
-        if followed.draw is not None:
-            planned[number] = dataclasses.replace(followed, is_statistic=True)
+    for number, param, own in (
+        *statistics_claims(running, by_path, matcher, statistics),
+        *statistics_claims(quantized, by_path, matcher, "keep"),
+    ):
+        views = [dataclasses.replace(param, path=path) for path in leaves[number].paths]
+        targets[number] = Target(views, own, is_parameter=False)
+    planner = _Planner(list(targets.values()))
+    planned = planner.leaves(targets)
 
     matcher.check_all_used()
     planner.copier.check()

@@ -17,7 +17,7 @@ from jinit._model.tree import Leaf
 from jinit._params.param import Param, parts, spec_of, stack_sizes
 from jinit._params.paths import ancestors
 from jinit._params.spec import Spec
-from jinit._params.stock import plain
+from jinit._params.stock import by_name, plain
 from jinit._random.precision import kind_of
 from jinit._rules.actions import Blend, blend, keep
 from jinit._rules.matching import Claim, Matcher
@@ -37,6 +37,10 @@ def _as_param(leaf: Leaf, beside: Sequence[Claim], matcher: Matcher) -> Param:
         if sizes == stack_sizes(beside[0].part):
             weight = Geometry(without_axes(leaf.shape, axes), stack_axes=axes)
     spec, owners = Spec("norm", "other", weight), matcher.owners_above(leaf.path)
+    name = leaf.path.rpartition("/")[2]
+    if leaf.is_quantized and name in ("kernel", "w", "weight") and weight.shape[1:]:
+        kernel = by_name(name, weight.shape)
+        spec = Spec("other", "kernel", kernel).with_weight(stack_axes=weight.stack_axes)
     return Param(leaf.path, leaf.shape, leaf.dtype, spec, _owners=owners)
 
 
@@ -63,7 +67,7 @@ def _copying(claim: Claim, part: Param) -> Action | None:
             share = draw.perturb / total
             if kind_of(part.dtype) not in ("f", "c"):
                 return keep  # a count of batches has no mean
-    if not isinstance(action, CopyFrom) or not action.found(claim, [path]):
+    if not isinstance(action, CopyFrom) or not action.brings(claim, path):
         return None
     # What a grown layer gains keeps the statistics that it had.
     action = dataclasses.replace(action, grow=action.grow and keep)

@@ -24,7 +24,7 @@ def workers() -> int:
     return min(len(affinity(0)) if affinity else os.cpu_count() or 1, 32)
 
 
-def _aligned(size: int, dtype: Any) -> np.ndarray:
+def aligned(size: int, dtype: Any) -> np.ndarray:
     length = size * dtype.itemsize
     raw = np.empty(length + _ALIGNMENT, np.uint8)
     offset = -raw.ctypes.data % _ALIGNMENT
@@ -43,6 +43,9 @@ def _adopt(array: np.ndarray, sharding: Any) -> jax.Array:
 
 def place(data: Any, output: Output) -> jax.Array:
     """A new array from a value that broadcasts to it, with nothing compiled."""
+    if callable(data):  # made only now, as a leaf that is read from a file
+        made: jax.Array = data()
+        return made
     wanted = (output.shape, output.dtype)
     if isinstance(data, jax.Array) and (data.shape, data.dtype) == wanted:
         # Its own buffer, so that donating the result leaves the source whole.
@@ -52,7 +55,7 @@ def place(data: Any, output: Output) -> jax.Array:
         return jax.random.wrap_key_data(
             _adopt(np.array(data), output.sharding), dtype=output.dtype
         )
-    array = _aligned(output.size, output.dtype).reshape(output.shape)
+    array = aligned(output.size, output.dtype).reshape(output.shape)
     array[...] = data
     return _adopt(array, output.sharding)
 
@@ -62,7 +65,7 @@ def _draw_in_chunks(
 ) -> Callable[[], jax.Array]:
     """Starts filling a host buffer. The result waits for it, and gives the array."""
     (output,) = job.outputs
-    flat = _aligned(output.size, output.dtype)
+    flat = aligned(output.size, output.dtype)
     uses_64_bits = jax.dtypes.canonicalize_dtype(float) == np.float64
 
     def fill(begin: int, end: int) -> None:

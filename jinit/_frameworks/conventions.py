@@ -1,5 +1,6 @@
 """What plain containers mean by each library's custom. No library is imported."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,17 @@ _SIBLINGS: dict[tuple[str, str], Purpose] = {
 _HAIKU_PARAMETERS = {"w", "b", "w_i", "scale", "offset", "embeddings"}
 _STARTS = {"mean": 0, "running_mean": 0, "var": 1, "running_var": 1}
 _HAIKU_STARTS = {"hidden": 0, "counter": 0, "average": 0}
+_RUNNING = re.compile(
+    r"(?:(.*?)/)??(?:(mean|var)_ema/(?:average|hidden|(counter))"
+    r"|(?:running_|moving_)?(mean|var)(?:iance)?|(counter|first_time))"
+)
+
+
+def running_statistic(path: str) -> tuple[str, str] | None:
+    """The norm's path, and mean, var, counter or first_time, if the name tells."""
+    if found := _RUNNING.fullmatch(path):
+        return found[1] or "", found[3] or found[2] or found[4] or found[5]
+    return None
 
 
 def statistic_start(path: str) -> float | None:

@@ -135,5 +135,5 @@ class Equinox(Adapter):
     ) -> dict[str, Spec]:
         own = _layer(module)
         if isinstance(parent, nn.MultiheadAttention) and name in _PROJECTIONS:
-            own = stock.in_attention(own, _PROJECTIONS[name])
+            own = stock.in_attention(own, _PROJECTIONS[name], parent.num_heads)
         return stacked(own, shapes)

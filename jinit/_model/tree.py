@@ -36,6 +36,7 @@ class Leaf:
     names: list[Keys] = dataclasses.field(default_factory=list)  # without wrappers
     paths: list[str] = dataclasses.field(default_factory=list)  # sorted
     start: float | None = None  # of a statistic, if its layer has told
+    is_quantized: bool = False  # integers in a parameter's place, which follow a copy
 
     @property
     def path(self) -> str:
@@ -59,6 +60,12 @@ class Holder(NamedTuple):
     path: str
     module: Any
     parent: Any
+
+
+def _may_be_quantized(array: Any) -> bool:
+    """Narrow integers, or a matrix of packed ones, but no counter, key or mask."""
+    is_integer = kind_of(array.dtype) == "i" and array.dtype != bool
+    return is_integer and (array.dtype.itemsize == 1 or len(array.shape) > 1)
 
 
 class Skeleton:
@@ -142,9 +149,10 @@ class _Walk:
         slot = self._ties.get(tie, len(self.leaves))
         if slot == len(self.leaves):
             purpose = place.purpose or PARAMETER
+            leaf = Leaf(array, purpose, place.partitioning)
             if purpose == PARAMETER and kind_of(array.dtype) not in ("f", "c"):
-                purpose = OTHER
-            self.leaves.append(Leaf(array, purpose, place.partitioning))
+                leaf.purpose, leaf.is_quantized = OTHER, _may_be_quantized(array)
+            self.leaves.append(leaf)
             if tie is not None:
                 self._ties[tie] = slot
         self.leaves[slot].addresses.append(place.address)

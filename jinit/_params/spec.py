@@ -39,6 +39,7 @@ class Cell:
     biases: int = 1  # how many stored biases add up in one gate
     forget_offset: float = 0.0  # what the cell adds to its forget gate by itself
     stacks_inputs: bool = False  # one matrix holds the rows for input and for state
+    resets_first: bool = False  # a GRU that resets its state before the matrix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +95,7 @@ class Spec:
     cell: Cell | None = None
     norm: str | None = None  # "batch", "layer", "group", "instance" or "rms"
     projection: str | None = None  # in attention: "query", "key", "value" or "out"
+    heads: int | None = None  # of that attention, if they share one axis of the weight
     inferred: bool = False
     corner: Shape = ()  # where a part starts in its layer's weight
     offset: float = 0.0  # what the model adds to the stored value

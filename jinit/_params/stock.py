@@ -52,6 +52,11 @@ def conv(shape: Shape, groups: int | None = 1) -> Geometry:
     return Geometry(shape, (rank - 2,), (rank - 1,), (), groups, in_tree=True)
 
 
+def by_name(path: str, shape: Shape) -> Geometry:
+    """A kernel's axes by custom: only a `weight` has its outputs first."""
+    return outputs_first(shape) if path.endswith("weight") else conv(shape)
+
+
 def transposed(
     kernel: Geometry, strides: Sizes, *, swapped: bool = False, flipped: bool = False
 ) -> Geometry:
@@ -113,9 +118,13 @@ def norm(kind: str, shapes: Mapping[str, Shape]) -> dict[str, Spec]:
     }
 
 
-def in_attention(specs: Mapping[str, Spec], projection: str) -> dict[str, Spec]:
+def in_attention(
+    specs: Mapping[str, Spec], projection: str, heads: int | None = None
+) -> dict[str, Spec]:
     return {
-        name: dataclasses.replace(spec, layer="attention", projection=projection)
+        name: dataclasses.replace(
+            spec, layer="attention", projection=projection, heads=heads
+        )
         for name, spec in specs.items()
     }
 
@@ -170,7 +179,11 @@ def split_gru(shapes: Mapping[str, Shape]) -> dict[str, Spec]:
     gates = ("update", "reset", "new")
     inputs = weighted("gru", dense(shapes["w_i"]), shapes["b"], ("w_i", "b"))
     hidden = weighted("gru", dense(shapes["w_h"]), None, ("w_h", ""))
-    return in_cell(inputs, "gru", gates) | in_cell(hidden, "gru", gates, recurrent=True)
+    specs = in_cell(inputs, "gru", gates) | in_cell(
+        hidden, "gru", gates, recurrent=True
+    )
+    cell = Cell(shapes["w_h"][-1] // len(gates), resets_first=True)
+    return {name: dataclasses.replace(spec, cell=cell) for name, spec in specs.items()}
 
 
 def in_flax_parent(

@@ -27,6 +27,7 @@ class PlannedPart:
         rule: The rule that won it, or None.
         action: What that rule does here, with `per_param` resolved.
         reason: Why a recipe chose that action, if it says so.
+        source: The names of the checkpoint's tensors that it is made from, if any.
     """
 
     param: Param
@@ -34,6 +35,7 @@ class PlannedPart:
     action: ActionLike
     _draw: Draw
     reason: str = ""
+    source: tuple[str, ...] = ()
 
     @property
     def changes(self) -> bool:

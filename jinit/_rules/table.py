@@ -1,18 +1,17 @@
 """The rows of a printed plan, with repeated blocks folded into one."""
 
-import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jinit._core.arguments import show
+from jinit._display.folding import fold_paths, folded, natural, pattern_of, ranges
 from jinit._display.table import Table, figure
 from jinit._params.param import site_of, spec_of
 from jinit._rules.planned import PlannedLeaf, PlannedPart
 
-_NUMBER = re.compile(r"(\d+)")
 _LONG_DECIMAL = re.compile(r"\d+\.\d{5,}(e-?\d+)?")
 
 
@@ -20,16 +19,6 @@ class _Row(NamedTuple):
     path: str
     parts: Sequence[PlannedPart]
     planned: PlannedLeaf
-
-
-def _ranges(numbers: Iterable[int]) -> str:
-    ordered = sorted(set(numbers))
-    steps = {b - a for a, b in itertools.pairwise(ordered)}
-    if len(ordered) > 3 and len(steps) == 1 and steps != {1}:
-        return f"{ordered[0]},{ordered[1]}..{ordered[-1]}"
-    runs = itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
-    ends = [(run[0][1], run[-1][1]) for run in (list(group) for _, group in runs)]
-    return ",".join(f"{a}" if a == b else f"{a}..{b}" for a, b in ends)
 
 
 def _action(part: PlannedPart) -> str:
@@ -64,44 +53,11 @@ def _leaf_rows(planned: PlannedLeaf) -> list[_Row]:
             )
             if len(own) < len(every):
                 labels.append(
-                    _ranges(own) if field == "index" else ",".join(map(str, own))
+                    ranges(own) if field == "index" else ",".join(map(str, own))
                 )
         path = " = ".join(planned.paths) + "".join(f" [{label}]" for label in labels)
         rows.append(_Row(path, parts, planned))
     return rows
-
-
-def _fold_paths(paths: Sequence[str]) -> list[tuple[str, list[int]]]:
-    """Patterns that cover exactly these paths, which differ only in their numbers."""
-    boxes: list[tuple[list[tuple[str, ...]], list[int]]]
-    boxes = [
-        ([(each,) for each in _NUMBER.split(path)], [n]) for n, path in enumerate(paths)
-    ]
-    for place in reversed(range(1, len(boxes[0][0]), 2)):
-        merged: dict[object, tuple[list[tuple[str, ...]], list[int]]] = {}
-        for tokens, members in boxes:
-            rest = (*tokens[:place], *tokens[place + 1 :])
-            if rest in merged:
-                merged[rest][0][place] = tuple(
-                    sorted(merged[rest][0][place] + tokens[place])
-                )
-                merged[rest][1].extend(members)
-            else:
-                merged[rest] = (tokens, members)
-        boxes = list(merged.values())
-    return [
-        (
-            "".join(
-                t[0] if len(t) == 1 else f"{{{_ranges(map(int, t))}}}" for t in tokens
-            ),
-            members,
-        )
-        for tokens, members in boxes
-    ]
-
-
-def _natural(path: str) -> list[object]:
-    return [int(each) if n % 2 else each for n, each in enumerate(_NUMBER.split(path))]
 
 
 def _uses(parts: Sequence[PlannedPart]) -> list[str]:
@@ -116,7 +72,7 @@ def _uses(parts: Sequence[PlannedPart]) -> list[str]:
 
 def _place(parts: Sequence[PlannedPart]) -> str:
     depths = [part.param.depth for part in parts if part.param.depth is not None]
-    return ", ".join(_uses(parts) + [f"depth {_ranges(depths)}"] * bool(depths))
+    return ", ".join(_uses(parts) + [f"depth {ranges(depths)}"] * bool(depths))
 
 
 def _cells(path: str, rows: Sequence[_Row]) -> list[str]:
@@ -137,6 +93,7 @@ def _cells(path: str, rows: Sequence[_Row]) -> list[str]:
         fans + ("*" if spec_of(leaf).inferred else " "),
         "..".join(stds),
         f"{sum(math.prod(part.param.shape) for part in parts):,}",
+        ", ".join(folded(name for part in parts for name in part.source)),
     ]
 
 
@@ -160,12 +117,12 @@ def _totals(plans: Sequence[PlannedLeaf]) -> str:
 
 def plan_table(plans: Sequence[PlannedLeaf]) -> Table:
     alike: dict[object, list[_Row]] = defaultdict(list)
-    for planned in sorted(plans, key=lambda each: _natural(each.param.path)):
+    for planned in sorted(plans, key=lambda each: natural(each.param.path)):
         leaf = planned.param
         for row in _leaf_rows(planned):
             stem, _, labels = row.path.partition(" [")
             look = (
-                _NUMBER.sub("#", stem),
+                pattern_of(stem),
                 labels,
                 leaf.shape,
                 leaf.dtype,
@@ -173,20 +130,20 @@ def plan_table(plans: Sequence[PlannedLeaf]) -> Table:
                 *_uses(row.parts),
             )
             alike[look, _likeness(row.parts[0])].append(row)
-    folded = [
+    lines = [
         ([rows[member] for member in sorted(members)], path)
         for rows in alike.values()
-        for path, members in _fold_paths([row.path for row in rows])
+        for path, members in fold_paths([row.path for row in rows])
     ]
-    folded.sort(key=lambda each: _natural(each[0][0].planned.param.path))
+    lines.sort(key=lambda each: natural(each[0][0].planned.param.path))
     notes = [_totals(plans)]
     if any(spec_of(each.param).inferred for each in plans):
         notes.append("* Inferred from names and shapes, not read from a known layer.")
-    headers = ["path", "shape", "place", "rule", "why", "fan in/out", "std", "params"]
-    cells = [_cells(path, rows) for rows, path in folded]
-    for optional in ("place", "why"):
-        column = headers.index(optional)
+    numbers = ("fan in/out", "std", "params")
+    headers = ["path", "shape", "place", "rule", "why", *numbers, "source"]
+    cells = [_cells(path, rows) for rows, path in lines]
+    for column in map(headers.index, ("source", "why", "place")):
         if not any(row[column] for row in cells):
             for line in (headers, *cells):
                 del line[column]
-    return Table(tuple(headers), tuple(headers[-3:]), cells, notes)
+    return Table(tuple(headers), numbers, cells, notes)

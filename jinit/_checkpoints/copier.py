@@ -1,0 +1,175 @@
+"""The draws for all the copies of one plan."""
+
+import functools
+import operator
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jinit._checkpoints.accounts import CheckpointAccount, TreeAccount
+from jinit._checkpoints.adapting import Adapted, adapted
+from jinit._checkpoints.checkpoint import Checkpoint
+from jinit._checkpoints.converting import MisfitError
+from jinit._checkpoints.copying import Copy, CopyFrom
+from jinit._checkpoints.lazy import Computed, Lazy, stacked
+from jinit._checkpoints.resizing import looks_like_a_grid
+from jinit._checkpoints.targets import Target
+from jinit._core.distributions import Constant, Keep
+from jinit._core.draws import Draw
+from jinit._core.scheme import Scheme, resolve
+from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
+from jinit._params.spec import positions
+from jinit._random.precision import kind_of
+from jinit._rules.matching import Claim
+
+_UNSEEN = Constant(0)  # under a copied part
+
+
+def _part_of(values: Lazy, leaf: Param, part: Param) -> Lazy:
+    if part.index is not None:
+        place = np.unravel_index(part.index, stack_sizes(leaf))
+        for axis, position in zip(stack_axes_of(leaf), place, strict=True):
+            values = values.cut(axis, int(position), int(position) + 1)
+        values = values.reshaped(spec_of(leaf).weight.shape)
+    if values.shape == part.shape:
+        return values
+    index = positions(spec_of(part))
+    if not all(isinstance(each, slice) for each in index):
+        return Computed(part.shape, values.dtype, (values,), lambda each: each[index])
+    for axis, span in enumerate(index):
+        assert isinstance(span, slice)
+        values = values.cut(axis, span.start, span.stop)
+    return values
+
+
+def _mask_of(leaf: Param, parts: Sequence[Param]) -> Lazy:
+    """True within these parts of the leaf."""
+    shape, sizes, axes = (
+        spec_of(leaf).weight.shape,
+        stack_sizes(leaf),
+        stack_axes_of(leaf),
+    )
+
+    def layer(index: int) -> np.ndarray:
+        mask = np.zeros(shape, bool)
+        for part in parts:
+            if part.index in (None, index):
+                mask[positions(spec_of(part))] = True
+        return mask
+
+    layers = [
+        Computed(shape, np.dtype(bool), (), functools.partial(layer, index))
+        for index in range(int(np.prod(sizes)))
+    ]
+    order = [*axes, *(n for n in range(len(leaf.shape)) if n not in axes)]
+    stack = stacked(layers).reshaped((*sizes, *shape))
+    return stack.transposed(np.argsort(order).tolist())
+
+
+def _warn_of_a_grid(values: Lazy, leaf: Param) -> None:
+    if looks_like_a_grid(values, leaf):
+        warnings.warn(
+            f"{leaf.path} looks like a grid of positions, which growing or slicing "
+            "scrambles. Give it a rule with copy_from(source, resize='grid').",
+            stacklevel=2,
+        )
+
+
+class Copier:
+    """Makes the draws of one plan's copies, and gathers what doesn't fit."""
+
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self._targets = targets
+        self._accounts: dict[object, CheckpointAccount | TreeAccount] = {}
+        self._fitted: dict[object, Adapted | None] = {}
+        self._origins: dict[Draw, Adapted] = {}  # of each part's copy
+        self._sources: dict[Claim, tuple[str, ...]] = {}  # a checkpoint's names
+
+    def _account(self, action: CopyFrom) -> CheckpointAccount | TreeAccount:
+        source = action.source
+        if source not in self._accounts:
+            if isinstance(source, Checkpoint):
+                self._accounts[source] = CheckpointAccount(source, self._targets)
+            else:
+                self._accounts[source] = TreeAccount(source, self._targets)
+        return self._accounts[source]
+
+    def _fit(self, action: CopyFrom, target: Target, root: str) -> Adapted | None:
+        account, leaf = self._account(action), target.leaf
+        if (found := account.find(target, root, action)) is None:
+            return None
+        values = found.values
+        if kind_of(values.dtype) != kind_of(leaf.dtype):
+            problem = f"{leaf.dtype} here, {values.dtype} in the source"
+            account.refuse(target, root, problem)
+            return None
+        try:
+            result = adapted(found, leaf, action.grow, action.resize)
+        except MisfitError:
+            account.refuse_shape(target, root, values)
+            return None
+        if values.shape != leaf.shape and action.resize != "grid":
+            _warn_of_a_grid(values, leaf)
+        return result
+
+    def part(self, action: CopyFrom, claim: Claim, target: Target) -> Draw:
+        root, leaf, part = action.root(claim), target.leaf, claim.part
+        growth = action.grow if isinstance(action.grow, str) else bool(action.grow)
+        key = (target, action.source, root, growth, action.resize)
+        if key not in self._fitted:
+            self._fitted[key] = self._fit(action, target, root)
+        if (fitted := self._fitted[key]) is None:
+            return Keep()
+        account, rest = self._account(action), None
+        is_absent = part.index in fitted.absent
+        if isinstance(action.grow, Scheme) and (fitted.mask or is_absent):
+            rest = resolve(action.grow, spec_of(part).weight, leaf.dtype)
+        if isinstance(account, CheckpointAccount):
+            self._sources[claim] = account.names_of(target, root, part.index)
+            if is_absent and rest is None:
+                account.miss_layer(target, root, part)
+        if is_absent:
+            return rest or Keep()
+        mask = fitted.mask and _part_of(fitted.mask, leaf, part)
+        draw = Copy(_part_of(fitted.values, leaf, part), mask, rest)
+        self._origins[draw] = fitted
+        return draw
+
+    def whole(
+        self,
+        target: Target,
+        draws: Sequence[Draw],
+        join: Callable[[Sequence[Draw]], Draw],
+    ) -> Draw:
+        """Lays the copied parts over the rest, so that each is read where it lands."""
+        leaf, copied, rests = target.leaf, defaultdict(list), list(draws)
+        for number, (claim, draw) in enumerate(zip(target.claims, draws, strict=True)):
+            if isinstance(draw, Copy) and draw in self._origins:
+                copied[self._origins[draw]].append(claim.part)
+                rests[number] = draw.rest or _UNSEEN
+        for fitted, parts in copied.items():
+            if len(parts) == len(draws) and fitted.mask is None:
+                return Copy(fitted.values)
+        whole = join(rests)
+        for fitted, parts in copied.items():
+            masks = [fitted.mask] if fitted.mask else []
+            masks += [_mask_of(leaf, parts)] if len(parts) < len(draws) else []
+            mask = masks[0]
+            if len(masks) > 1:
+                mask = Computed(
+                    mask.shape, mask.dtype, tuple(masks), operator.and_, True
+                )
+            whole = Copy(fitted.values, mask, whole)
+        return whole
+
+    def source(self, claim: Claim) -> tuple[str, ...]:
+        return self._sources.get(claim, ())
+
+    def check(self) -> None:
+        accounts = self._accounts.values()
+        if errors := list(dict.fromkeys(filter(None, (a.error() for a in accounts)))):
+            raise ValueError("\n\n".join(errors))
+        for warning in dict.fromkeys(filter(None, (a.warning() for a in accounts))):
+            warnings.warn(warning, stacklevel=5)

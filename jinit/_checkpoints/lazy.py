@@ -1,0 +1,272 @@
+"""Arrays that are described first, and read later: all of one, or one device's box."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jinit._core.geometry import Shape, with_size
+from jinit._random.precision import DType, float_info, kind_of
+
+Box: TypeAlias = tuple[slice, ...]  # with a start and a stop on every axis
+
+_CHUNK_BYTES = 2**20  # so that a chunk is transposed within the processor's cache
+
+
+def everything(shape: Shape) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def extent(box: Box) -> Shape:
+    return tuple(span.stop - span.start for span in box)
+
+
+def with_span(box: Box, axis: int, start: int, stop: int) -> Box:
+    return (*box[:axis], slice(start, stop), *box[axis + 1 :])
+
+
+def chunks(
+    values: "Lazy", out: np.ndarray, box: Box
+) -> Iterator[tuple[np.ndarray, Box]]:
+    """`out` and `box` in matching pieces, each of which spans a few stored rows."""
+    axis = next((n for n, size in enumerate(out.shape) if size > 1), None)
+    if axis is None:
+        yield out, box
+        return
+    row = math.prod(values.shape[axis + 1 :]) * values.dtype.itemsize
+    step, first = max(_CHUNK_BYTES // max(row, 1), 1), box[axis].start
+    for start in range(0, out.shape[axis], step):
+        stop = min(start + step, out.shape[axis])
+        piece = out[with_span(everything(out.shape), axis, start, stop)]
+        yield piece, with_span(box, axis, first + start, first + stop)
+
+
+def overflows(values: Any, dtype: DType) -> bool:
+    if kind_of(dtype) != "f" or kind_of(values.dtype) != "f" or not values.size:
+        return False
+    largest = float(float_info(dtype).max)
+    # bfloat16 has float32's range, to rounding.
+    may_overflow = largest < min(float(float_info(values.dtype).max), 1e38)
+    return may_overflow and largest < float(abs(values).max()) < math.inf
+
+
+def store(out: np.ndarray, values: np.ndarray) -> None:
+    if out.dtype != values.dtype and overflows(values, out.dtype):
+        raise ValueError(f"The source has values beyond the range of {out.dtype}.")
+    np.copyto(out, values, casting="unsafe")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lazy:
+    shape: Shape
+    dtype: DType
+    inputs: tuple["Lazy", ...]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_on_host(self) -> bool:
+        """False if it comes from a JAX array, which may be traced or on many hosts."""
+        return all(each.is_on_host for each in self.inputs)
+
+    def fill(self, out: np.ndarray, box: Box) -> None:
+        """Writes one box of the values into `out`, which may be a view."""
+        raise NotImplementedError
+
+    def in_jax(self) -> Any:
+        """All the values, by JAX's operations."""
+        return self.read()
+
+    def read(self, box: Box | None = None) -> np.ndarray:
+        box = everything(self.shape) if box is None else box
+        out = np.empty(extent(box), self.dtype)
+        if out.size:
+            self.fill(out, box)
+        return out
+
+    def cut(self, axis: int, start: int, stop: int) -> "Lazy":
+        if (start, stop) == (0, self.shape[axis]):
+            return self
+        shape = with_size(self.shape, axis, stop - start)
+        return _Cut(shape, self.dtype, (self,), axis, start)
+
+    def transposed(self, axes: Sequence[int]) -> "Lazy":
+        if list(axes) == list(range(self.ndim)):
+            return self
+        shape = tuple(self.shape[axis] for axis in axes)
+        return _Transposed(shape, self.dtype, (self,), tuple(axes))
+
+    def reshaped(self, shape: Shape) -> "Lazy":
+        assert math.prod(shape) == math.prod(self.shape)
+        return self if shape == self.shape else _Reshaped(shape, self.dtype, (self,))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Held(Lazy):
+    array: Any
+
+    @property
+    def is_on_host(self) -> bool:
+        return not isinstance(self.array, jax.Array)
+
+    def fill(self, out: np.ndarray, box: Box) -> None:
+        for piece, rows in chunks(self, out, box):
+            store(piece, np.asarray(self.array)[rows])
+
+    def in_jax(self) -> Any:
+        return self.array
+
+
+def held(array: Any) -> Held:
+    return Held(tuple(array.shape), array.dtype, (), array)
+
+
+def filled(shape: Shape, dtype: Any, value: float) -> Lazy:
+    return held(np.broadcast_to(np.array(value, dtype), shape))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Cut(Lazy):
+    axis: int
+    start: int
+
+    def fill(self, out: np.ndarray, box: Box) -> None:
+        start, stop = (
+            self.start + box[self.axis].start,
+            self.start + box[self.axis].stop,
+        )
+        self.inputs[0].fill(out, with_span(box, self.axis, start, stop))
+
+    def in_jax(self) -> Any:
+        stop = self.start + self.shape[self.axis]
+        box = with_span(everything(self.shape), self.axis, self.start, stop)
+        return self.inputs[0].in_jax()[box]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Transposed(Lazy):
+    axes: Shape
+
+    def fill(self, out: np.ndarray, box: Box) -> None:
+        back = np.argsort(self.axes)
+        self.inputs[0].fill(out.transpose(back), tuple(box[axis] for axis in back))
+
+    def in_jax(self) -> Any:
+        return self.inputs[0].in_jax().transpose(self.axes)
+
+
+def _runs(shape: Shape, ends: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """For the axes between two running products: the first, and its stride."""
+    before = [math.prod(shape[:axis]) for axis in range(len(shape))]
+    for start, end in itertools.pairwise(ends):
+        axis = next(n for n, size in enumerate(shape) if before[n] * size > start)
+        yield axis, end // (start * shape[axis])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Reshaped(Lazy):
+    def fill(self, out: np.ndarray, box: Box) -> None:
+        (source,) = self.inputs
+        ours, theirs = self._cover(box)
+        if ours == box:
+            view = out.reshape(extent(theirs))
+            if np.may_share_memory(view, out):
+                return source.fill(view, theirs)
+        within = tuple(
+            slice(span.start - wide.start, span.stop - wide.start)
+            for span, wide in zip(box, ours, strict=True)
+        )
+        store(out, source.read(theirs).reshape(extent(ours))[within])
+
+    def _cover(self, box: Box) -> tuple[Box, Box]:
+        """A box around `box` that is also a box of the input, in both their shapes."""
+        shapes = (self.shape, self.inputs[0].shape)
+        products = [{1, *np.cumprod(shape).tolist()} for shape in shapes]
+        ends = sorted(products[0] & products[1])
+        ours, theirs = map(everything, shapes)
+        runs = zip(*(_runs(shape, ends) for shape in shapes), strict=True)
+        for (axis, stride), (their_axis, their_stride) in runs:
+            unit = math.lcm(stride, their_stride)
+            start = box[axis].start * stride // unit * unit
+            stop = -(-box[axis].stop * stride // unit) * unit
+            ours = with_span(ours, axis, start // stride, stop // stride)
+            theirs = with_span(
+                theirs, their_axis, start // their_stride, stop // their_stride
+            )
+        return ours, theirs
+
+    def in_jax(self) -> Any:
+        return self.inputs[0].in_jax().reshape(self.shape)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Joined(Lazy):
+    axis: int
+
+    def fill(self, out: np.ndarray, box: Box) -> None:
+        axis, span, first = self.axis, box[self.axis], 0
+        for each in self.inputs:
+            start, stop = (
+                max(span.start, first),
+                min(span.stop, first + each.shape[axis]),
+            )
+            if start < stop:
+                place = (start - span.start, stop - span.start)
+                piece = out[with_span(everything(out.shape), axis, *place)]
+                each.fill(piece, with_span(box, axis, start - first, stop - first))
+            first += each.shape[axis]
+
+    def in_jax(self) -> Any:
+        pieces = [each.in_jax().astype(self.dtype) for each in self.inputs]
+        return jnp.concatenate(pieces, self.axis)
+
+
+def joined(pieces: Sequence[Lazy], axis: int) -> Lazy:
+    if len(pieces) == 1:
+        return pieces[0]
+    shape = with_size(pieces[0].shape, axis, sum(each.shape[axis] for each in pieces))
+    dtype = max((each.dtype for each in pieces), key=lambda each: each.itemsize)
+    return _Joined(shape, dtype, tuple(pieces), axis)
+
+
+def stacked(layers: Sequence[Lazy]) -> Lazy:
+    return joined([each.reshaped((1, *each.shape)) for each in layers], 0)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Computed(Lazy):
+    """`function(*inputs)`. Unless it is elementwise, any box needs all of them."""
+
+    function: Callable[..., Any]
+    is_elementwise: bool = False
+
+    def fill(self, out: np.ndarray, box: Box) -> None:
+        if not self.is_elementwise:
+            result = self.function(*(each.read() for each in self.inputs))
+            return store(out, np.asarray(result)[box])
+        for piece, rows in chunks(self, out, box):
+            result = self.function(*(each.read(rows) for each in self.inputs))
+            store(piece, np.asarray(result))
+
+    def in_jax(self) -> Any:
+        return self.function(*(each.in_jax() for each in self.inputs))
+
+
+def checked(
+    values: Lazy, witness: Lazy, holds: Callable[[Any, Any], object], complaint: str
+) -> Lazy:
+    """`values`, which raise as they are read unless `holds(values, witness)`."""
+
+    def check(ours: Any, theirs: Any) -> Any:
+        if not holds(ours, theirs):
+            raise ValueError(complaint)
+        return ours
+
+    return Computed(values.shape, values.dtype, (values, witness), check, True)

@@ -1,0 +1,1 @@
+"""From leftovers to a `rename=` that would place them. Nothing here is applied."""
