@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test lint docs install-check bench gpu on-gpu notebooks torch
+.PHONY: demo test lint docs install-check bench gpu on-gpu notebooks torch examples pretrained
 .PRECIOUS: $(VENV)/.%
 
 demo: $(VENV)/.demo
@@ -40,6 +40,16 @@ on-gpu: $(RUN)
 
 notebooks: $(VENV)/.notebooks
 	$(RUN) notebooks/run.py $(ARGS)
+
+# These two download about 860 MB of weights from Hugging Face.
+examples: $(VENV)/.examples
+	$(RUN) examples/gpt2.py
+	$(RUN) examples/resnet18.py
+	$(RUN) examples/smollm2.py
+
+pretrained: $(VENV)/.examples $(VENV)/.test torch
+	$(RUN) -m pip install --quiet transformers
+	$(RUN) -m pytest -q -s tests/pretrained.py $(ARGS)
 
 # Optional: with PyTorch, the tests and the benchmark also compare against it.
 torch: $(RUN)
