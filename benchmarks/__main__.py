@@ -14,6 +14,7 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -114,6 +115,30 @@ def odd() -> None:
     mine, other = (f"{each[name]['memory'] / 2**20:.0f} MiB" for each in (ours, theirs))
     work = f"Peak added memory, the worst of those inits: {name}"
     row(work, mine, f"the faster of eager and `jit` {other}", size[name])
+
+
+@section
+def loading() -> None:
+    methods = ("read", "trace", "looped", "scanned")
+    with tempfile.TemporaryDirectory() as folder:
+        run("loading", "write", folder)
+        rounds = [
+            {m: run("loading", m, folder) for m in methods} for _ in range(ROUNDS)
+        ]
+    read, trace, *loads = (medians([each[m] for each in rounds]) for m in methods)
+    theirs = "safetensors and `device_put`"
+    floor = (
+        f"{theirs} {duration(read['seconds'])}, the trace {duration(trace['seconds'])}"
+    )
+    for method, ours in zip(methods[2:], loads, strict=True):
+        ratio = ours["seconds"] / (read["seconds"] + trace["seconds"])
+        row(f"Loading GPT-2 124M, {method}", duration(ours["seconds"]), floor, ratio)
+        row(
+            f"Peak added memory over the parameters' bytes, loading GPT-2, {method}",
+            f"{ours['memory']:.2f}×",
+            f"{theirs} {read['memory']:.2f}×",
+            ours["memory"],
+        )
 
 
 @section
