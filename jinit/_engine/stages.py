@@ -87,6 +87,9 @@ class _Stages:
         def draws(node: Node) -> set[Node]:
             return {each for each in since_end[node] if is_draw(each.op)}
 
+        def is_costly(node: Node) -> bool:
+            return len(since_end[node]) > _LONGEST_REPEAT or bool(draws(node))
+
         def open_inputs(node: Node) -> list[Node]:
             return [v.node for v in node.inputs if v.node and v.node not in ends]
 
@@ -95,8 +98,10 @@ class _Stages:
             drawn = {
                 each: found for each in open_inputs(node) if (found := draws(each))
             }
-            if couples(node) or len(set().union(*drawn.values())) > 1:
+            if len(set().union(*drawn.values())) > 1:
                 ends.update(drawn)
+            if couples(node):  # so that the steps before it serve other layers too
+                ends.update(filter(is_costly, open_inputs(node)))
             since_end[node] = {node}.union(
                 *map(since_end.__getitem__, open_inputs(node))
             )
@@ -107,8 +112,7 @@ class _Stages:
 
         stages: dict[Node, set[Node]] = defaultdict(set)  # that need each node
         for node in reversed(self._nodes):
-            is_costly = draws(node) or len(since_end[node]) > _LONGEST_REPEAT
-            if len(stages[node]) > 1 and is_costly:
+            if len(stages[node]) > 1 and is_costly(node):
                 ends.add(node)
             for each in open_inputs(node):
                 stages[each] |= {node} if node in ends else stages[node]
