@@ -73,6 +73,13 @@ class Stretch:
     # An int operand is the place of an argument or of an earlier step.
     steps: tuple[tuple[str, tuple[int | float, ...]], ...]
 
+    def __eq__(self, other: object) -> bool:
+        # By text, since the place 1 equals the number 1.0.
+        return isinstance(other, Stretch) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(self.steps)
+
     def __call__(self, *arrays: np.ndarray) -> np.ndarray:
         values = list(arrays)
         for op, operands in self.steps:
@@ -98,6 +105,13 @@ def _is_share(node: Node) -> bool:
     return node.op == "div" and node.inputs[1].reduction is not None
 
 
+def _is_statistic(node: Node) -> bool:
+    """Whether it is the mean of an array that goes on beside it, unlike a pooling."""
+    if node.op in ("mul", "div") and node.inputs[1].value is not None:
+        node = before_rearranging(node.inputs[0])
+    return node.op == "reduce_sum" and len(node.inputs[0].users) > 1
+
+
 def _terms(node: Node) -> int | None:
     """How many elements a pooling adds up in each of its own. None for other nodes."""
     if node.op == "reduce_window_sum":
@@ -117,7 +131,9 @@ def stretch_before(end: Node, stops: Collection[Node]) -> tuple[Stretch, list[No
     """
 
     def inner(node: Node) -> list[Node]:
-        if node in stops or not node.is_data or _is_share(node):
+        if node in stops or not node.is_data:
+            return []
+        if _is_share(node) or _is_statistic(node):
             return []
         if spread := node.normalized_by:
             # A factor after a norm's scale counts, also where that scale is folded in.
@@ -127,7 +143,9 @@ def stretch_before(end: Node, stops: Collection[Node]) -> tuple[Stretch, list[No
         if node.op in REARRANGING:
             # The halves of a split array are independent, so each is an argument.
             is_share = node.op == "slice" and len(node.inputs[0].users) > 1
-            return [] if is_share else node.inputs[-1:]
+            whole = before_rearranging(node)
+            is_activated = len(whole.inputs) == 1 and _is_pointwise(whole)
+            return [] if is_share and not is_activated else node.inputs[-1:]
         if is_dropout(node):
             # What dropout keeps was scaled up to make up for the rest.
             (kept,) = (each for each in node.inputs if each.is_data)

@@ -8,6 +8,7 @@ from typing import Any
 from jinit._core.geometry import Shape
 from jinit._graph.attention import Attention, factor_of, find_attention
 from jinit._graph.branches import find_branches
+from jinit._graph.carries import find_carries
 from jinit._graph.elementwise import is_dropout, stretch_after, stretch_before
 from jinit._graph.flattening import flatten
 from jinit._graph.flows import Flows, mark_time_steps
@@ -50,8 +51,11 @@ class Computation:
         for node in self.nodes:
             before = max((self._levels[each] for each in node.inputs), default=0)
             self._levels[node] = before + bool(self.uses.kernels(node))
+        carries = find_carries(self.uses, self.branches)
+        self._carries = dict(carries.values())
+        highways = [node for node, (_, c) in carries.items() if not c.is_in_cell]
         self._sources: dict[Node, Source] = {
-            **dict.fromkeys(self.branches, "stream"),
+            **dict.fromkeys([*self.branches, *highways], "stream"),
             **dict.fromkeys(mixtures, "attention"),
         }
         for use in self.uses:
@@ -122,8 +126,8 @@ class Computation:
             turns=len({self._levels[use.node] for use in layers}),
             multiplier=uses[0].view.multiplier,
             output_factor=_scaled_output(first)[1],
-            branches=len(self.branches),
             is_strided=max(first.node.params.get("window_strides") or [1]) > 1,
+            carry=next(filter(None, map(self._carries.get, uses)), None),
             head_size=first.head_size,
             logit_factor=first.logit_factor,
         )

@@ -2,13 +2,22 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 Source: TypeAlias = Literal[
     "input", "embedding", "kernel", "norm", "stream", "attention", "other"
 ]
+
+
+class Carry(NamedTuple):
+    """The entries of a bias whose sigmoid keeps a state, or a layer's input."""
+
+    entries: tuple[tuple[int, ...], ...]  # along each axis that is longer than 1
+    sign: int  # -1 if one minus the sigmoid does
+    shift: float  # what the model adds to them
+    is_in_cell: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +34,8 @@ class Site:
     # The one on its layer's output, as √D on an embedding. `before` and `after` start
     # behind it.
     output_factor: float = 1.0
-    branches: int = 0  # how many the whole model runs
     is_strided: bool = False
+    carry: Carry | None = None
     # The `order` of each kernel that feeds this one, not by a stream or an attention.
     feeders: tuple[int, ...] = dataclasses.field(default=(), compare=False)
     # For a kernel, its input is the NumPy function `before` of arrays from `sources`,

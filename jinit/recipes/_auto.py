@@ -4,22 +4,26 @@ import logging
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from jinit._core.scheme import Scheme
 from jinit._params.param import Param, spec_of
+from jinit._params.site import Carry
 from jinit._rules.actions import Explained, PerParam, effective, keep
 from jinit._rules.for_recipes import Computed
 from jinit._rules.selectors import where
 from jinit._schemes.arranged import flax_shape
-from jinit._schemes.basic import normal, ones, zeros
+from jinit._schemes.basic import constant, normal, ones, zeros
 from jinit._schemes.combinators import blocks
 from jinit._schemes.orthogonal import delta_orthogonal, orthogonal
-from jinit.recipes._auto_gains import size_after, slope_at_zero
+from jinit.recipes._auto_gains import size_after
 from jinit.recipes._auto_kernels import halved, mirrored, zero_sum
 from jinit.recipes._auto_survey import (
     DEEP,
     HEAD_SIZE,
     VERY_DEEP,
     Survey,
+    logit_slope,
     site,
     tied_std,
 )
@@ -42,11 +46,11 @@ def _stored(value: float, part: Param) -> float:
 
 
 def _input_size(part: Param, model: Survey) -> float:
-    own = site(part)
+    before = model.before(part)
     # What the model does to its data, such as x / 255, is meant to bring it to size 1.
-    if own.before is None or set(own.sources) == {"input"}:
+    if before is None or set(site(part).sources) == {"input"}:
         return 1.0
-    size = size_after(own.before, model.source_sizes(part), model.reading(part))
+    size = size_after(before, model.source_sizes(part), model.reading(part))
     if 0 < size < math.inf:
         return size
     _log.warning(
@@ -58,7 +62,7 @@ def _input_size(part: Param, model: Survey) -> float:
 
 
 def _branch_size(part: Param, model: Survey) -> _Size:
-    count = site(part).branches or 1
+    count = model.branches
     if model.is_guarded(part):
         return _Size(model.stream_size / math.sqrt(count), f"1/√{count} branches")
     return _Size(model.stream_size / count, f"1/{count} branches, no norm")
@@ -67,8 +71,7 @@ def _branch_size(part: Param, model: Survey) -> _Size:
 def _output_size(part: Param, model: Survey) -> _Size:
     own = site(part)
     if part.head:
-        slope = slope_at_zero(own.after) if own.after else 1
-        return _Size(HEAD_SIZE / max(slope, 1), "small first output")
+        return _Size(HEAD_SIZE / logit_slope(part), "small first output")
     if part.residual and not model.ends_in_norm(part):
         return _branch_size(part, model)
     if own.head_size and part.projection in ("query", "key"):
@@ -97,6 +100,8 @@ def _orthogonal(part: Param, model: Survey, gain: float) -> Scheme:
     weight = spec_of(part).weight
     *window, rows, columns = halved(weight, *sides).shape
     columns //= part.groups
+    if sides[0]:  # an input without a partner is not read
+        gain *= math.sqrt(flax_shape(weight)[-2] / (2 * rows))
     is_inner = model.stack_length(part) >= VERY_DEEP and model.feeder(part)
     if is_inner and not part.head and _keeps_positions(part):
         fan_in = flax_shape(weight)[-2]
@@ -137,13 +142,12 @@ def _recurrent(part: Param) -> Explained:
 
 
 def _embedding(part: Param, model: Survey) -> Explained:
-    if part.head:
-        after = site(part).after
-        std = tied_std(part) / max(slope_at_zero(after) if after else 1, 1)
-        return Explained(normal(_stored(std, part)), "tied: small first output")
     if part.layer == "token":
         std = model.embedding_size / 2
         return Explained(normal(_stored(std, part)), "half the signal's size")
+    if not model.has_kernels:
+        std = (part.fan_out or 1) ** -0.5 / abs(site(part).output_factor)
+        return Explained(normal(_stored(std, part)), "no kernel: small first output")
     std = model.embedding_size / abs(site(part).output_factor)
     return Explained(normal(_stored(std, part)), "the signal's size")
 
@@ -155,13 +159,30 @@ def _scale(part: Param, model: Survey) -> Explained:
     return Explained(effective(part, _stored(size, part)), reason)
 
 
-def _bias(part: Param) -> Explained:
+def _carrying(part: Param, carry: Carry, model: Survey) -> Explained:
+    """1 in a cell. Each of a highway's n layers replaces about 1/n of the signal."""
+    logit = 1.0 if carry.is_in_cell else max(math.log(model.highways), 1.0)
+    values = np.zeros(part.shape)
+    stored = _stored(carry.sign * logit - carry.shift, part)
+    values.squeeze()[np.ix_(*carry.entries)] = stored
+    scheme = constant(stored if np.all(values == stored) else values)
+    return Explained(scheme, f"an effective {logit:.2g}: remembers")
+
+
+def _bias(part: Param, model: Survey) -> Explained:
     if part.gate == "forget":
         return Explained(effective(part, 1.0), "an effective 1: remembers")
+    if (carry := site(part).carry) and not spec_of(part).cell:
+        return _carrying(part, carry, model)
+    if model.is_open_gate(part):
+        return Explained(effective(part, 1.0), "opens the gate")
     return Explained(zeros, "")
 
 
 def _choose(part: Param, model: Survey) -> Explained:
+    if part.role != "bias" and (table := model.tied_table(part)):
+        std = _stored(tied_std(table), part)
+        return Explained(normal(std), "tied: small first output")
     if part.role == "kernel":
         return _kernel(part, model)
     if part.role == "recurrent_kernel":
@@ -170,7 +191,7 @@ def _choose(part: Param, model: Survey) -> Explained:
         return _embedding(part, model)
     if part.role == "scale" and part.layer == "norm":
         return _scale(part, model)
-    return _bias(part)
+    return _bias(part, model)
 
 
 @recipe()

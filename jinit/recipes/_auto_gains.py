@@ -1,5 +1,6 @@
 """What an elementwise function does to Gaussian signals and to their gradients."""
 
+import dataclasses
 import functools
 import statistics
 from collections.abc import Callable
@@ -15,7 +16,9 @@ Reading: TypeAlias = Literal["whole", "centred", "mirrored"]
 
 _SAMPLES = 2**14
 _SIZES = [2 ** (-n / 4) for n in range(21)]
-_MOST_GROWTH = 2  # of the gradient's mean square, over a whole stack
+# Of the gradient's mean square over a whole stack, by the function's arity. A product
+# gets less, since it grows faster once its factors do.
+_MOST_GROWTH = {1: 2, 2: 1.2}
 
 
 @functools.lru_cache(maxsize=16)
@@ -49,24 +52,51 @@ def size_after(
         return float(np.sqrt(np.mean(values**2)))
 
 
-def _growth(function: Function, reading: Reading, size: float) -> float:
+def _growth(function: Function, reading: Reading, arity: int, size: float) -> float:
     """The factor on a gradient's mean square, in a layer that keeps this size."""
-    points, weights = normal_quadrature()
     with np.errstate(all="ignore"):
-        values = _read(function, reading, size * points)
-        slopes = np.gradient(values, points)
-        return float(weights @ slopes**2 / (weights @ values**2))
+        if arity == 1:
+            points, weights = normal_quadrature()
+            values = _read(function, reading, size * points)
+            slopes = np.gradient(values, points)
+            return float(weights @ slopes**2 / (weights @ values**2))
+        step = 1e-3
+        values = function(*(size * _noise(n) for n in range(arity)))
+        moved = function(
+            *(size * (_noise(n) + step * _noise(arity + n)) for n in range(arity))
+        )
+        return float(np.mean((moved - values) ** 2) / np.mean(values**2) / step**2)
 
 
 @functools.lru_cache(maxsize=1024)
-def critical_size(function: Function, reading: Reading, layers: int) -> float:
+def critical_size(
+    function: Function, reading: Reading, arity: int, layers: int
+) -> float | None:
     """The largest size, up to 1, at which a stack keeps its gradient's size too.
 
-    A function that saturates is nearly linear on a smaller signal. For one that gains
-    nothing from that, this is 1.
+    Most functions are nearly linear on a smaller signal. None for one that is not.
     """
-    most = _MOST_GROWTH ** (1 / layers)
-    return next((s for s in _SIZES if _growth(function, reading, s) <= most), 1.0)
+    most = _MOST_GROWTH[arity] ** (1 / layers)
+    kept = (s for s in _SIZES if _growth(function, reading, arity, s) <= most)
+    return next(kept, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Opened:
+    """A gated unit, with a bias of 1 on the argument `gate`."""
+
+    function: Function
+    gate: int
+
+    def __call__(self, *arrays: np.ndarray) -> np.ndarray:
+        return self.function(*(x + (n == self.gate) for n, x in enumerate(arrays)))
+
+
+@functools.lru_cache(maxsize=1024)
+def gate_of(function: Function) -> int:
+    """Which of a product's two arguments is its gate: one that it is not linear in."""
+    first, second = _noise(0), _noise(1)
+    return int(not np.allclose(function(first, -second), -function(first, second)))
 
 
 class Symmetry(NamedTuple):

@@ -50,8 +50,8 @@ class Mirrored(Draw):
             values = jnp.moveaxis(values, axis, -1)
             values = jnp.stack([values, -values], -1).reshape(*values.shape[:-1], -1)
             values = jnp.moveaxis(values, -1, axis)
-        # An output without a partner is made, but is not yet read.
-        values = values[..., : self.shape[_OUTPUTS]]
+        # An output without a partner repeats the first, and is not yet read.
+        values = jnp.concatenate([values, values[..., :1]], -1)[..., : self.shape[-1]]
         unread = self.shape[_INPUTS] - values.shape[_INPUTS]
         padding = [(0, 0)] * (values.ndim - 2) + [(0, unread), (0, 0)]
         return slot.finish(jnp.pad(values, padding))
@@ -69,7 +69,7 @@ def halved(weight: Geometry, inputs: bool, outputs: bool) -> Geometry:
     """The kernel that `mirrored` draws and then doubles."""
     rows, columns = flax_shape(weight)[-2:]
     rows = rows // 2 if inputs else rows
-    return _in_flax_order(weight, rows, math.ceil(columns / 2) if outputs else columns)
+    return _in_flax_order(weight, rows, columns // 2 if outputs else columns)
 
 
 @_factory
