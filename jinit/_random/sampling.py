@@ -75,7 +75,9 @@ def _polynomial(coefficients: Sequence[float], x: jax.Array) -> Any:
     return result
 
 
-def _ratio(x: jax.Array, above: Sequence[float], below: Sequence[float], t: Any) -> Any:
+def _ratio(
+    x: jax.Array, above: Sequence[float], below: Sequence[float], t: Any
+) -> jax.Array:
     return lax.div(lax.mul(x, _polynomial(above, t)), _polynomial(below, t))
 
 
@@ -95,10 +97,7 @@ def erf_inv(x: jax.Array, *, central: bool = False) -> jax.Array:
     gains = central or (x.size > FEW and jax.default_backend() == "cpu")
     if x.dtype != np.float32 or not gains:
         return lax.erf_inv(x)
-    result: jax.Array
     if central:
-        result = _ratio(x, _NUMERATOR, _DENOMINATOR, 1 - x * x)
-    else:
-        root = lax.sqrt(lax.sqrt(_one_minus_square(x)))
-        result = _ratio(x, _WHOLE_NUMERATOR, _WHOLE_DENOMINATOR, root)
-    return result
+        return _ratio(x, _NUMERATOR, _DENOMINATOR, 1 - x * x)
+    root = lax.sqrt(lax.sqrt(_one_minus_square(x)))
+    return _ratio(x, _WHOLE_NUMERATOR, _WHOLE_DENOMINATOR, root)

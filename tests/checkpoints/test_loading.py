@@ -78,7 +78,12 @@ def test_a_copied_leaf_is_never_drawn():
     "spec", [P("a", "b"), P(None, "b", "a"), P(None, None, "b"), P()]
 )
 def test_each_shard_is_read_once_and_by_itself(spec, kind, reads, tmp_path):
-    mesh = jax.make_mesh((2, 4), ("a", "b"), (jax.sharding.AxisType[kind],) * 2)
+    mesh = jax.make_mesh(
+        (2, 4),
+        ("a", "b"),
+        (jax.sharding.AxisType[kind],) * 2,
+        devices=jax.devices("cpu"),
+    )
     sharding, rules = NamedSharding(mesh, spec), rules_for(saved(tmp_path, VALUES))
     with jax.set_mesh(mesh):
         kernel = jinit.reinit(KEY, SHAPES, rules, shardings=spec)["h"]["kernel"]
@@ -94,7 +99,9 @@ def test_each_shard_is_read_once_and_by_itself(spec, kind, reads, tmp_path):
 def test_growing_gives_the_same_values_in_any_sharding(grow, tmp_path):
     rules = rules_for(saved(tmp_path, VALUES), grow=grow)
     shapes = {"h": {"kernel": jax.ShapeDtypeStruct((4, 24, 8), np.float32)}}
-    mesh = jax.make_mesh((8,), ("a",), (jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh(
+        (8,), ("a",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")
+    )
     sharding = NamedSharding(mesh, P(None, "a"))
     plain, sharded = (
         jinit.reinit(KEY, shapes, rules, shardings=each)["h"]["kernel"]
