@@ -256,6 +256,8 @@ class Linen(Adapter):
         def apply(variables: Any, /, *inputs: Any, **kwargs: Any) -> Any:
             if "params" not in variables:
                 variables = {"params": variables}
+            # An init fills the cache from a whole sequence, which it would then refuse.
+            variables = {k: v for k, v in variables.items() if k != "cache"}
             kwargs |= {"rngs": keys, "mutable": nn.DenyList("params")}
             output, _ = model.apply(variables, *inputs, **kwargs)
             return output

@@ -157,21 +157,21 @@ def _mark_residual(branch: Branch, uses: Uses) -> None:
     def onwards(node: Node) -> list[Node]:
         return [u for u in node.users if u in branch.nodes and not uses.kernels(u)]
 
+    def along_spread(node: Node) -> list[Node]:
+        return node.users if node.is_spread else []
+
     after = reachable((use.node for use in branch.last), onwards)
     for node in in_order(branch.nodes):
         # With running statistics, a scale meets the signal only a step later.
-        is_folded = node.is_spread and any(
-            each in after for each in reachable([node], lambda n: n.users * n.is_spread)
-        )
-        for use in uses.at.get(node, ()) if node in after or is_folded else ():
+        if after.keys().isdisjoint(reachable([node], along_spread)):
+            continue
+        for use in uses.at.get(node, ()):
             is_scale = node.op == "mul" or use.spread is not None
             use.is_residual = use.kind == "kernel" or is_scale
 
 
-def find_branches(
-    nodes: Sequence[Node], uses: Uses, mixtures: Collection[Node]
-) -> dict[Node, Branch]:
-    """The branches by their joins, in running order. Marks the uses in them."""
+def find_branches(nodes: Sequence[Node], uses: Uses) -> dict[Node, Branch]:
+    """The branches by their joins, in running order. Marks the residual uses."""
     joins: dict[Node, Branch] = {}
     conditions: set[Node] = set()  # added inside a branch, and so no streams
     for node in nodes:
@@ -183,9 +183,15 @@ def find_branches(
                 joins[node] = found
                 _mark_residual(found, uses)
                 conditions.update(_added_inside(found, uses))
-    groups = (g for branch in joins.values() for g in _side_by_side(branch, mixtures))
+    return joins
+
+
+def mark_depths(
+    joins: Mapping[Node, Branch], uses: Uses, mixtures: Collection[Node]
+) -> None:
+    """Gives each use the number of its innermost branch."""
+    groups = [g for branch in joins.values() for g in _side_by_side(branch, mixtures)]
     for depth, group in enumerate(groups):
         for use in (use for node in group for use in uses.at.get(node, ())):
             if use.depth is None:
                 use.depth = depth
-    return joins

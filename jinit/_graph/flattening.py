@@ -119,7 +119,38 @@ class _Flattener:
                 "dimension_numbers": numbers.dot_dimension_numbers,
                 "groups": tuple(numbers.rhs_group_dimensions),
             }
+        elif op == "reduce_sum" and self._is_matrix_product(inputs[0], params["axes"]):
+            return [self._dot(inputs[0], tuple(params["axes"]), avals[0])]
         return [self.typed(op, inputs, aval, params) for aval in avals]
+
+    def _is_matrix_product(self, product: Node, summed: Shape) -> bool:
+        """Whether it is summed over shared dimensions, and is an outer product too."""
+        if product.op != "mul" or product in self._of_parameters or not summed:
+            return False
+        left, right = (each.shape for each in product.inputs)
+        if len(left) != len(right) or not all(left[d] == right[d] > 1 for d in summed):
+            return False
+        has_own = {
+            product.inputs[0]: any(a > b for a, b in zip(left, right, strict=True)),
+            product.inputs[1]: any(a < b for a, b in zip(left, right, strict=True)),
+        }
+        # A weight's input may be a single vector.
+        weights = [each for each in has_own if each in self._of_parameters]
+        return all(has_own[each] for each in weights or has_own)
+
+    def _dot(self, product: Node, summed: Shape, aval: Any) -> Node:
+        """The sum of a product, as the `dot_general` that it stands for."""
+        left, right = (each.shape for each in product.inputs)
+        kept = [dim for dim in range(len(left)) if dim not in summed]
+        batch = tuple(dim for dim in kept if left[dim] == right[dim])
+        free = [dim for dim in kept if dim not in batch]
+        # Each free dimension comes twice, once with size 1. The reshape joins the two.
+        origins = [*batch, *free, *free]
+        shape = (*(left[dim] for dim in (*batch, *free)), *(right[dim] for dim in free))
+        params = {"dimension_numbers": ((summed, summed), (batch, batch))}
+        dot = self.node("dot_general", product.inputs, shape, product.is_float, params)
+        order = sorted(range(len(origins)), key=origins.__getitem__)
+        return self.typed("reshape", [dot], aval, {"dimensions": order})
 
     def _cond(self, branches: Any, inputs: list[Node], avals: Any) -> list[Node]:
         which, *operands = inputs
@@ -179,7 +210,8 @@ class _Flattener:
         order = range(length)[:: -1 if equation.params["reverse"] else 1]
         before = self._slices_of_parameters
         collected: list[list[Node]] = []
-        for index in [*order[:_MOST_STEPS], 0][: max(length, 2)]:
+        # A single step runs again, in case it is a recurrence's.
+        for index in order[:_MOST_STEPS] if length > 1 else (0, 0)[: length + 1]:
             is_over_layers = self._slices_of_parameters > before
             if len(collected) >= (max(length, 1) if is_over_layers else 2):
                 break

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from jinit._graph.layout import Layout, Run, dot_dims, dotted, through
 from jinit._graph.nodes import REARRANGING, Node, reachable
 from jinit._graph.signals import PRODUCTS, carriers
 from jinit._graph.uses import Use, Uses
+from jinit._graph.weights import is_contraction
 
 
 class Arrival(NamedTuple):
@@ -51,6 +52,7 @@ class Flows:
         self, uses: Uses, joins: Mapping[Node, Branch], attention: Sequence[Attention]
     ) -> None:
         self._uses, self._joins = uses, joins
+        self._on_paths = {node for branch in joins.values() for node in branch.path}
         self._attention = {
             node: each for each in attention for node in (each.scores, each.mixture)
         }
@@ -99,24 +101,52 @@ class Flows:
                 pending.append((node, new or layout, new is not None, scaled))
         return flow
 
-    def _fed_by(self, use: Use) -> list[tuple[Arrival, Use]]:
-        arrivals = self._of[use].arrivals
-        return [(a, fed) for a in arrivals for fed in self._uses.kernels(a.node)]
+    def _fed_by(self, flow: Flow) -> list[tuple[Arrival, Use]]:
+        """The kernels whose input it is. An expert that it only picks is none."""
+        return [
+            (arrival, fed)
+            for arrival in flow.arrivals
+            for fed in self._uses.kernels(arrival.node)
+            if arrival.node.inputs[arrival.side] is fed.data
+        ]
+
+    def _way_in(self, use: Use) -> Collection[Node]:
+        """What carries a kernel's input from the kernels before it. No router does."""
+
+        def back(node: Node) -> list[Node]:
+            is_end = node in self._joins or self._uses.kernels(node)
+            return [] if is_end else carriers(node)
+
+        return reachable([use.data] if use.data else [], back)
+
+    def _is_first(self, use: Use) -> bool:
+        """Whether no dense layer in its branch makes its input."""
+        inside = (node for node in self._way_in(use) if node in self._on_paths)
+        earlier = (each for node in inside for each in self._uses.kernels(node))
+        return not any(_is_dense_in(each, use.depth) for each in earlier)
+
+    def _is_down(self, use: Use, feeders: Sequence[Use]) -> bool:
+        """Whether it is the second of two dense layers that end a branch."""
+        if not use.is_residual or use.node.op != "dot_general":
+            return False
+        ups = [each for each in feeders if _width(each) >= _inputs(use)]
+        if not ups or any(map(_mixes_positions, self._way_in(use))):
+            return False
+        return all(_is_dense_in(up, use.depth) and self._is_first(up) for up in ups)
 
     def mark(self) -> None:
         """Finds recurrences, experts and projections."""
         feeders: dict[Use, list[Use]] = {use: [] for use in self._of}
-        on_paths = {node for branch in self._joins.values() for node in branch.path}
-        for use in self._of:
-            for _, fed in self._fed_by(use):
-                if use.node in on_paths:
+        for use, flow in self._of.items():
+            for _, fed in self._fed_by(flow):
+                if use.node in self._on_paths:
                     feeders[fed].append(use)
                 if fed.identity == use.identity:
                     use.is_recurrent = fed.is_recurrent = True
-            if not any(a.node in self._attention for a in self._of[use].arrivals):
+            if not any(a.node in self._attention for a in flow.arrivals):
                 self._mark_experts(use)
         for use in self._of:
-            if use.projection is None and _is_down(use, feeders):
+            if use.projection is None and self._is_down(use, feeders[use]):
                 use.projection = "down"
         for use, flow in self._of.items():
             if use.projection is None:
@@ -129,7 +159,7 @@ class Flows:
         experts = set(self._of[use].weighed_axes)
         fed = [
             (arrival, each)
-            for arrival, each in self._fed_by(use)
+            for arrival, each in self._fed_by(self._of[use])
             if arrival.is_exact and arrival.node.op == "dot_general"
         ]
         for arrival, _ in fed:
@@ -159,11 +189,10 @@ class Flows:
                     factors[label] = abs(arrival.factor * on_scores)
                 shares += [(arrival.layout, label)] if label else []
         use.logit_factor = math.prod(factors.values())
-        for arrival in flow.arrivals:
-            for fed in self._uses.kernels(arrival.node):
-                is_up = fed.projection == "down" and _width(use) >= _inputs(fed)
-                if arrival.is_exact or not shares:
-                    shares.append((arrival.layout, "up" if is_up else None))
+        for arrival, fed in self._fed_by(flow):
+            is_up = fed.projection == "down" and _width(use) >= _inputs(fed)
+            if arrival.is_exact or not shares:
+                shares.append((arrival.layout, "up" if is_up else None))
         return shares
 
     def _mark_shares(self, use: Use, flow: Flow) -> None:
@@ -212,17 +241,15 @@ def _width(use: Use) -> int:
     return math.prod(use.view.shape[axis] for axis in own)
 
 
-def _is_down(use: Use, feeders: Mapping[Use, Sequence[Use]]) -> bool:
-    """Whether it is the second of two dense layers that end a branch."""
+def _mixes_positions(node: Node) -> bool:
+    """As linear attention and a recurrence do, and a feed-forward block doesn't."""
+    if node.op == "collect":
+        return True
+    return is_contraction(node) and len(carriers(node)) > 1
 
-    def dense_feeders(fed: Use) -> list[Use]:
-        inside = [each for each in feeders[fed] if each.depth == use.depth]
-        return [each for each in inside if each.node.op == "dot_general"]
 
-    ups = [each for each in feeders[use] if _width(each) >= _inputs(use)]
-    is_dense = use.is_residual and use.node.op == "dot_general"
-    are_first = all(up in dense_feeders(use) and not dense_feeders(up) for up in ups)
-    return is_dense and bool(ups) and are_first
+def _is_dense_in(use: Use, depth: int | None) -> bool:
+    return use.node.op == "dot_general" and use.depth == depth
 
 
 def mark_time_steps(uses: Uses) -> None:
@@ -230,9 +257,9 @@ def mark_time_steps(uses: Uses) -> None:
 
     def back(node: Node) -> list[Node]:
         is_passed = node.op in FUNCTIONS or node.op in REARRANGING
-        return [x for x in node.inputs if x.is_data] * (
-            is_passed and node not in uses.at
-        )
+        if not is_passed or node in uses.at:
+            return []
+        return [each for each in node.inputs if each.is_data]
 
     for node, data in uses.decays.items():
         passed = reachable([data], back)

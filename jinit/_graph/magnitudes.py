@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jinit._core.geometry import Shape
+from jinit._graph.elementwise import FUNCTIONS
 from jinit._graph.layout import Layout, Run, through
 from jinit._graph.nodes import REARRANGING, Node
 
@@ -23,6 +24,7 @@ class _Factor:
     layout: Layout
     power: float = 1.0
     spanned: Shape | None = None  # for the leaf's norm, the axes that it sums over
+    is_direct: bool = True  # False for another function of the leaf, such as its exp
 
     @property
     def absent(self) -> list[int]:
@@ -44,6 +46,7 @@ class WeightNorm(NamedTuple):
     kernel: int
     axes: tuple[int | None, ...]  # for each of the magnitude's, the kernel's axis
     factor: float
+    is_direct: bool  # False if it is a function of the leaf that scales the kernel
 
 
 def _convolved(layout: Layout, node: Node) -> Layout:
@@ -74,7 +77,7 @@ def _multiplied(products: Iterable[_Product]) -> _Product:
     for product in products:
         number *= product.number
         for factor in product.factors:
-            same = (factor.leaf, factor.spanned)
+            same = (factor.leaf, factor.spanned, factor.is_direct)
             power = factor.power + (merged[same].power if same in merged else 0)
             merged[same] = dataclasses.replace(factor, power=power)
     return _Product(tuple(merged.values()), number)
@@ -126,6 +129,18 @@ def _product(node: Node, products: Mapping[Node, _Product]) -> _Product | None:
     return None
 
 
+def _function_of_one(node: Node, products: Mapping[Node, _Product]) -> _Product | None:
+    """An elementwise function of a single leaf, as a factor of its own."""
+    operands = [each for each in node.inputs if each.value is None]
+    if node.op not in FUNCTIONS or not all(each in products for each in operands):
+        return None
+    factors = [factor for each in operands for factor in products[each].factors]
+    is_one = all(f.leaf == factors[0].leaf and f.spanned is None for f in factors)
+    if node.is_data or not is_one:
+        return None
+    return _Product((dataclasses.replace(factors[0], power=1.0, is_direct=False),))
+
+
 def _paired(magnitude: _Factor, kernel: _Factor, spanned: Shape) -> list[int | None]:
     """For each axis of the magnitude, the kernel's axis that it runs along."""
     taken = [axis for axis in kernel.absent if axis not in spanned]
@@ -143,6 +158,8 @@ def _as_weight_norm(product: _Product) -> tuple[int, WeightNorm] | None:
     if len(norms) != 1 or len(plain) != 2 or norms[0].leaf not in plain:
         return None
     kernel, spanned = plain.pop(norms[0].leaf), norms[0].spanned or ()
+    if not (kernel.is_direct and norms[0].is_direct):
+        return None
     (magnitude,) = plain.values()
     axes = _paired(magnitude, kernel, spanned)
     # It must have one entry for each norm: a temperature that they share is none.
@@ -150,7 +167,8 @@ def _as_weight_norm(product: _Product) -> tuple[int, WeightNorm] | None:
     sizes = tuple(1 if axis is None else kernel.shape[axis] for axis in axes)
     if sizes != magnitude.shape or spared != {*axes} - {None}:
         return None
-    return magnitude.leaf, WeightNorm(kernel.leaf, tuple(axes), product.number)
+    norm = WeightNorm(kernel.leaf, tuple(axes), product.number, magnitude.is_direct)
+    return magnitude.leaf, norm
 
 
 def find_weight_norms(nodes: Sequence[Node]) -> dict[int, WeightNorm]:
@@ -163,7 +181,7 @@ def find_weight_norms(nodes: Sequence[Node]) -> dict[int, WeightNorm]:
             whole = Layout.whole(node.shape)
             product = _Product((_Factor(node.params["argument"], node.shape, whole),))
         elif any(each in products for each in node.inputs):
-            product = _product(node, products)
+            product = _product(node, products) or _function_of_one(node, products)
         if product is None or len(product.factors) > 3:
             continue
         if match := _as_weight_norm(product):

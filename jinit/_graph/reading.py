@@ -7,7 +7,7 @@ from typing import Any
 
 from jinit._core.geometry import Shape
 from jinit._graph.attention import Attention, factor_of, find_attention
-from jinit._graph.branches import find_branches
+from jinit._graph.branches import find_branches, mark_depths
 from jinit._graph.carries import find_carries
 from jinit._graph.elementwise import is_dropout, stretch_after, stretch_before
 from jinit._graph.flattening import flatten
@@ -32,11 +32,15 @@ class Computation:
     def __init__(self, jaxpr: Any, sources: Sequence[str]) -> None:
         self.nodes, self.outputs = flatten(jaxpr, sources)
         weights = separate(self.nodes)
-        self.weight_norms = find_weight_norms(self.nodes)
+        norms = find_weight_norms(self.nodes)
+        self.weight_norms = {n: each for n, each in norms.items() if each.is_direct}
+        # Magnitudes that pass a function first, so that no rule can set them.
+        self.indirect_magnitudes = [n for n in norms if n not in self.weight_norms]
         self.uses: Uses = find_uses(self.nodes, weights, self.weight_norms)
         self.attention: list[Attention] = find_attention(self.nodes, self.uses)
         mixtures = {each.mixture for each in self.attention}
-        self.branches = find_branches(self.nodes, self.uses, mixtures)
+        self.branches = find_branches(self.nodes, self.uses)
+        mark_depths(self.branches, self.uses, mixtures)
         flows = Flows(self.uses, self.branches, self.attention)
         flows.mark()
         flows.mark_heads(self.outputs)
@@ -77,6 +81,9 @@ class Computation:
         if any(use.kind == "lookup" for use in uses):
             # A table may also be the head, and its rows tokens.
             uses = [use for use in uses if use.kind not in ("kernel", "token")]
+        if len({use.node.address for use in uses}) == 1:
+            # A loop's last step drops its carry, so a term may look like a bias there.
+            uses = [use for use in uses if use.kind == "other"] or uses
         if any(use.is_recurrent for use in uses):
             uses = [dataclasses.replace(use, is_recurrent=True) for use in uses]
         specs = [spec_of_use(use) for use in uses]
@@ -87,6 +94,8 @@ class Computation:
             roles = " and as ".join(sorted({spec.role for spec in meanings.values()}))
             return f"it is used in conflicting ways, as {roles}"
         (spec,) = meanings.values()
+        if any(each and each.offset != spec.offset for each in specs):
+            return dataclasses.replace(spec, offset=0.0)
         return spec
 
     def located(self, leaf: int, spec: Spec) -> Spec:
@@ -190,4 +199,6 @@ def _scaled_output(use: Use) -> tuple[Node, float]:
 
 def _meaning(spec: Spec) -> tuple[str, Shape | None, Shape, Shape, float]:
     weight = spec.weight
-    return spec.role, weight.in_axes, weight.batch_axes, weight.stack_axes, spec.offset
+    # A share may be used both as `mix` and as `1 - mix`.
+    offset = 0.0 if spec.role == "other" else spec.offset
+    return spec.role, weight.in_axes, weight.batch_axes, weight.stack_axes, offset

@@ -110,7 +110,7 @@ def _kernel(view: View, node: Node, side: int) -> Use:
 
 
 def _is_summed(view: View, node: Node) -> bool:
-    """Whether a matrix is contracted by hand, with a product and a sum."""
+    """Whether a matrix weighs a sum, though it has no outputs of its own."""
     is_matrix = sum(view.shape[axis] > 1 for axis in view.axes()) > 1
     is_summed = all(user.op == "reduce_sum" for user in node.users) and bool(node.users)
     return is_matrix and node.op == "mul" and is_summed

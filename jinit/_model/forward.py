@@ -156,14 +156,21 @@ def _read(
             "To correct one, pass param.replace(...) in layers=:%s",
             bullets(unclear, 10),
         )
+    if computation.indirect_magnitudes:
+        _log.warning(
+            "These magnitudes of a weight norm pass through a function such as exp, so "
+            "a rule on their kernel sets only its direction. To set its size, give "
+            "them a rule of their own:%s",
+            bullets([tree.leaves[n].path for n in computation.indirect_magnitudes], 10),
+        )
     return found | dict(_magnitudes(tree, found, computation))
 
 
 def _magnitudes(
     tree: Tree, params: Mapping[str, Param], computation: Computation
 ) -> Iterator[tuple[str, Param]]:
-    for number, (kernel, axes, factor) in computation.weight_norms.items():
-        magnitude = Magnitude(tree.leaves[kernel].path, axes, factor)
+    for number, norm in computation.weight_norms.items():
+        magnitude = Magnitude(tree.leaves[norm.kernel].path, norm.axes, norm.factor)
         shape = tree.leaves[number].shape
         spec = magnitude_spec(shape, magnitude, spec_of(params[magnitude.kernel]))
         spec = dataclasses.replace(spec, sites=(Site(),))

@@ -206,7 +206,7 @@ def test_a_forward_pass_that_cannot_be_traced_leaves_the_names(caplog):
     [
         (lambda w, x: jnp.tanh(x @ w) @ w.T, "conflicting ways"),
         (lambda w, x: x @ jnp.fft.fft(w).real, "can't follow"),
-        (lambda w, x: (x[..., None] * w).sum(-2), "can't follow"),
+        (lambda w, x: (x[..., None] * jnp.ones(2) * w).sum(-2), "can't follow"),
     ],
 )
 def test_an_unclear_parameter_is_said(forward, reason, caplog):

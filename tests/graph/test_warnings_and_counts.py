@@ -1,0 +1,41 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jinit
+
+X = jnp.ones((5, 8))
+
+
+def test_blocks_side_by_side_count_as_two_branches():
+    def forward(w, x):
+        attended = jax.nn.softmax(x @ w[0] @ (x @ w[1]).T) @ (x @ w[2])
+        return x + (attended @ w[3] + jax.nn.gelu(x @ w[4]) @ w[5])
+
+    params = [jnp.ones((8, 8)) for _ in range(6)]
+    layers = jinit.describe(params, X, forward=forward)
+    assert (layers["3"].depth, layers["5"].depth) == (0, 1)
+    plan = jinit.plan(params, jinit.recipes.gpt2(), layers=layers)
+    assert plan["5"][0].std == pytest.approx(0.02 / 2**0.5)
+
+
+@pytest.mark.runs_as_is
+@pytest.mark.parametrize("function", [jnp.exp, jax.nn.softplus, lambda g: 1 + g])
+def test_a_magnitude_behind_a_function_is_said(function, caplog):
+    def forward(p, x):
+        return x @ (function(p["g"]) * p["v"] / jnp.linalg.norm(p["v"], axis=0))
+
+    params = {"g": jnp.zeros(3), "v": jnp.ones((8, 3))}
+    layers = jinit.describe(params, X, forward=forward)
+    assert "sets only its direction" in caplog.text
+    assert (layers["g"].role, layers["v"].role) == ("other", "kernel")
+
+
+def test_a_decoder_is_read_from_the_inputs_of_its_init():
+    class Decoder(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return x + nn.SelfAttention(2, decode=True, name="attention")(x)
+
+    assert jinit.describe(Decoder(), X[None])["attention/out/kernel"].residual
