@@ -6,6 +6,7 @@ rules ask the same of it either way, it is drawn as if the computation were unkn
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,18 +25,19 @@ _SHAPE_BLIND = re.compile(r"jax\..*:(normal|uniform|truncated_normal)\.<locals>\
 
 
 def _is_shape_blind(action: object) -> bool:
-    module, name = (
-        getattr(action, each, "") for each in ("__module__", "__qualname__")
-    )
+    module = getattr(action, "__module__", "")
+    name = getattr(action, "__qualname__", "")
     return _SHAPE_BLIND.fullmatch(f"{module}:{name}") is not None
 
 
 def _are_equal(a: Draw, b: Draw) -> bool:
-    (ours, structure), (theirs, other) = jax.tree.flatten(a), jax.tree.flatten(b)
-    return structure == other and all(  # type: ignore[operator]
-        x is y or (not is_traced(x, y) and np.array_equal(x, y))
-        for x, y in zip(ours, theirs, strict=True)
-    )
+    if jax.tree.structure(a) != jax.tree.structure(b):  # type: ignore[operator]
+        return False
+    return all(map(_are_equal_numbers, jax.tree.leaves(a), jax.tree.leaves(b)))
+
+
+def _are_equal_numbers(x: Any, y: Any) -> bool:
+    return x is y or (not is_traced(x, y) and np.array_equal(x, y))
 
 
 def as_unread(
@@ -47,6 +49,7 @@ def as_unread(
         return None
     unread = with_spec(leaf, spec.unread)
     if spec.fused and spec_of(claims[0].part).fused is None:
+        # The rules saw each layer whole, so all its projections have the same draw.
         return assemble(unread, draws[:: len(spec.fused.sizes)])
     action = claims[0].action
     if not spec.unread.inferred or any(claim.action != action for claim in claims):
@@ -56,7 +59,9 @@ def as_unread(
         former = [resolve(scheme, spec_of(p).weight, p.dtype) for p in parts(unread)]
     except ValueError:  # it needs the fans that only the computation gives
         return None
-    if any(True for _ in deferred_in(former[0])):
+    if list(deferred_in(former[0])):
         return None
     is_same = all(_are_equal(former[0], draw) for draw in {*draws, *former})
-    return assemble(unread, former) if is_same or _is_shape_blind(action) else None
+    if is_same or _is_shape_blind(action):
+        return assemble(unread, former)
+    return None

@@ -48,10 +48,13 @@ class _Scores:
     is_exponential: bool = False
 
 
-def _origin(node: Node) -> Node:
+def _running_order(node: Node) -> tuple[int, list[int]]:
+    """When the product behind `node` runs, and where `node` was cut from it."""
+    starts: list[int] = []
     while node.inputs and node.op != "dot_general":
+        starts = [*node.params.get("start_indices", ()), *starts]
         node = max(node.inputs, key=lambda each: (each.is_learned, each.is_data))
-    return node
+    return node.number, starts
 
 
 def _query_side(scores: _Scores, mixture: Node, side: int) -> int:
@@ -61,17 +64,7 @@ def _query_side(scores: _Scores, mixture: Node, side: int) -> int:
     first_of_right = len(origin.shape) - len(dot_dims(origin, 1)[2])
     if sides := {dim >= first_of_right for dim in summed if origin.shape[dim] > 1}:
         return 0 if sides.pop() else 1
-
-    def running_order(side: int) -> tuple[int, list[int]]:
-        node = origin.inputs[side]
-        starts: list[int] = []
-        source = _origin(node)
-        while node is not source:
-            starts = [*node.params.get("start_indices", ()), *starts]
-            node = max(node.inputs, key=lambda each: (each.is_learned, each.is_data))
-        return source.number, starts
-
-    return min((0, 1), key=running_order)
+    return min((0, 1), key=lambda side: _running_order(origin.inputs[side]))
 
 
 def find_attention(nodes: Sequence[Node], uses: Uses) -> list[Attention]:

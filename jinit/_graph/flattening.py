@@ -43,12 +43,12 @@ class _Flattener:
         values = [number_of(each) for each in operands_of(node)]
         if values and all(value is not None for value in values):
             node.value = _folded(node, values)
-        elif op == "parameter" or (
-            inputs
-            and all(x in self._of_parameters or x.value is not None for x in inputs)
-        ):
+        elif op == "parameter" or (inputs and all(map(self._is_fixed, inputs))):
             self._of_parameters.add(node)
         return node
+
+    def _is_fixed(self, node: Node) -> bool:
+        return node in self._of_parameters or node.value is not None
 
     def typed(
         self, op: str, inputs: Sequence[Node], aval: Any, params: Any = None

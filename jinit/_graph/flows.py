@@ -9,9 +9,9 @@ import numpy as np
 
 from jinit._graph.attention import Attention, factor_of
 from jinit._graph.branches import Branch
-from jinit._graph.elementwise import FUNCTIONS, stretch_after
+from jinit._graph.elementwise import stretch_after
 from jinit._graph.layout import Layout, Run, dot_dims, dotted, through
-from jinit._graph.nodes import REARRANGING, Node, reachable
+from jinit._graph.nodes import Node, reachable
 from jinit._graph.signals import PRODUCTS, carriers
 from jinit._graph.uses import Use, Uses
 from jinit._graph.weights import is_contraction
@@ -31,6 +31,11 @@ class Arrival(NamedTuple):
 class Flow:
     arrivals: list[Arrival] = dataclasses.field(default_factory=list)
     weighed_axes: set[int] = dataclasses.field(default_factory=set)
+
+
+def _is_weighing(node: Node, side: int) -> bool:
+    is_product = node.op in ("mul", "dot_general") and not node.normalized_by
+    return is_product and node.inputs[1 - side].is_data
 
 
 def _weighed_axes(layout: Layout, node: Node, side: int) -> tuple[int, ...]:
@@ -62,17 +67,25 @@ class Flows:
             if use.kind == "kernel" and use.layout
         }
         for each in attention:
-            # Heads may be joined on the way, but positions that are pooled end it.
-            weights = Layout.whole(each.mixture.inputs[each.weights_side].shape)
-            free = dot_dims(each.mixture, each.weights_side)[2]
-            positions = weights.placed(
-                runs if dim in free else (Run(runs[0].size),)
-                for dim, runs in enumerate(weights.dims)
-            )
-            layout = dotted(positions, each.mixture, each.weights_side)
-            for arrival in self._follow(each.mixture, layout).arrivals:
-                for use in uses.kernels(arrival.node) if arrival.is_exact else ():
+            self._mark_output(each)
+
+    def _mark_output(self, attention: Attention) -> None:
+        """Heads may be joined on the way to that kernel, but no positions pooled."""
+        mixture, side = attention.mixture, attention.weights_side
+        weights = Layout.whole(mixture.inputs[side].shape)
+        free = dot_dims(mixture, side)[2]
+        positions = weights.placed(
+            runs if dim in free else (Run(runs[0].size),)
+            for dim, runs in enumerate(weights.dims)
+        )
+        for arrival in self._follow(mixture, dotted(positions, mixture, side)).arrivals:
+            if arrival.is_exact:
+                for use in self._uses.kernels(arrival.node):
                     use.projection = "output"
+
+    def _is_destination(self, node: Node) -> bool:
+        is_layer = bool(self._uses.kernels(node))
+        return is_layer or node in self._joins or node in self._attention
 
     def _follow(self, start: Node, layout: Layout) -> Flow:
         flow, seen = Flow(), set()
@@ -84,18 +97,11 @@ class Flows:
                 if node.is_spread or (node, side, layout, is_exact) in seen:
                     continue
                 seen.add((node, side, layout, is_exact))
-                if (
-                    node in self._joins
-                    or node in self._attention
-                    or self._uses.kernels(node)
-                ):
+                if self._is_destination(node):
                     flow.arrivals.append(Arrival(node, side, layout, is_exact, factor))
                     continue
                 new = through(layout, node, side) if is_exact else None
-                is_product = (
-                    node.op in ("mul", "dot_general") and not node.normalized_by
-                )
-                if is_exact and is_product and node.inputs[1 - side].is_data:
+                if is_exact and _is_weighing(node, side):
                     flow.weighed_axes.update(_weighed_axes(layout, node, side))
                 scaled = factor * factor_of(node)
                 pending.append((node, new or layout, new is not None, scaled))
@@ -167,15 +173,8 @@ class Flows:
         if not experts & outputs or outputs <= experts:
             return
         use.batch_axes = tuple(sorted({*use.batch_axes, *experts & outputs}))
-        # The next kernel may sum over the experts along with its inputs.
         for arrival, each in fed:
-            sides = (arrival.side, 1 - arrival.side)
-            ours, theirs = (dot_dims(arrival.node, side)[0] for side in sides)
-            for own, their in zip(ours, theirs, strict=True):
-                if (axes := set(arrival.layout.axes([own]))) and axes <= experts:
-                    moved = each.view.axes([their])
-                    each.in_axes = tuple(a for a in each.in_axes if a not in moved)
-                    each.batch_axes = tuple(sorted({*each.batch_axes, *moved}))
+            _mark_summed_experts(each, arrival, experts)
 
     def _shares(self, use: Use, flow: Flow) -> list[tuple[Layout, str | None]]:
         shares: list[tuple[Layout, str | None]] = []
@@ -212,9 +211,8 @@ class Flows:
             if node in self._joins or node in self._attention or kinds & _LAYER_KINDS:
                 return []
             inputs = carriers(node)
-            is_meeting = (
-                node.op in PRODUCTS and sum(x.is_learned for x in {*inputs}) > 1
-            )
+            learned = {each for each in inputs if each.is_learned}
+            is_meeting = node.op in PRODUCTS and len(learned) > 1
             is_scaled = any(x.is_spread and x in self._uses.at for x in node.inputs)
             return [] if is_meeting or is_scaled else inputs
 
@@ -241,6 +239,18 @@ def _width(use: Use) -> int:
     return math.prod(use.view.shape[axis] for axis in own)
 
 
+def _mark_summed_experts(use: Use, arrival: Arrival, experts: set[int]) -> None:
+    """A kernel may sum over the experts of the one before, along with its inputs."""
+    of_data = dot_dims(arrival.node, arrival.side)[0]
+    of_kernel = dot_dims(arrival.node, 1 - arrival.side)[0]
+    for data_dim, kernel_dim in zip(of_data, of_kernel, strict=True):
+        axes = set(arrival.layout.axes([data_dim]))
+        if axes and axes <= experts:
+            moved = use.view.axes([kernel_dim])
+            use.in_axes = tuple(axis for axis in use.in_axes if axis not in moved)
+            use.batch_axes = tuple(sorted({*use.batch_axes, *moved}))
+
+
 def _mixes_positions(node: Node) -> bool:
     """As linear attention and a recurrence do, and a feed-forward block doesn't."""
     if node.op == "collect":
@@ -250,20 +260,3 @@ def _mixes_positions(node: Node) -> bool:
 
 def _is_dense_in(use: Use, depth: int | None) -> bool:
     return use.node.op == "dot_general" and use.depth == depth
-
-
-def mark_time_steps(uses: Uses) -> None:
-    """A bias whose softplus multiplies a decay sets a time step, as in Mamba."""
-
-    def back(node: Node) -> list[Node]:
-        is_passed = node.op in FUNCTIONS or node.op in REARRANGING
-        if not is_passed or node in uses.at:
-            return []
-        return [each for each in node.inputs if each.is_data]
-
-    for node, data in uses.decays.items():
-        passed = reachable([data], back)
-        if any(each.op in ("log1p", "log") for each in passed):
-            for use in (use for each in passed for use in uses.at.get(each, ())):
-                if use.kind == "bias" and use.view.size in node.shape:
-                    use.is_time_step = True

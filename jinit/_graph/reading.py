@@ -11,11 +11,12 @@ from jinit._graph.branches import find_branches, mark_depths
 from jinit._graph.carries import find_carries
 from jinit._graph.elementwise import is_dropout, stretch_after, stretch_before
 from jinit._graph.flattening import flatten
-from jinit._graph.flows import Flows, mark_time_steps
+from jinit._graph.flows import Flows
 from jinit._graph.magnitudes import find_weight_norms
 from jinit._graph.nodes import REARRANGING, Node, before_rearranging, reachable
 from jinit._graph.signals import separate
 from jinit._graph.specs import fused_layout, labels_of, other, spec_of_use
+from jinit._graph.time_steps import mark_time_steps
 from jinit._graph.uses import Use, Uses, find_uses
 from jinit._params.site import Site, Source
 from jinit._params.spec import Spec
@@ -108,14 +109,15 @@ class Computation:
         for use in uses:
             by_place.setdefault(tuple(map(use.view.place.get, axes)), []).append(use)
         sites = {place: self._site(own) for place, own in by_place.items()}
+        first = next(iter(sites))
         # Where the computation takes all of an axis at once, its layers share a site.
-        pattern = next(iter(sites))
-        places = [
-            tuple(None if p is None else n for p, n in zip(pattern, place, strict=True))
-            for place in itertools.product(*(range(shape[axis]) for axis in axes))
+        indices = [
+            [None] * shape[axis] if index is None else range(shape[axis])
+            for axis, index in zip(axes, first, strict=True)
         ]
-        located = tuple(sites.get(place, sites[pattern]) for place in places)
-        fused = None if spec.gates else fused_layout(by_place[pattern], axes)
+        places = itertools.product(*indices)
+        located = tuple(sites.get(place, sites[first]) for place in places)
+        fused = None if spec.gates else fused_layout(by_place[first], axes)
         return dataclasses.replace(spec, sites=located or (Site(),), fused=fused)
 
     def is_time_step(self, leaf: int) -> bool:
@@ -188,11 +190,10 @@ def _scaled_output(use: Use) -> tuple[Node, float]:
     while len(node.users) == 1:
         (node,) = node.users
         step = factor_of(node)
+        keeps_all = node.op in REARRANGING and node.op != "slice"
         if step not in (0, 1) and not any(map(is_dropout, node.users)):
             end, factor = max(end, node, key=lambda each: each.number), factor * step
-        elif node is not use.output and (
-            node.op not in REARRANGING or node.op == "slice"
-        ):
+        elif node is not use.output and not keeps_all:
             break
     return end, factor
 

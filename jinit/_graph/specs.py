@@ -50,11 +50,15 @@ def _table(use: Use) -> Geometry:
     return dataclasses.replace(table, fixed_fans=(size, size), is_lookup=True)
 
 
+def _output_axes(use: Use) -> list[int]:
+    """The leaf's axes that are still there after the use."""
+    present = use.layout.axes() if use.layout else ()
+    return [axis for axis in present if axis < len(use.view.shape)]
+
+
 def _kernel(use: Use) -> Geometry | None:
     view = use.view
-    assert use.layout is not None
-    present = [axis for axis in use.layout.axes() if axis < len(view.shape)]
-    outputs = tuple(axis for axis in present if axis not in use.batch_axes)
+    outputs = tuple(axis for axis in _output_axes(use) if axis not in use.batch_axes)
     if set(outputs) & set(use.in_axes):
         return None
     if use.node.op != "dot_general":
@@ -76,10 +80,9 @@ def _convolution(use: Use, kernel: Geometry) -> Geometry:
     padded = use.data.params.get("padding_config") if use.data.op == "pad" else None
     for n, dim in enumerate(numbers.lhs_spec[2:]):
         low, high = np.add(params["padding"][n], padded[dim][:2] if padded else 0)
-        size, dilation = (
-            use.node.inputs[1].shape[numbers.rhs_spec[2 + n]],
-            params["rhs_dilation"][n],
-        )
+        size = use.node.inputs[1].shape[numbers.rhs_spec[2 + n]]
+        dilation = params["rhs_dilation"][n]
+        # The tap that reads an output's own position, if the padding keeps the size.
         tap = size - 1 - low / dilation if use.view.is_flipped else low / dilation
         taps.append(float(tap) if low + high == (size - 1) * dilation else None)
     return dataclasses.replace(kernel, own_taps=tuple(taps))
@@ -124,13 +127,11 @@ def spec_of_use(use: Use) -> Spec | None:
         spec = other(weight.shape).with_weight(stack_axes=weight.stack_axes)
         return dataclasses.replace(spec, offset=offset)
     if use.kind in ("lookup", "token"):
-        return Spec(
-            "embed" if use.kind == "lookup" else "token", "embedding", _table(use)
-        )
+        kind = "embed" if use.kind == "lookup" else "token"
+        return Spec(kind, "embedding", _table(use))
     if layer.spread:
-        return Spec(
-            "norm", use.kind, _vector(use), norm=_norm_kind(layer), offset=offset
-        )
+        kind = _norm_kind(layer)
+        return Spec("norm", use.kind, _vector(use), norm=kind, offset=offset)
     if (kernel := _kernel(layer)) is None:
         return None
     if use.kind == "bias":
@@ -142,9 +143,9 @@ def spec_of_use(use: Use) -> Spec | None:
 
 
 def _shares(use: Use) -> list[tuple[Layout, str | None]]:
+    if use.shares:
+        return use.shares
     layer = use.owner or use
-    if use.shares or not layer.shares:
-        return use.shares or [(use.view.layout, layer.projection)]
     return [(use.view.layout, label) for label in labels_of(layer)]
 
 
@@ -152,8 +153,9 @@ def labels_of(use: Use) -> set[str | None]:
     """The projections that a kernel's outputs serve as."""
     if all(label is None for _, label in use.shares):
         return {use.projection}
-    for axis in use.layout.axes() if use.layout else ():
-        if axis < len(use.view.shape) and len(runs := _runs([use], axis)) > 1:
+    for axis in _output_axes(use):
+        runs = _runs([use], axis)
+        if len(runs) > 1:
             return {label for label, _ in runs}
     return {use.shares[-1][1]}
 
@@ -161,9 +163,9 @@ def labels_of(use: Use) -> set[str | None]:
 def _runs(uses: Sequence[Use], axis: int) -> list[tuple[str | None, int]]:
     """The runs of positions along an axis that go the same way, with their labels."""
     size = uses[0].view.shape[axis]
-    shares = [
-        (layout.indices(axis), label) for u in uses for layout, label in _shares(u)
-    ]
+    shares = []
+    for use in uses:
+        shares += [(layout.indices(axis), label) for layout, label in _shares(use)]
     labels: dict[tuple[str | None, int | None], int] = {(None, None): 0}
     painted = np.zeros(size, int)
     # What a norm does to all positions counts less than where a few of them go.
@@ -177,22 +179,26 @@ def _runs(uses: Sequence[Use], axis: int) -> list[tuple[str | None, int]]:
     return [(names[painted[a]], int(b - a)) for a, b in itertools.pairwise(ends)]
 
 
+def _period(runs: list[tuple[str | None, int]]) -> int:
+    for length in range(2, len(runs)):
+        if runs == runs[:length] * (len(runs) // length):
+            return length
+    return len(runs)
+
+
 def fused_layout(uses: Sequence[Use], stack: Shape) -> Fused | None:
     """How one layer's weight holds several projections, if it does."""
     layer = uses[0].owner or uses[0]
     is_plain = len(uses) == 1 and len(uses[0].shares) < 2
-    if is_plain or layer.kind != "kernel" or uses[0].layout is None:
+    if is_plain or layer.kind != "kernel":
         return None
-    for axis in uses[0].layout.axes():
-        if axis >= len(uses[0].view.shape) or axis in stack:
+    for axis in _output_axes(uses[0]):
+        if axis in stack:
             continue
         runs = _runs(uses, axis)
         if len(runs) < 2 or not any(label for label, _ in runs):
             continue
-        # Stored head by head, the projections take turns.
-        period = next(
-            n for n in range(2, len(runs) + 1) if runs == runs[:n] * (len(runs) // n)
-        )
+        period = _period(runs)  # stored head by head, the projections take turns
         labels, sizes = zip(*runs[:period], strict=True)
         (own,) = _within_layer([axis], stack)
         return Fused(own, len(runs) // period, sizes, labels)

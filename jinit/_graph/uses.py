@@ -181,17 +181,19 @@ class _Finder:
             return []
         for data, rows in (node.inputs, node.inputs[::-1]):
             source = before_rearranging(rows)
-            for lookup in self.uses.at.get(source, ()):
-                for owner, _ in self._unbiased.get(data, ()):
-                    if lookup.kind == "lookup" and owner.batch_axes:
-                        del self.uses.at[source]
-                        owner.bias = Use("bias", lookup.view, node, data, owner=owner)
-                        return [owner.bias]
+            lookups = [u for u in self.uses.at.get(source, ()) if u.kind == "lookup"]
+            experts = [u for u, _ in self._unbiased.get(data, ()) if u.batch_axes]
+            if lookups and experts:
+                del self.uses.at[source]
+                owner = experts[0]
+                owner.bias = Use("bias", lookups[0].view, node, data, owner=owner)
+                return [owner.bias]
         return []
 
     def _passed_on(
         self, node: Node, is_linear: bool = False
     ) -> list[tuple[Use, Layout]]:
+        """The layers whose whole output `node` still holds, ready for a bias."""
         passed = []
         is_linear |= node.op in _LINEAR or (
             node.op in PRODUCTS and sum(x.is_learned for x in node.inputs) == 1
@@ -208,6 +210,7 @@ class _Finder:
         return passed
 
     def _uses(self, weight: Weight, node: Node, side: int) -> Iterator[Use]:
+        """A use for each view in `weight`. Its other leaves are only noted."""
         is_layer = is_contraction(node) and (node.op == "dot_general" or side == 1)
         is_lookup = bool(indexed_dims(node)) and side == 0
         is_known = node.op in _KNOWN or (node.op == "dot_general" and not is_layer)
@@ -241,9 +244,8 @@ class _Finder:
         elif node.op == "mul" and view.size > 1:
             use.spread = _spread_beside(node, data)
             use.kind = "scale" if use.spread else "other"
-            if use.spread and any(
-                u.op == "add" and data in u.inputs for u in node.users
-            ):
+            is_added_back = any(u.op == "add" and data in u.inputs for u in node.users)
+            if use.spread and is_added_back:  # x + x * scale
                 use.view = dataclasses.replace(view, offset=view.offset + 1)
         elif node.op == "add" or (node.op == "sub" and side == 0):
             self._added(use, data, layout)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from jinit._core.geometry import Shape
 from jinit._graph.layout import (
@@ -150,20 +150,29 @@ _AFFINE = ("add", "sub", "mul", "div", "neg", "select_n")
 _KEEPS_VIEWS = REARRANGING | {*_AFFINE, "concatenate", "dynamic_slice", "resize"}
 
 
+def _after(view: View, node: Node, side: int) -> View | None:
+    """What `node` makes of a view, or None if that is no view."""
+    moved = _moved(view, node, side) if node.op in _KEEPS_VIEWS else None
+    if moved is not None and node.op in _AFFINE:
+        return _with_number(moved, node, side)
+    return moved
+
+
 def _combined(node: Node, operands: Mapping[int, Weight]) -> Weight:
     views: list[View] = []
     factors: list[View] = []
-    mixed = frozenset().union(*(each.mixed for each in operands.values()))
+    mixed = {leaf for each in operands.values() for leaf in each.mixed}
+
+    def follow(own: Sequence[View], side: int) -> Iterator[View]:
+        for view in own:
+            if (new := _after(view, node, side)) is None:
+                mixed.add(view.leaf)
+            elif node.op != "slice" or _is_in_range(new):
+                yield new
+
     for side, weight in operands.items():
-        for found, own in ((views, weight.views), (factors, weight.factors)):
-            for view in own:
-                new = _moved(view, node, side) if node.op in _KEEPS_VIEWS else None
-                if new is not None and node.op in _AFFINE:
-                    new = _with_number(new, node, side)
-                if new is None:
-                    mixed |= {view.leaf}
-                elif node.op != "slice" or _is_in_range(new):
-                    found.append(new)
+        views += follow(weight.views, side)
+        factors += follow(weight.factors, side)
     if node.op == "mul" and sum(bool(each.views) for each in operands.values()) == 2:
         largest = max(views, key=lambda view: view.size)
         views, factors = [largest], factors + [v for v in views if v is not largest]
@@ -171,7 +180,7 @@ def _combined(node: Node, operands: Mapping[int, Weight]) -> Weight:
     is_contracted |= is_contraction(node)
     is_reduced = any(each.is_reduced for each in operands.values())
     is_reduced |= node.op in ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod")
-    return Weight(tuple(views), tuple(factors), mixed, is_contracted, is_reduced)
+    return Weight((*views,), (*factors,), frozenset(mixed), is_contracted, is_reduced)
 
 
 def whole_view(node: Node) -> View:
@@ -201,6 +210,7 @@ def tokens_in(node: Node, weights: Mapping[Node, Weight]) -> int | None:
         return None
 
     def likeness(side: int) -> tuple[bool, bool, bool]:
+        """How much an operand looks like data, the strongest sign first."""
         is_computed = bool(operands[side].mixed) or len(operands[side].views) > 1
         return is_batched[side], is_computed, outer[side] != inner
 

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ from jinit._random.keys import is_key_dtype
 
 _log = logging.getLogger("jinit")
 _SOURCES = {PARAMETER: "parameter", STATISTIC: "statistic"}
+_UNBOUND_AXIS = re.compile(r"unbound axis name: ([\w-]+)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +62,12 @@ def forward_pass(
     given = args if inputs is None else tuple(inputs)
     if getattr(model, "__name__", None) == "init":
         model = getattr(model, "__self__", model)
+    keywords = dict(kwargs or {})
     if forward is not None:
-        return ForwardPass(forward, given, dict(kwargs or {}) if is_built else {})
-    if is_definition(model) or (is_built and (given or kwargs)):
-        return ForwardPass(forward_of(model, rngs), given, dict(kwargs or {}))
+        # Unless the model is built, the keywords are for what builds it.
+        return ForwardPass(forward, given, keywords if is_built else {})
+    if is_definition(model) or (is_built and (given or keywords)):
+        return ForwardPass(forward_of(model, rngs), given, keywords)
     return None if inputs is None else ForwardPass(None, given)
 
 
@@ -83,6 +87,33 @@ def _on_auto_axes() -> Iterator[None]:
             yield
 
 
+def _traced_in(output: Any, seen: set[int]) -> Iterator[Any]:
+    """Its traced arrays, also in objects that are no pytrees, as distributions are."""
+    for leaf in jax.tree.leaves(output):
+        if is_traced(leaf):
+            yield leaf
+        elif id(leaf) not in seen and not callable(leaf):
+            seen.add(id(leaf))
+            yield from _traced_in(list(getattr(leaf, "__dict__", {}).values()), seen)
+
+
+def _jaxpr_of(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Traces it as the only member of each named axis that it asks for.
+
+    A synchronized batch norm names an axis in its forward pass, but not in its init.
+    """
+    names: set[str] = set()
+    while True:
+        try:
+            return jax.make_jaxpr(function)(*arguments)
+        except NameError as error:
+            unbound = _UNBOUND_AXIS.search(str(error))
+            if unbound is None or unbound[1] in names:
+                raise
+            names.add(unbound[1])
+            function = jax.vmap(function, None, None, unbound[1], axis_size=1)
+
+
 def trace_forward(tree: Tree, forward: ForwardPass) -> Computation:
     """The computation, whose first arguments are the leaves of `tree`."""
     given, structure = jax.tree.flatten((forward.inputs, dict(forward.kwargs)))
@@ -90,16 +121,15 @@ def trace_forward(tree: Tree, forward: ForwardPass) -> Computation:
 
     def flat(values: list[Any], stand_ins: dict[int, Any]) -> list[Any]:
         filled = [stand_ins.get(n, each) for n, each in enumerate(given)]
-        output = forward(
-            tree.skeleton.fill(values), *jax.tree.unflatten(structure, filled)
-        )
-        if traced := [each for each in jax.tree.leaves(output) if is_traced(each)]:
+        inputs, kwargs = jax.tree.unflatten(structure, filled)
+        output = forward(tree.skeleton.fill(values), inputs, kwargs)
+        if traced := list(_traced_in(output, set())):
             return traced
         raise TypeError(f"It returns a {type(output).__name__}, and no arrays.")
 
     values = [_abstract(leaf.value) for leaf in tree.leaves]
     with jax.check_tracer_leaks(False), jax.disable_jit(False), _on_auto_axes():
-        jaxpr = jax.make_jaxpr(flat)(values, jax.tree.map(_abstract, arrays))
+        jaxpr = _jaxpr_of(flat, values, jax.tree.map(_abstract, arrays))
     sources = [_SOURCES.get(leaf.purpose, "constant") for leaf in tree.leaves]
     sources += [
         "constant" if is_key_dtype(x.dtype) else "input" for x in arrays.values()
@@ -122,7 +152,9 @@ def _believed(known: Spec, computed: Spec | str | None, is_time_step: bool) -> S
         return dataclasses.replace(known, offset=computed.offset) if is_same else known
     # Gates and adapters are what names add to a reading that they agree with.
     agrees = known.weight.in_axes == computed.weight.in_axes
-    return known if (agrees and known.cell) or known.layer == "lora" else computed
+    if (agrees and known.cell) or known.layer == "lora":
+        return known
+    return computed
 
 
 def read_computation(

@@ -26,9 +26,8 @@ def _check(given: Mapping[str, Any]) -> None:
         check_choice(name, given.get(name, "other"), choices)
     if given.get("projection") is not None:
         check_choice("projection", given["projection"], PROJECTIONS)
-    if (depth := given.get("depth")) is not None and (
-        not is_integer(depth) or depth < 0
-    ):
+    depth = given.get("depth")
+    if depth is not None and not (is_integer(depth) and depth >= 0):
         raise ValueError(f"depth={depth!r} must be a branch's number, from 0, or None.")
     check_flag("residual", given.get("residual", False))
     check_flag("head", given.get("head", False))
@@ -37,14 +36,17 @@ def _check(given: Mapping[str, Any]) -> None:
 
 
 def _axes(name: str, given: Axes, shape: Shape) -> set[int]:
-    axes = list(given) if isinstance(given, list | tuple | range) else [given]
+    axes: list[Any] = [*given] if isinstance(given, list | tuple | range) else [given]
     rank = len(shape)
     if not all(is_integer(axis) and axis in range(-rank, rank) for axis in axes):
         raise ValueError(f"{name}={given!r} must name axes of the shape {shape}.")
-    return {range(rank).index(axis % rank) for axis in axes}  # type: ignore[operator]
+    return {int(axis) % rank for axis in axes}
 
 
-def _with_axes(weight: Geometry, shape: Shape, given: Mapping[str, Any]) -> Geometry:
+def _divided(
+    weight: Geometry, shape: Shape, given: Mapping[str, Any]
+) -> tuple[set[int], set[int], set[int]]:
+    """The leaf's input, output and batch axes: as named, or else as they were."""
     named = {name: _axes(name, given[name], shape) for name in _AXES if name in given}
     taken = set().union(*named.values())
     if len(taken) < sum(map(len, named.values())):
@@ -54,18 +56,25 @@ def _with_axes(weight: Geometry, shape: Shape, given: Mapping[str, Any]) -> Geom
     def kept(axes: Shape | None) -> set[int]:
         return {stored[axis] for axis in axes or ()} - taken
 
-    batch = named.get(
-        "batch_axis", kept(weight.batch_axes) | {*weight.stack_axes} - taken
-    )
+    stack = set(weight.stack_axes) - taken
+    batch = named.get("batch_axis", kept(weight.batch_axes) | stack)
     inputs = named.get("in_axis", kept(weight.in_axes))
     outputs = named.get("out_axis", kept(weight.out_axes))
+    if "conv" in given["layer"] and inputs and outputs:
+        return inputs, outputs, batch  # the rest is its window
+    # Axes that are left over join the side that wasn't named.
     rest = set(range(len(shape))) - batch - inputs - outputs
-    if "conv" not in given["layer"] or not (inputs and outputs):
-        rest -= kept(weight.spatial_axes) if weight.has_axes else set()
-        if "out_axis" not in named and inputs:
-            outputs |= rest
-        elif "in_axis" not in named and outputs:
-            inputs |= rest
+    if weight.has_axes:
+        rest -= kept(weight.spatial_axes)
+    if "out_axis" not in named and inputs:
+        outputs |= rest
+    elif "in_axis" not in named and outputs:
+        inputs |= rest
+    return inputs, outputs, batch
+
+
+def _with_axes(weight: Geometry, shape: Shape, given: Mapping[str, Any]) -> Geometry:
+    inputs, outputs, batch = _divided(weight, shape, given)
     stack = tuple(axis for axis in weight.stack_axes if axis in batch)
     own = without_axes(tuple(range(len(shape))), stack)
 

@@ -39,3 +39,27 @@ def test_a_decoder_is_read_from_the_inputs_of_its_init():
             return x + nn.SelfAttention(2, decode=True, name="attention")(x)
 
     assert jinit.describe(Decoder(), X[None])["attention/out/kernel"].residual
+
+
+def test_named_axes_need_no_binding():
+    class Synchronized(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            norm = nn.BatchNorm(False, axis_name=("hosts", "devices"), name="norm")
+            return x + norm(nn.Dense(8)(x))
+
+    assert jinit.describe(Synchronized(), X)["norm/scale"].residual
+
+
+def test_a_head_is_found_inside_an_object_that_is_no_pytree():
+    class Categorical:
+        def __init__(self, logits):
+            self.logits, self.itself = logits, self
+
+    def forward(p, x):
+        return Categorical(x @ p["policy"]), x @ p["value"]
+
+    params = {"policy": jnp.ones((8, 3)), "value": jnp.ones((8, 1))}
+    layers = jinit.describe(params, X, forward=forward)
+    plan = jinit.plan(params, jinit.recipes.ppo(), layers=layers)
+    assert plan["policy"][0].action == jinit.orthogonal(0.01)
