@@ -10,6 +10,7 @@ import jax
 
 from jinit._apply.assembly import structure_of
 from jinit._checkpoints.copying import Copy
+from jinit._checkpoints.files import close_files
 from jinit._checkpoints.loading import as_constants, is_lazy, load, loaded
 from jinit._core.draws import Draw, Slot, sample
 from jinit._core.errors import in_context
@@ -107,11 +108,13 @@ class _Jobs:
     def __init__(self, key: jax.Array) -> None:
         self._key = key
         self._traces: dict[Any, _Traced] = {}
+        self._unread = 0
 
     def job(self, planned: PlannedLeaf, key_data: Any, old: Any, output: Output) -> Job:
         draw = planned.draw
         assert draw is not None
         if is_lazy(draw):
+            self._unread += 1
             read = functools.partial(self._read, planned, key_data, old, output)
             return Job([output], None, [read])
         if _is_plain_copy(draw) and draw.values.dtype == output.dtype:
@@ -131,13 +134,25 @@ class _Jobs:
         contents = zip(traces[kind].placeholders, arguments, strict=True)
         return traces[kind].template.job(dict(contents))
 
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """A file stays open from leaf to leaf, since opening it parses its header."""
+        is_needed = False
+        try:
+            yield
+            self._unread -= 1
+            is_needed = self._unread > 0
+        finally:
+            if not is_needed:
+                close_files()
+
     def _read(
         self, planned: PlannedLeaf, key_data: Any, old: Any, output: Output
     ) -> jax.Array:
         """Runs at the leaf's turn, so that one leaf's source is in memory at a time."""
         draw = planned.draw
         assert draw is not None
-        with _naming(planned):
+        with _naming(planned), self._reading():
             if _is_plain_copy(draw) and draw.values.is_on_host:
                 return load(draw.values, output.dtype, output.sharding)
             draw = loaded(draw, output.shape, output.sharding)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,14 +14,19 @@ from jinit._params.param import Param, spec_of
 from jinit._params.spec import Fused, Spec
 from jinit._params.stock import by_name
 
+_TABLE = re.compile(r"(.*_)?(pos|positions?|cls|tokens?)")
+
 
 class MisfitError(Exception):
     """A tensor can't fill its target. Without a message, its shape says why."""
 
 
 def layer_of(view: Param) -> Spec:
-    """A kernel of which only the name is known lies as a convolution of that name."""
+    """Where only names are known: a position table is no kernel, and a kernel of
+    unknown axes lies as a convolution of its name would."""
     spec = spec_of(view)
+    if spec.inferred and _TABLE.fullmatch(view.path.rpartition("/")[2]):
+        return dataclasses.replace(spec, role="embedding")
     if spec.role != "kernel" or spec.weight.has_axes or len(spec.weight.shape) < 2:
         return spec
     return dataclasses.replace(spec, weight=by_name(view.path, spec.weight.shape))

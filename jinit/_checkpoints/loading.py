@@ -19,11 +19,8 @@ from jinit._random.precision import DType
 def _read(values: Lazy, box: Box, dtype: DType) -> np.ndarray:
     shape = extent(box)
     out = aligned(int(np.prod(shape)), dtype).reshape(shape)
-    try:
-        if out.size:
-            values.fill(out, box)
-    finally:
-        close_files()
+    if out.size:
+        values.fill(out, box)
     return out
 
 
@@ -86,4 +83,7 @@ def as_constants(draw: Draw) -> Draw:
         with jax.ensure_compile_time_eval():
             return _read(values, everything(values.shape), values.dtype)
 
-    return _with_arrays(draw, on_host)
+    try:
+        return _with_arrays(draw, on_host)
+    finally:
+        close_files()

@@ -1,13 +1,16 @@
 """One of two processes that initialize a model together, and that model."""
 
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
 from flax import linen as nn
 from jax.experimental import multihost_utils
+from safetensors.numpy import save_file
 
 import jinit
+from jinit._checkpoints import files
 from tests.helpers import by_path, scanned
 
 X = np.ones((8, 16), "f4")
@@ -58,6 +61,24 @@ def main(address, folder, rank):
         assert [shard.data.shape for shard in kernel.addressable_shards] == [(8, 8)] * 2
         gathered = multihost_utils.process_allgather(variables, tiled=True)
         np.savez(f"{folder}/{rank}_{number}.npz", **by_path(gathered))
+    loads_only_its_share(mesh, f"{folder}/{rank}.safetensors")
+
+
+def loads_only_its_share(mesh, file):
+    weight = np.arange(64, dtype="f4").reshape(8, 8)
+    save_file({"weight": weight}, file)
+    rules = {"**": jinit.copy_from(jinit.checkpoint(file, layout="torch"))}
+    shapes = {"kernel": jax.ShapeDtypeStruct((8, 8), np.float32)}
+    with (
+        mock.patch.object(files, "store", wraps=files.store) as store,
+        jax.set_mesh(mesh),
+    ):
+        loaded = jinit.reinit(
+            jax.random.key(0), shapes, rules, shardings=jax.P("a", "b")
+        )
+    assert [call.args[1].size for call in store.call_args_list] == [16, 16]
+    gathered = multihost_utils.process_allgather(loaded["kernel"], tiled=True)
+    np.testing.assert_array_equal(gathered, weight.T)
 
 
 if __name__ == "__main__":

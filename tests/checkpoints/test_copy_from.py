@@ -1,3 +1,6 @@
+import base64
+import pickle
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -232,3 +235,19 @@ def test_any_action_works_inside_a_combinator(key):
         jinit.plan(ours, {"w": jinit.scaled(jinit.copy_from({"v": ours["w"]}), 2)})
     with pytest.raises(TypeError, match="only as the action of a rule"):
         jinit.scaled(copy, 2)(key, (3, 2))
+
+
+def test_a_released_pickle_loads(key):
+    """Of copy_from({"w": np.ones(2, "f4")}, at="encoder", grow=jinit.zeros)."""
+    copy = pickle.loads(
+        base64.b64decode(
+            "gASVMgEAAAAAAACME2ppbml0Ll90cmVlLmNvcHlpbmeUjAhDb3B5RnJvbZSTlCmBlH2UKIwG"
+            "YXJyYXlzlH2UjAllbmNvZGVyL3eUjBZudW1weS5fY29yZS5tdWx0aWFycmF5lIwMX3JlY29u"
+            "c3RydWN0lJOUjAVudW1weZSMB25kYXJyYXmUk5RLAIWUQwFilIeUUpQoSwFLAoWUaAuMBWR0"
+            "eXBllJOUjAJmNJSJiIeUUpQoSwOMATyUTk5OSv////9K/////0sAdJRiiUMIAACAPwAAgD+U"
+            "dJRic4wCYXSUjAdlbmNvZGVylIwEZ3Jvd5SMEmppbml0Ll9jb3JlLnNjaGVtZZSMCV91bnBp"
+            "Y2tsZZSTlIwUamluaXQuX3NjaGVtZXMuYmFzaWOUjAV6ZXJvc5R9lIeUUpR1Yi4="
+        )
+    )
+    grown = jinit.reinit(key, {"encoder": {"w": np.ones(3, "f4")}}, {"**": copy})
+    assert grown["encoder"]["w"].tolist() == [1, 1, 0]

@@ -240,3 +240,21 @@ def test_statistics_are_never_dropped_in_silence():
         source = {"params": {"bn": own}, "batch_stats": misplaced}
         with pytest.raises(ValueError, match=r"statistics of bn.*fit nowhere"):
             jinit.plan(model, {"**": jinit.copy_from(source)})
+
+
+def test_numbers_that_tell_a_blocks_parts_apart_and_blocks_that_say_nothing():
+    parts = {"encoder": ["self_attn"], "decoder": ["self_attn", "encoder_attn"]}
+    shapes, model = {}, {}
+    for (side, attentions), ours in zip(parts.items(), "ba", strict=True):
+        for n in range(3):
+            for place, attention in enumerate(attentions):
+                shapes |= layer(f"{side}.layers.{n}.{attention}.q_proj", 3, 3)
+                model[f"{ours}/Block_{n}/Mixer_{place}/wq"] = dense(3, 3)
+    sources, _ = followed(model, tensors(shapes))
+    assert (
+        sources["b/Block_1/Mixer_0/wq/bias"] == "encoder.layers.1.self_attn.q_proj.bias"
+    )
+    assert (
+        sources["a/Block_2/Mixer_1/wq/bias"]
+        == "decoder.layers.2.encoder_attn.q_proj.bias"
+    )

@@ -137,3 +137,13 @@ def test_a_long_load_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     jinit.reinit(KEY, SHAPES, rules_for(VALUES))
     assert "100%" in capsys.readouterr().err
+
+
+def test_a_header_is_not_parsed_again_for_each_tensor(tmp_path, monkeypatch):
+    values = tensors({f"{n}.bias": (1,) for n in range(20)})
+    rules, opened, real = rules_for(saved(tmp_path, values)), [], safetensors.safe_open
+    monkeypatch.setattr(
+        safetensors, "safe_open", lambda *a: opened.append(a) or real(*a)
+    )
+    jinit.reinit(KEY, values, rules)
+    assert len(opened) == 1

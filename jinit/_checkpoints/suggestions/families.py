@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from jinit._checkpoints.names import Place, Run
@@ -38,6 +38,8 @@ class Layer:
 class Family:
     members: Sequence[Layer]  # in the order of their numbers
     head: int  # how many segments reach to the last number that counts repeats
+    block: Run  # the pattern of what holds it
+    block_size: int = 0  # how many families that holds
 
     @property
     def first(self) -> Layer:
@@ -53,7 +55,9 @@ def stem_and_number(segment: str) -> tuple[str, int | None]:
     return (found[1], int(found[2])) if found else (segment, None)
 
 
-def patterns(runs: Iterable[Run], *, to_the_end: bool) -> dict[Run, Run]:
+def patterns(
+    runs: Iterable[Run], *, nested: bool, to_the_end: bool = False
+) -> dict[Run, Run]:
     """Each run with a * for the numbers that count repeats: of alike sublayers."""
     found = {run: run for run in runs}
     for depth in range(max(map(len, found), default=0)):
@@ -61,7 +65,8 @@ def patterns(runs: Iterable[Run], *, to_the_end: bool) -> dict[Run, Run]:
         numbered = {}
         for run, pattern in found.items():
             stem, number = stem_and_number("".join(run[depth : depth + 1]))
-            if number is not None and (to_the_end or depth + 1 < len(run)):
+            is_free = nested or pattern == run
+            if number is not None and is_free and (to_the_end or depth + 1 < len(run)):
                 numbered[run] = (*pattern[:depth], f"{stem}*")
                 below[numbered[run]][number].add(run[depth + 1 :])
         repeats = {
@@ -87,7 +92,10 @@ def families(layers: Iterable[Layer], by_run: dict[Run, Run] | None) -> list[Fam
     found = []
     for members in alike.values():
         members.sort(key=lambda each: (running_order(each.run), each.place))
-        pattern = (by_run or {}).get(members[0].run, ())
-        starred = [n + 1 for n, each in enumerate(pattern) if each.endswith("*")]
-        found.append(Family(members, max(starred, default=0)))
+        run = members[0].run
+        pattern = run if by_run is None else by_run[run]
+        head = max((n + 1 for n, s in enumerate(pattern) if s.endswith("*")), default=0)
+        found.append(Family(members, head, pattern[: head or -1]))
+    sizes = Counter(f.block[:n] for f in found for n in range(len(f.block) + 1))
+    found = [dataclasses.replace(f, block_size=sizes[f.block]) for f in found]
     return sorted(found, key=lambda f: (f.first.place, running_order(f.first.run)))

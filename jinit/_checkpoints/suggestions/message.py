@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from jinit._checkpoints.binding import Binding
+from jinit._checkpoints.checkpoint import matches
 from jinit._checkpoints.names import Renames, Run, key_of, renamed, run_of
 from jinit._checkpoints.suggestions.families import Layer
 from jinit._checkpoints.suggestions.leftovers import (
@@ -77,8 +78,9 @@ def _occurs(old: Run, runs: Collection[Run]) -> bool:
     return any(run[n : n + len(old)] == old for run in runs for n in range(len(run)))
 
 
-def _globs(unwanted: Collection[str], names: Collection[str]) -> list[str]:
+def _globs(spare: Sequence[str], names: Collection[str]) -> list[str]:
     """Few globs that match these names, and no other."""
+    unwanted = dict.fromkeys(spare)
 
     def options(name: str) -> list[str]:
         run = run_of(name)
@@ -89,7 +91,13 @@ def _globs(unwanted: Collection[str], names: Collection[str]) -> list[str]:
 
     wanted = {glob for name in names if name not in unwanted for glob in options(name)}
     chosen = (next((g for g in options(n) if g not in wanted), n) for n in unwanted)
-    return list(dict.fromkeys(chosen))
+    globs = []
+    for glob in dict.fromkeys(chosen):
+        # A * that stands for a number also matches any other segment.
+        hits = [name for name in names if matches(glob, name)] if "*" in glob else []
+        is_safe = all(name in unwanted for name in hits)
+        globs += [glob] if is_safe else [name for name in hits if name in unwanted]
+    return globs
 
 
 def _as_written(renames: Renames) -> dict[str, str | tuple[str, ...]]:

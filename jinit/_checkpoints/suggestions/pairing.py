@@ -1,6 +1,7 @@
 """Guesses which leftover of the source is which of ours: by shape, name and order."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -15,6 +16,7 @@ _MOST_FAMILIES = 1000  # beyond this, comparing each with each takes too long
 _FUSED = (("query", "key", "value"), ("gate", "up"))
 
 _Fits = Callable[[Family, Family], bool]
+_Patterns = dict[Run, Run] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +58,18 @@ def _evidence(theirs: Family, ours: Family) -> float:
     a, b = theirs.first, ours.first
     score = 4 * likeness(theirs.words, ours.words) + spelled_alike(a.run, b.run) / 4
     score += 2 * (a.bias == b.bias) + 2 * ((a.bias is None) == (b.bias is None))
+    # An encoder's block goes with an encoder's, whatever they are called.
+    fewer, more = sorted((theirs.block_size, ours.block_size))
+    score += 3 * fewer / more
     return score + (a.sizes == b.sizes) + (a.has_statistics == b.has_statistics)
 
 
-def _places(some: Sequence[Family]) -> list[float]:
+def _places(some: Sequence[Family], in_block: bool) -> list[float]:
     """Where each comes, from 0 to 1, among those that its shape can't tell it from."""
     rivals: dict[object, list[Family]] = defaultdict(list)
     for family in some:
-        rivals[family.first.outline, len(family.members)].append(family)
+        block = family.block if in_block else ()
+        rivals[family.first.outline, len(family.members), block].append(family)
     places: dict[Family, float] = {}
     for own in rivals.values():
         if all(each.first.depth is not None for each in own):
@@ -82,8 +88,12 @@ def _assigned(
     evidence = np.array(
         [[_evidence(a, b) if fits(a, b) else _IMPOSSIBLE for b in ours] for a in theirs]
     )
-    distances = np.subtract.outer(_places(theirs), _places(ours))
-    rows, columns = linear_sum_assignment(evidence - 2 * distances**2, maximize=True)
+    disorder = sum(
+        np.subtract.outer(_places(theirs, each), _places(ours, each)) ** 2
+        for each in (False, True)
+    )
+    rows, columns = linear_sum_assignment(evidence - disorder, maximize=True)
+    unchosen = np.delete(evidence, rows, 0).max(0, initial=_IMPOSSIBLE)
     chosen = evidence[np.ix_(rows, columns)]
     # What the evidence would lose if two pairs swapped their partners.
     losses = np.add.outer(chosen.diagonal(), chosen.diagonal()) - chosen - chosen.T
@@ -91,6 +101,7 @@ def _assigned(
     for n, (row, column) in enumerate(zip(rows, columns, strict=True)):
         if is_real[n]:
             is_by_order = ((losses[n] < 1) & is_real).sum() > 1
+            is_by_order |= evidence[row, column] - unchosen[column] < 0.5
             yield Pair(theirs[row], [ours[column]], bool(is_by_order))
 
 
@@ -132,6 +143,16 @@ def _fused(theirs: Sequence[Family], ours: Sequence[Family]) -> Iterator[Pair]:
             yield Pair(best, group)
 
 
+def _surest(
+    theirs: Sequence[Layer], ours: Sequence[Layer], both: Sequence[_Patterns]
+) -> list[Pair]:
+    a, b = families(theirs, both[0]), families(ours, both[1])
+    pairs = list(_fused(a, b))
+    done = {family for pair in pairs for family in (pair.theirs, *pair.ours)}
+    a, b = ([each for each in side if each not in done] for side in (a, b))
+    return [*pairs, *_assigned(a, b, _same)]
+
+
 def paired(
     theirs: Sequence[Layer],
     ours: Sequence[Layer],
@@ -140,26 +161,28 @@ def paired(
     adapts: bool,
 ) -> list[Pair]:
     """The runs are those of all layers, left over or not, and show what repeats."""
-    pairs: list[Pair] = []
-    in_blocks, to_the_end = (
-        [
-            patterns([*runs, *(each.run for each in layers)], to_the_end=option)
-            for runs, layers in ((their_runs, theirs), (our_runs, ours))
-        ]
-        for option in (False, True)
-    )
-    # From the surest way to the least sure.
-    steps: list[tuple[Sequence[dict[Run, Run] | None], _Fits | None]] = [
-        (in_blocks, None),
-        (in_blocks, _same),
-        ((to_the_end[0], in_blocks[1]), _same),
-        (in_blocks, _of_other_depth),
-        ((None, None), _same),
-        (in_blocks, _of_other_size(adapts)),
+    runs = [
+        [*their_runs, *(each.run for each in theirs)],
+        [*our_runs, *(each.run for each in ours)],
     ]
-    for (their_patterns, our_patterns), fits in steps:
+    # A number within a block may count blocks again, or tell two of its parts apart.
+    readings = itertools.product(
+        *([patterns(own, nested=each) for each in (False, True)] for own in runs)
+    )
+    pairs, both = max(
+        ((_surest(theirs, ours, both), both) for both in readings),
+        key=lambda each: (sum(len(p.theirs.members) for p in each[0]), -len(each[0])),
+    )
+    to_the_end = patterns(runs[0], nested=True, to_the_end=True)
+    less_sure: list[tuple[Sequence[_Patterns], _Fits]] = [
+        ((to_the_end, both[1]), _same),
+        (both, _of_other_depth),
+        ((None, None), _same),
+        (both, _of_other_size(adapts)),
+    ]
+    for (their_patterns, our_patterns), fits in less_sure:
         done = {m for p in pairs for f in (p.theirs, *p.ours) for m in f.members}
         a = families((each for each in theirs if each not in done), their_patterns)
         b = families((each for each in ours if each not in done), our_patterns)
-        pairs += _fused(a, b) if fits is None else _assigned(a, b, fits)
+        pairs += _assigned(a, b, fits)
     return pairs

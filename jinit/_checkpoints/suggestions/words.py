@@ -72,7 +72,8 @@ def running_order(run: Run) -> list[tuple[int, list[tuple[int, str]]]]:
     """A sort key. Files keep no order, so names must stand in for it."""
     order = []
     for segment in run:
-        ranks = (_RANKS[word] for word in _words(segment) if word in _RANKS)
+        words = {"cross"} & _words(segment) or _words(segment)
+        ranks = (_RANKS[word] for word in words if word in _RANKS)
         tokens = [
             (token, "") if isinstance(token, int) else (-1, token)
             for token in key_of((segment,))
