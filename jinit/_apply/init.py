@@ -10,7 +10,7 @@ import jax
 from jinit._apply import placement
 from jinit._apply.drawing import draw_jobs
 from jinit._apply.execution import execute, needs_own_value
-from jinit._apply.planning import Unmatched, plan_leaves
+from jinit._apply.planning import Unmatched, plan_leaves, plan_plain_copy
 from jinit._apply.splitting import NeedsDataError, Split
 from jinit._apply.zero_starts import filled_zeros
 from jinit._core.sharding import current_mesh
@@ -56,12 +56,14 @@ class Initialization:
         has_rules = rules or any(map(owners_of, params.values()))
         if has_rules or layers:
             self._tree.check_paths()
-        if has_rules and len(layers or ()) < len(params):
-            params = with_computation(self._tree, observed.layers, forward)
-            params = with_corrections(self._tree, params, layers)
-        if has_rules:
-            params = with_zero_starts(observed, params)
-        plans = plan_leaves(self._tree, params, rules, unmatched)
+        plans = plan_plain_copy(self._tree, params, rules, unmatched)
+        if plans is None:
+            if has_rules and len(layers or ()) < len(params):
+                params = with_computation(self._tree, observed.layers, forward)
+                params = with_corrections(self._tree, params, layers)
+            if has_rules:
+                params = with_zero_starts(observed, params)
+            plans = plan_leaves(self._tree, params, rules, unmatched)
         if note := filled_zeros(self._tree, plans):
             _log.warning("%s", note)
         self._plans = {n: each for n, each in plans.items() if each.draw is not None}

@@ -24,6 +24,7 @@ from jinit._rules.for_recipes import warn_of_unplaced
 from jinit._rules.matching import Claim, Matcher
 from jinit._rules.planned import PlannedLeaf, PlannedPart
 from jinit._rules.rules import Rule
+from jinit._rules.selectors import as_selector
 from jinit._schemes.deferred import Deferred, settled
 from jinit._schemes.foreign import as_scheme
 
@@ -162,3 +163,23 @@ def plan_leaves(
         )
     warn_of_unplaced(rules, (planned[number] for number in claims))
     return planned
+
+
+def plan_plain_copy(
+    tree: Tree, layers: Mapping[str, Param], rules: Sequence[Rule], unmatched: Unmatched
+) -> dict[int, PlannedLeaf] | None:
+    """The plan, if one source fills a model of stock layers as it is.
+
+    Their classes say all that such a copy needs, which saves tracing the forward pass.
+    """
+    if len(rules) != 1 or rules[0].selector != as_selector("**"):
+        return None
+    action = rules[0].action
+    if not isinstance(action, CopyFrom) or action.grow or action.resize:
+        return None
+    if any(spec_of(each).inferred for each in layers.values()):
+        return None
+    try:
+        return plan_leaves(tree, layers, rules, unmatched)
+    except ValueError:  # the computation may place more, and improves the message
+        return None

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors
+from flax import linen as nn
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -147,3 +148,13 @@ def test_a_header_is_not_parsed_again_for_each_tensor(tmp_path, monkeypatch):
     )
     jinit.reinit(KEY, values, rules)
     assert len(opened) == 1
+
+
+def test_stock_layers_are_filled_without_tracing_the_forward_pass():
+    def forward(variables, x):
+        raise AssertionError("traced")
+
+    rules = rules_for({"weight": VALUES["h.0.weight"]})
+    net, x = nn.Dense(8, use_bias=False), np.ones(16, "f4")
+    variables = jinit.init(KEY, net, x, rules=rules, forward=forward)
+    np.testing.assert_array_equal(variables["params"]["kernel"], EXPECTED[0])
