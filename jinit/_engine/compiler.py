@@ -66,6 +66,14 @@ def _compile(lowered: Any, is_chunk: bool) -> Any:
     return compile_for_wide_vectors(lowered) if is_chunk else lowered.compile()
 
 
+def _start(job: Job, pool: Executor | None) -> Future[Any]:
+    if pool is not None:
+        return pool.submit(_compile, _lower(job), bool(job.chunk))
+    done: Future[Any] = Future()
+    done.set_result(_compile(_lower(job), bool(job.chunk)))
+    return done
+
+
 def _remember(identity: Hashable, future: Future[Any]) -> Future[Any]:
     with _lock:
         _compiled[identity] = future
@@ -91,10 +99,13 @@ def has_compiled() -> bool:
     return bool(_compiled)
 
 
-def start_compiling(jobs: Sequence[Job], pool: Executor) -> dict[Job, Future[Any]]:
+def start_compiling(
+    jobs: Sequence[Job], pool: Executor | None
+) -> dict[Job, Future[Any]]:
     """A future executable for each job that has a program.
 
     Lowering stays on this thread, whose JAX settings apply, and holds the GIL anyway.
+    Without a pool, so does compiling.
     """
     settings = (default_device(), jax.dtypes.canonicalize_dtype(float))
     started: dict[Hashable, Future[Any]] = {}
@@ -109,7 +120,7 @@ def start_compiling(jobs: Sequence[Job], pool: Executor) -> dict[Job, Future[Any
         identity = (job.unit, placed, settings)
         if identity not in started:
             started[identity] = _remembered(identity) or _remember(
-                identity, pool.submit(_compile, _lower(job), bool(job.chunk))
+                identity, _start(job, pool)
             )
         futures[job] = started[identity]
     return futures

@@ -155,7 +155,9 @@ def run(jobs: Sequence[Job], progress: Progress) -> list[list[jax.Array]]:
 
     try:
         with jax.set_mesh(None), jax.disable_jit(False):
-            programs = start_compiling(every, pool)
+            # On another thread, a lone program would only take more memory to compile.
+            is_alone = len({job.unit for job in every} - {None}) < 2
+            programs = start_compiling(every, None if is_alone else pool)
             free = [job for job in jobs if not job.waits_for]
             # Draws whose program is ready go first, while the others compile.
             chunked = sorted(
