@@ -11,6 +11,7 @@ validation:
 
 nav:
   - index.md
+  - auto.md
   - schemes.md
   - rules.md
   - reading.md

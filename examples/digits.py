@@ -1,4 +1,4 @@
-"""He trains a 30-layer ReLU network on which Xavier stalls (He et al., 2015)."""
+"""`auto()` trains a 30-layer ReLU network on which Flax's default stalls."""
 
 import sys
 
@@ -57,30 +57,26 @@ def main() -> None:
     images, labels = load_digits(return_X_y=True)
     images = ((images - images.mean()) / images.std()).astype(np.float32)
     key, console = jax.random.key(0), Console()
-    variables = jinit.init(key, net, images[:1])
+    rules = jinit.recipes.auto()
+    starts = {
+        "Flax's default": jinit.init(key, net, images[:1]),
+        "auto()": jinit.init(key, net, images[:1], rules=rules),
+    }
+    console.rule("What auto() chose")
     layers = jinit.describe(net, images[:1])
-
-    losses = {}
-    for name, scheme in {
-        "Xavier": jinit.xavier_normal(),
-        "He": jinit.he_normal(),
-    }.items():
-        rules = [("**/kernel", scheme), ("**/bias", jinit.zeros)]
-        plan = jinit.plan(variables, rules, layers=layers)
-        console.rule(name)
-        print(plan, end="\n\n")
-        losses[name] = train(name, plan.apply(key, variables), images, labels)
+    print(jinit.plan(starts["auto()"], rules, layers=layers), end="\n\n")
+    losses = [train(name, start, images, labels) for name, start in starts.items()]
 
     console.rule(f"Mean loss of each {WINDOW} steps")
-    print(f"{'step':>6}{'Xavier':>10}{'He':>10}")
-    for number, (xavier, he) in enumerate(zip(*losses.values(), strict=True), 1):
-        print(f"{number * WINDOW:6}{xavier:10.3f}{he:10.3f}")
+    print(f"{'step':>6}{'default':>10}{'auto()':>10}")
+    for number, (default, auto) in enumerate(zip(*losses, strict=True), 1):
+        print(f"{number * WINDOW:6}{default:10.3f}{auto:10.3f}")
     chance = np.log(10)
-    if not (he < 0.1 * chance and xavier > 0.9 * chance):
-        sys.exit(f"Unexpected: He ended at {he:.3f} and Xavier at {xavier:.3f}.")
+    if not (auto < 0.1 * chance and default > 0.9 * chance):
+        sys.exit(f"Unexpected: auto() ended at {auto:.3f}, Flax at {default:.3f}.")
     print(
-        f"\nHe trains, to {he:.3f}. "
-        f"Xavier stalls at {xavier:.3f}, where guessing gives {chance:.3f}."
+        f"\nauto() trains, to {auto:.3f}. "
+        f"Flax's default stalls at {default:.3f}, where guessing gives {chance:.3f}."
     )
 
 
