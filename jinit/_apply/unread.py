@@ -4,6 +4,7 @@ The computation may cut a leaf into other parts than its class or name does. Whe
 rules ask the same of it either way, it is drawn as if the computation were unknown.
 """
 
+import inspect
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -22,11 +23,16 @@ from jinit._schemes.foreign import as_scheme
 
 # JAX's initializers that count no fans.
 _SHAPE_BLIND = re.compile(r"jax\..*:(normal|uniform|truncated_normal)\.<locals>\.init")
+_SCALING = re.compile(r"jax\..*:variance_scaling\.<locals>\.init")
 
 
-def _is_shape_blind(action: object) -> bool:
+def _is_indifferent(action: Any, has_same_fan_in: bool) -> bool:
+    """Whether it is one of JAX's initializers, and has one distribution either way."""
     module = getattr(action, "__module__", "")
     name = getattr(action, "__qualname__", "")
+    if _SCALING.fullmatch(f"{module}:{name}"):
+        mode = inspect.getclosurevars(action).nonlocals.get("mode")
+        return has_same_fan_in and mode == "fan_in"
     return _SHAPE_BLIND.fullmatch(f"{module}:{name}") is not None
 
 
@@ -62,6 +68,7 @@ def as_unread(
     if list(deferred_in(former[0])):
         return None
     is_same = all(_are_equal(former[0], draw) for draw in {*draws, *former})
-    if is_same or _is_shape_blind(action):
+    fans_in = {part.fan_in for part in (*parts(unread), *parts(leaf))}
+    if is_same or _is_indifferent(action, len(fans_in) == 1):
         return assemble(unread, former)
     return None

@@ -104,6 +104,11 @@ class _Flattener:
             return self._cond(params["branches"], inputs, avals)
         elif op in UNCHANGED and len(inputs) == len(avals) > 1:
             return inputs
+        elif op == "select_n" and len(set(map(_with_gradient, inputs[1:]))) == 1:
+            # Under vmap, a cond so cuts the gradients of the branches not taken.
+            return [_with_gradient(inputs[1])]
+        elif op == "random_bits":
+            inputs = []  # which are no data, even if their key is an input
         elif op in ("split", "unstack"):
             return self._split(inputs[0], params, len(avals))
         elif op == "stack":
@@ -228,6 +233,10 @@ class _Flattener:
         self._steps = outside
         stacked = zip(equation.outvars[count:], *collected, strict=True)
         return carries + [self.typed("collect", ys, var.aval) for var, *ys in stacked]
+
+
+def _with_gradient(node: Node) -> Node:
+    return node.inputs[0] if node.op == "stop_gradient" else node
 
 
 def _is_concrete(array: Any, aval: Any) -> bool:

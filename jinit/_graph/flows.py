@@ -14,7 +14,7 @@ from jinit._graph.layout import Layout, Run, dot_dims, dotted, through
 from jinit._graph.nodes import Node, reachable
 from jinit._graph.signals import PRODUCTS, carriers
 from jinit._graph.uses import Use, Uses
-from jinit._graph.weights import is_contraction
+from jinit._graph.weights import View, is_contraction, is_in_range
 
 
 class Arrival(NamedTuple):
@@ -31,6 +31,13 @@ class Arrival(NamedTuple):
 class Flow:
     arrivals: list[Arrival] = dataclasses.field(default_factory=list)
     weighed_axes: set[int] = dataclasses.field(default_factory=set)
+
+
+def _is_a_neighbours(layout: Layout | None, view: View | None) -> bool:
+    """Whether these are the outputs of another leaf that the view was joined with."""
+    if layout is None or view is None:
+        return False
+    return not is_in_range(dataclasses.replace(view, layout=layout))
 
 
 def _is_weighing(node: Node, side: int) -> bool:
@@ -62,7 +69,7 @@ class Flows:
             node: each for each in attention for node in (each.scores, each.mixture)
         }
         self._of = {
-            use: self._follow(use.node, use.layout)
+            use: self._follow(use.node, use.layout, use.view)
             for use in uses
             if use.kind == "kernel" and use.layout
         }
@@ -87,7 +94,7 @@ class Flows:
         is_layer = bool(self._uses.kernels(node))
         return is_layer or node in self._joins or node in self._attention
 
-    def _follow(self, start: Node, layout: Layout) -> Flow:
+    def _follow(self, start: Node, layout: Layout, view: View | None = None) -> Flow:
         flow, seen = Flow(), set()
         pending = [(start, layout, True, 1.0)]
         while pending:
@@ -101,6 +108,8 @@ class Flows:
                     flow.arrivals.append(Arrival(node, side, layout, is_exact, factor))
                     continue
                 new = through(layout, node, side) if is_exact else None
+                if node.op == "slice" and _is_a_neighbours(new, view):
+                    continue
                 if is_exact and _is_weighing(node, side):
                     flow.weighed_axes.update(_weighed_axes(layout, node, side))
                 scaled = factor * factor_of(node)
@@ -199,7 +208,8 @@ class Flows:
         bias = use.bias
         if bias and bias.layout and len(use.shares) > 1:
             factor = use.logit_factor
-            bias.shares = self._shares(use, self._follow(bias.node, bias.layout))
+            of_bias = self._follow(bias.node, bias.layout, bias.view)
+            bias.shares = self._shares(use, of_bias)
             use.logit_factor = factor
 
     def mark_heads(self, outputs: Sequence[Node]) -> None:

@@ -34,6 +34,8 @@ class Node:
     value: Any = None  # the number that fills it, if that is known
     users: list["Node"] = dataclasses.field(default_factory=list)
 
+    is_noise: bool = False  # a normal draw, or a function of one with no shift
+
     # Set by `signals`, for arrays that depend on the model's input.
     is_data: bool = False
     is_learned: bool = False  # it depends on parameters too

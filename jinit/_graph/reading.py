@@ -89,7 +89,7 @@ class Computation:
             uses = [dataclasses.replace(use, is_recurrent=True) for use in uses]
         specs = [spec_of_use(use) for use in uses]
         if None in specs:
-            return "one of its axes holds both inputs and outputs"
+            return "one of its axes holds both inputs and outputs, or experts"
         meanings = {_meaning(spec): spec for spec in specs if spec}
         if len(meanings) > 1:
             roles = " and as ".join(sorted({spec.role for spec in meanings.values()}))

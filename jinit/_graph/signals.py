@@ -16,6 +16,11 @@ def _is_root(node: Node) -> bool:
     return node.op in ("sqrt", "rsqrt")
 
 
+def _is_noise(node: Node) -> bool:
+    is_passed = node.is_float and node.op not in ("add", "sub", "exp")
+    return node.op == "erf_inv" or (is_passed and any(x.is_noise for x in node.inputs))
+
+
 def _note_norm(node: Node, data: Sequence[Node]) -> None:
     if node.op == "reduce_sum":
         node.reduction = node
@@ -61,6 +66,9 @@ def _separate(
             continue
         data = [each for each in node.inputs if each.is_data]
         has_weight = any(each in weights for each in node.inputs)
+        if not data and not has_weight and _is_noise(node):
+            node.is_noise = True
+            continue
         is_source = node.op in ("input", "statistic") or _is_root(node)
         node.is_data = bool(data) or has_weight or is_source
         if not node.is_data:

@@ -59,7 +59,7 @@ def _output_axes(use: Use) -> list[int]:
 def _kernel(use: Use) -> Geometry | None:
     view = use.view
     outputs = tuple(axis for axis in _output_axes(use) if axis not in use.batch_axes)
-    if set(outputs) & set(use.in_axes):
+    if {*outputs, *use.batch_axes} & set(use.in_axes):
         return None
     if use.node.op != "dot_general":
         return _convolution(use, _with_axes(use, use.in_axes, outputs, use.batch_axes))

@@ -253,7 +253,9 @@ class _Finder:
 
     def _added(self, use: Use, data: Node, layout: Layout) -> None:
         view, side = use.view, use.node.inputs.index(data)
-        for owner, outputs in self._unbiased.get(data, ()):
+        # Of joined kernels, a bias has the one that is as far along as itself.
+        shift, layers = min(layout.starts), self._unbiased.get(data, ())
+        for owner, outputs in sorted(layers, key=lambda x: min(x[1].starts) != shift):
             moved = through(outputs, use.node, side)
             if len(data.users) == 1 and moved and _covers(view, layout, owner, moved):
                 use.kind, use.owner, owner.bias = "bias", owner, use

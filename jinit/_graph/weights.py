@@ -117,7 +117,7 @@ def _moved(view: View, node: Node, side: int) -> View | None:
     return dataclasses.replace(view, layout=layout, is_flipped=is_flipped)
 
 
-def _is_in_range(view: View) -> bool:
+def is_in_range(view: View) -> bool:
     """False for a view of which a slice left only its neighbours."""
     for axis, size in enumerate((*view.shape, 1)):
         runs = [run for dim in view.layout.dims for run in dim if run.axis == axis]
@@ -163,11 +163,15 @@ def _combined(node: Node, operands: Mapping[int, Weight]) -> Weight:
     factors: list[View] = []
     mixed = {leaf for each in operands.values() for leaf in each.mixed}
 
+    # A choice by a leaf's own values is a function of it, as inside softplus.
+    choosing = operands[0].leaves if node.op == "select_n" and 0 in operands else ()
+
     def follow(own: Sequence[View], side: int) -> Iterator[View]:
         for view in own:
-            if (new := _after(view, node, side)) is None:
+            new = _after(view, node, side)
+            if new is None or view.leaf in choosing:
                 mixed.add(view.leaf)
-            elif node.op != "slice" or _is_in_range(new):
+            elif node.op != "slice" or is_in_range(new):
                 yield new
 
     for side, weight in operands.items():
@@ -232,6 +236,8 @@ def weight_of(node: Node, weights: Mapping[Node, Weight]) -> Weight | None:
     is_index = node.op == "dynamic_slice" and 0 in operands
     if any(each.is_data for each in node.inputs) and not is_index:
         return None
+    if node.op == "mul" and any(each.is_noise for each in node.inputs):
+        return Weight()  # the size of a noise is its author's to set
     if len(operands) == 1 and is_contraction(node):
         return None
     is_root = node.op in ("sqrt", "rsqrt") and operands[0].views

@@ -1,4 +1,4 @@
-"""More models for the zoo: sparse experts, and other ways to mix positions."""
+"""More models for the zoo: sparse experts, other mixers, and weights in disguise."""
 
 import jax
 import jax.numpy as jnp
@@ -81,3 +81,35 @@ def products_and_sums(p, x):
     y = (weights[..., None] * v).sum(1)
     x += linear("out", y, D, projection="output", residual=True)
     return (x[0, :, None] * kernel(p, "head", (D, 3), (D, 3), head=True)).mean(0)
+
+
+@model(VECTORS[0])
+def experts_behind_a_switch(p, x):
+    router, up, down = experts(p)
+    cases = [lambda x, n=n: jax.nn.relu(x @ up[n]) @ down[n] for n in range(E)]
+    chosen = (x @ router).argmax(-1)
+    return x + jax.vmap(lambda n, x: lax.switch(n, cases, x))(chosen, x)
+
+
+@model(VECTORS[0])
+def joined_when_it_runs(p, x):
+    names = ("query", "key", "value")
+    w = jnp.hstack([kernel(p, n, (D, F), (D, F), projection=n) for n in names])
+    b = jnp.hstack([p(f"{n}_b", (F,), role="bias", projection=n) for n in names])
+    q, k, v = jnp.split(x @ w + b, 3, -1)
+    return x + dense(p, "o", jax.nn.softmax(q @ k.T) @ v, D, projection="output")
+
+
+@model(VECTORS[0], jax.random.PRNGKey(0))
+def noisy(p, x, key):
+    def noise(size):
+        normal = jax.random.normal(key, (size,))
+        return jnp.sign(normal) * jnp.sqrt(abs(normal))
+
+    spread = p("w_sigma", (D, F), role="other") * jnp.outer(noise(D), noise(F))
+    x = x @ (kernel(p, "w", (D, F), (D, F)) + spread)
+    x += p("b", (F,), role="bias") + p("b_sigma", (F,), role="other") * noise(F)
+    x = jax.nn.standardize(x) * jax.nn.softplus(p("raw_gain", (F,), role="other"))
+    spread = jax.nn.softplus(p("rho", (F, 3), role="other"))
+    mean = kernel(p, "head", (F, 3), (F, 3), head=True)
+    return x @ (mean + spread * jax.random.normal(key, (F, 3)))

@@ -63,3 +63,26 @@ def test_a_head_is_found_inside_an_object_that_is_no_pytree():
     layers = jinit.describe(params, X, forward=forward)
     plan = jinit.plan(params, jinit.recipes.ppo(), layers=layers)
     assert plan["policy"][0].action == jinit.orthogonal(0.01)
+
+
+def test_jaxs_fan_in_schemes_keep_their_values_on_a_fused_kernel(key):
+    def forward(p, x):
+        gate, up = jnp.split(x @ p["kernel"], 2, -1)
+        return x + (jax.nn.silu(gate) * up) @ p["down"]
+
+    params = {"kernel": jnp.ones((8, 32)), "down": jnp.ones((16, 8))}
+    rules = {"kernel": nn.initializers.lecun_normal()}
+    layers = jinit.describe(params, X, forward=forward)
+    assert layers["kernel"].fan_out == 16
+    read = jinit.reinit(key, params, rules, layers=layers)
+    assert (read["kernel"] == jinit.reinit(key, params, rules)["kernel"]).all()
+
+
+@pytest.mark.runs_as_is
+def test_experts_stacked_along_their_inputs_are_said(caplog):
+    jinit.describe(
+        [jnp.ones((32, 3))],
+        X,
+        forward=lambda w, x: x[None].repeat(4, 0) @ w[0].reshape(4, 8, 3),
+    )
+    assert "or experts" in caplog.text
