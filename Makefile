@@ -49,7 +49,7 @@ examples: $(VENV)/.examples
 
 pretrained: $(VENV)/.examples $(VENV)/.test torch
 	$(RUN) -m pip install --quiet transformers
-	$(RUN) -m pytest -q -s tests/pretrained.py $(ARGS)
+	$(RUN) -m pytest -q -s tests/pretrained.py tests/diagnostics/pretrained.py $(ARGS)
 
 # Optional: with PyTorch, the tests and the benchmark also compare against it.
 torch: $(RUN)

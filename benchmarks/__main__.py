@@ -181,6 +181,25 @@ def reading() -> None:
 
 
 @section
+def diagnosis() -> None:
+    for model, title in (("gpt2", "GPT-2 124M"), ("resnet50", "ResNet-50")):
+        ours, step = (run("diagnosis", model, each) for each in ("diagnose", "step"))
+        row(
+            f"Cold `diagnose`, {title}",
+            duration(ours["seconds"]),
+            f"a cold training step {duration(step['seconds'])}",
+            ours["seconds"] / step["seconds"],
+        )
+        allowed = step["memory"] + step["bytes"]
+        row(
+            f"Peak added memory of `diagnose`, {title}",
+            f"{ours['memory'] / 2**20:,.0f} MiB",
+            f"that step and a copy of its gradients {allowed / 2**20:,.0f} MiB",
+            ours["memory"] / allowed,
+        )
+
+
+@section
 def llama() -> None:
     paper = run("llama_on_paper").values()
     worst = max(paper, key=lambda each: each["peak"] / each["share"])

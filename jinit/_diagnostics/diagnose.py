@@ -8,6 +8,7 @@ import jax
 from jinit._diagnostics.model import TracedModel
 from jinit._diagnostics.passes import Passes
 from jinit._diagnostics.report import Report
+from jinit._diagnostics.verdict import findings_of
 from jinit._frameworks.adapter import Rngs
 
 
@@ -53,6 +54,6 @@ def diagnose(
         rngs=rngs,
         loss=loss,
     )
-    first = Passes(traced, loss is not None).run(traced.arrays)
-    unseen = traced.names - {row.path for row in first.rows}
-    return Report(first.rows, first.loss, sorted(unseen))
+    passes = Passes(traced, loss is not None)
+    unseen = traced.names - {row.path for row in passes.first.rows}
+    return Report(passes, findings_of(passes), sorted(unseen))

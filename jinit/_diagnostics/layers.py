@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
+from jinit._core.geometry import Shape
 from jinit._graph.elementwise import FUNCTIONS
 from jinit._graph.layout import is_tracked
 from jinit._graph.nodes import REARRANGING, Node, in_order, reachable
@@ -32,6 +33,15 @@ class Layer:
     steps: Steps
     unit_axis: int
     activation: str | None  # what the output goes straight into
+    is_normalized: bool  # a norm lies on every way from it to the model's output
+
+    @property
+    def stack_shape(self) -> Shape:
+        """A shape that has one entry for each layer of its parameter's stack."""
+        view = self.use.view
+        return tuple(
+            n if axis in view.place else 1 for axis, n in enumerate(view.shape)
+        )
 
     @property
     def name(self) -> str:
@@ -86,7 +96,7 @@ def _names(known: Mapping[str, Param], params: Mapping[str, Param]) -> dict[str,
         if not whole and not single:
             whole = [each.path for each in own]
         names |= dict.fromkeys(whole, module)
-        is_alone = not whole and len(single) == 1
+        is_alone = not whole and len(single) == 1 and (module or len(held) == 1)
         names |= {path: module if is_alone else path for path in single}
     return names
 
@@ -177,7 +187,13 @@ def _activation(node: Node) -> str | None:
     return _SATURATING.get(user.op)
 
 
-def _layer(path: str, call: _Call, computation: Computation) -> Layer:
+def _before_unless_normalized(node: Node) -> list[Node]:
+    return [] if node.normalized_by else node.inputs
+
+
+def _layer(
+    path: str, call: _Call, computation: Computation, bare: Collection[Node]
+) -> Layer:
     use, param = min(call, key=lambda each: _MAIN_FIRST.index(each[0].kind))
     node = _output(call, computation)
     index, stack = 0, 1
@@ -194,6 +210,7 @@ def _layer(path: str, call: _Call, computation: Computation) -> Layer:
         steps=node.steps,
         unit_axis=_unit_axis(use, node) if math.prod(node.shape) > 1 else -1,
         activation=_activation(node),
+        is_normalized=node not in bare,
     )
 
 
@@ -226,8 +243,9 @@ def find_layers(
         param = _param_of(use, tree, params)
         if param.path in names:
             uses[names[param.path]].append((use, param))
+    bare = reachable(computation.outputs, _before_unless_normalized)
     layers = [
-        _layer(path, call, computation)
+        _layer(path, call, computation, bare)
         for path, own in uses.items()
         for call in _calls(own)
     ]

@@ -45,13 +45,10 @@ class _Rescaler:
         self._traced = traced
         self._arrays = jax.device_put(traced.arrays)
         # One factor for each layer of a stack.
-        self._factors: dict[int, np.ndarray] = {}
-        for layer in layers:
-            view = layer.use.view
-            shape = [
-                n if axis in view.place else 1 for axis, n in enumerate(view.shape)
-            ]
-            self._factors[view.leaf] = np.ones(shape, np.float32)
+        self._factors = {
+            layer.use.view.leaf: np.ones(layer.stack_shape, np.float32)
+            for layer in layers
+        }
         self._taps = list(dict.fromkeys(map(tap_of, layers)))
 
         def measure(arrays: list[Any], factors: dict[int, Any]) -> Any:

@@ -107,6 +107,17 @@ def entropy_meter(key_axes: tuple[int, ...]) -> Measure:
     return jax.jit(measure)
 
 
+@functools.cache
+def variation_meter(axes: tuple[int, ...]) -> Measure:
+    """An array's variance along these axes, and its mean square."""
+
+    def measure(x: jax.Array) -> jax.Array:
+        x = x.astype(np.float32)
+        return jnp.stack([x.var(axes).mean(), mean_square(x)])
+
+    return jax.jit(measure)
+
+
 class Pooled:
     """Statistics over all units, and over any leading steps, of a summarizer's results.
 
@@ -126,6 +137,7 @@ class Pooled:
         self.size = size * len(summaries)
         self.nonfinite = int(nonfinite.sum())
         self.saturated = float(saturated.sum() / self.size)
+        self.varies = bool((high.max(0) > low.min(0)).any())
         self.highest = high.max(0)
         counts = size / low.shape[1] - nonfinite
         low, high = (np.where(counts > 0, each, 0) for each in (low, high))

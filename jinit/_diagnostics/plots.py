@@ -5,15 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jinit._diagnostics.findings import Finding
 from jinit._diagnostics.measuring import BINS, REACH
 from jinit._diagnostics.rows import Row
-from jinit._diagnostics.verdict import Problem
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _HISTOGRAMS = 5
 _MOST_LABELS = 20
+_BLOCK_PLOTS = {
+    "stream": ("Residual stream", "root mean square", "branch"),
+    "share": ("Each branch's share", "of the mean square", "branch"),
+    "entropy": ("Attention's entropy", "of the most it can be", "attention"),
+}
 
 
 def _figure(**options: Any) -> "Figure":
@@ -39,7 +44,7 @@ def _short(row: Row) -> str:
 
 
 def _depth_plots(
-    panels: Sequence[Any], runs: Mapping[str, tuple[Sequence[Row], Sequence[Problem]]]
+    panels: Sequence[Any], runs: Mapping[str, tuple[Sequence[Row], Sequence[Finding]]]
 ) -> None:
     titles = (
         ("std", "Forward signal", "std of the layer's output"),
@@ -87,11 +92,11 @@ def _depth_plots(
         deepest = max(len(rows) for rows, _ in runs.values())
         panel.set_xlim(0.5 - deepest / 50, 0.5 + deepest * 1.02)
         labels = []
-        for line, (name, (rows, problems)) in zip(lines, runs.items(), strict=True):
+        for line, (name, (rows, findings)) in zip(lines, runs.items(), strict=True):
             notes = [
-                f"{each.kind} at {_short(rows[each.position])}" for each in problems[:1]
+                f"{each.kind} at {_short(rows[each.position])}" for each in findings[:1]
             ]
-            for each in problems[:1]:
+            for each in findings[:1]:
                 panel.axvline(
                     each.position + 1,
                     color=line.get_color(),
@@ -123,13 +128,42 @@ def _histogram(panel: Any, row: Row, position: int) -> None:
     panel.set_xlabel("output")
 
 
-def plot_one(rows: Sequence[Row], problems: Sequence[Problem]) -> "Figure":
-    figure = _figure(figsize=(10, 5.6))
-    grid = figure.add_gridspec(2, 1, height_ratios=(2.2, 1))
-    top, bottom = grid[0], grid[1]
+def _block_plot(panel: Any, rows: Sequence[Row], field: str) -> None:
+    title, label, along = _BLOCK_PLOTS[field]
+    values = np.array([x for row in rows if (x := getattr(row, field)) is not None])
+    numbers = np.arange(1, len(values) + 1)
+    panel.plot(numbers, values, "o-", markersize=4, linewidth=1.3, clip_on=False)
+    panel.set(title=title, xlabel=f"{along}, in running order", ylabel=label)
+    panel.set_xlim(0.5, len(values) + 0.5)
+    panel.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    panel.grid(alpha=0.3)
+    drawn = values[np.isfinite(values) & (values > 0)]
+    if field != "stream":
+        panel.set_ylim(0, 1)
+        panel.yaxis.set_major_formatter("{x:.0%}")
+    elif drawn.size and drawn.max() > 30 * drawn.min():
+        panel.set_yscale("log")
+    else:
+        panel.set_ylim(0, 1.1 * max(drawn, default=1))
+
+
+def plot_one(rows: Sequence[Row], findings: Sequence[Finding]) -> "Figure":
+    fields = [
+        field
+        for field in _BLOCK_PLOTS
+        if any(getattr(row, field) is not None for row in rows)
+    ]
+    heights = (2.2, 1.4, 1) if fields else (2.2, 1)
+    figure = _figure(figsize=(10, 1.75 * sum(heights)))
+    grid = figure.add_gridspec(len(heights), 1, height_ratios=heights)
+    top, bottom = grid[0], grid[-1]
     _depth_plots(
-        list(top.subgridspec(1, 2).subplots(squeeze=False)[0]), {"": (rows, problems)}
+        list(top.subgridspec(1, 2).subplots(squeeze=False)[0]), {"": (rows, findings)}
     )
+    if fields:
+        middle = grid[1].subgridspec(1, len(fields)).subplots(squeeze=False)[0]
+        for panel, field in zip(middle, fields, strict=True):
+            _block_plot(panel, rows, field)
     chosen = np.unique(np.linspace(0, len(rows) - 1, _HISTOGRAMS).round().astype(int))
     panels = bottom.subgridspec(1, len(chosen)).subplots(squeeze=False)[0]
     for panel, position in zip(panels, chosen, strict=True):
@@ -138,7 +172,7 @@ def plot_one(rows: Sequence[Row], problems: Sequence[Problem]) -> "Figure":
     return figure
 
 
-def plot_many(runs: Mapping[str, tuple[Sequence[Row], Sequence[Problem]]]) -> "Figure":
+def plot_many(runs: Mapping[str, tuple[Sequence[Row], Sequence[Finding]]]) -> "Figure":
     figure = _figure(figsize=(10, 3.8))
     _depth_plots(list(figure.subplots(1, 2)), runs)
     return figure

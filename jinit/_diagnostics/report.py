@@ -4,16 +4,26 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jinit._diagnostics import plots
+from jinit._diagnostics.findings import Finding
+from jinit._diagnostics.passes import Passes
 from jinit._diagnostics.rows import Row
-from jinit._diagnostics.verdict import problems
 from jinit._display.table import Table, Tabular
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _RECORD = (
-    "name path index layer mean std grad_std dead saturated nonfinite grad_nonfinite"
+    "name path index layer mean std grad_std dead saturated nonfinite grad_nonfinite "
+    "stream share entropy"
 ).split()
+
+
+_BESIDE = {"stream": ".3g", "share": ".1%", "entropy": ".0%"}
+
+
+def _cell(row: Row, field: str) -> str:
+    value = getattr(row, field)
+    return "" if value is None else format(value, _BESIDE[field])
 
 
 def _share(share: float) -> str:
@@ -38,28 +48,41 @@ class Report(Tabular):
         (True, ['layers_0', 'layers_2'])
     """
 
-    def __init__(self, rows: Sequence[Row], loss: float, unseen: Sequence[str]) -> None:
-        self._rows = rows
+    def __init__(
+        self, passes: Passes, findings: Sequence[Finding], unseen: Sequence[str]
+    ) -> None:
+        self._rows = rows = passes.first.rows
         self._unseen = unseen
-        self._problems = problems(rows, loss)
+        self._findings = [each for each in findings if not each.is_doubtful]
+        self._notes = [each.message for each in findings if each.is_doubtful]
+        later = rows if self._findings else passes.started.rows
+        self._unchecked = sum(not row.has_gradient for row in later)
+        self._waiting = sum(not row.has_gradient for row in rows) - self._unchecked
 
     @property
     def ok(self) -> bool:
-        """Whether no signal vanishes, explodes or turns NaN."""
-        return not self._problems
+        """Whether nothing was found that would keep the model from training."""
+        return not self._findings
 
     @property
     def verdict(self) -> str:
-        """In words: where things first go wrong, and what to try."""
-        if self._problems:
-            return "\n".join(each.message for each in self._problems)
+        """In words: where things first go wrong and what to try, then any doubts."""
+        lines = [each.message for each in self._findings] or [self._all_clear()]
+        return "\n".join([*lines, *(f"Note: {note}" for note in self._notes)])
+
+    def _all_clear(self) -> str:
         count = len(self._rows)
         layers = f"these {count} layers" if count > 1 else "this layer"
         verdict = f"No signal vanishes, explodes or turns NaN in {layers}."
-        if unchecked := sum(not row.has_gradient for row in self._rows):
+        if self._waiting > 0:
             verdict += (
-                f" The gradient of {unchecked} of them could not be checked, being "
-                "behind zero weights, frozen, or unused by the loss."
+                f" The gradient of {self._waiting} of them was checked as it will flow "
+                "once the zero weights have moved."
+            )
+        if self._unchecked:
+            verdict += (
+                f" The gradient of {self._unchecked} of them could not be checked, "
+                "being behind zero weights, frozen, or inside a custom derivative."
             )
         return verdict
 
@@ -70,16 +93,24 @@ class Report(Tabular):
             Dicts with the layer's `name`, `path`, `index` in a stack and kind of
             `layer`; its output's `mean` and `std`, and its gradient's `grad_std`; the
             shares of `dead` units and `saturated` values; and the counts of
-            `nonfinite` and `grad_nonfinite` values.
+            `nonfinite` and `grad_nonfinite` values. A layer that ends a residual branch
+            has the size of the `stream` after it, and the branch's `share` of that.
+            One that makes queries has its attention's `entropy`. Elsewhere those three
+            are None.
         """
         return [{name: getattr(row, name) for name in _RECORD} for row in self._rows]
 
     def plot(self) -> "Figure":
-        """A Matplotlib figure: signal and gradient against depth, and histograms."""
-        return plots.plot_one(self._rows, self._problems)
+        """A Matplotlib figure: signal, gradient, stream and attention against depth."""
+        return plots.plot_one(self._rows, self._findings)
 
     def _table(self) -> Table:
-        flags = {each.position: each.kind for each in reversed(self._problems)}
+        flags = {each.position: each.kind for each in reversed(self._findings)}
+        beside = [
+            field
+            for field in _BESIDE
+            if any(getattr(row, field) is not None for row in self._rows)
+        ]
         cells = [
             [
                 row.name,
@@ -88,6 +119,7 @@ class Report(Tabular):
                 _share(row.dead),
                 _share(row.saturated),
                 _nonfinite(row),
+                *(_cell(row, field) for field in beside),
                 f"<- {flags[position]}" if position in flags else "",
             ]
             for position, row in enumerate(self._rows)
@@ -108,6 +140,7 @@ class Report(Tabular):
             "dead",
             "saturated",
             "non-finite",
+            *beside,
             "",
         )
         return Table(headers, headers[2:-1], cells, notes)
@@ -136,5 +169,5 @@ def compare(reports: Mapping[str, Report]) -> "Figure":
             'compare needs reports by name: compare({"he": a, "xavier": b}).'
         )
     return plots.plot_many(
-        {str(name): (each._rows, each._problems) for name, each in reports.items()}
+        {str(name): (each._rows, each._findings) for name, each in reports.items()}
     )

@@ -28,19 +28,46 @@ def pooled(layer: Layer, reading: Sequence[Any]) -> Pooled:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Row:
-    name: str
-    path: str
-    index: int | None  # the place in a stack
-    layer: str
-    activation: str | None
+    source: Layer
     signal: Pooled
     gradient: Pooled
     is_last: bool
-    is_zeroed: bool = False  # its kernel or scale is all zeros
+    is_zeroed: bool  # its kernel or scale is all zeros
+    # If it ends a residual branch: the stream's size after it, and the branch's part.
+    stream: float | None = None
+    share: float | None = None
+    # If it makes an attention's queries: the entropy, over the most there could be.
+    entropy: float | None = None
+    # If it makes the values: the part of their mean square in which tokens differ.
+    tokens: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def path(self) -> str:
+        return self.source.path
+
+    @property
+    def index(self) -> int | None:
+        return self.source.index
+
+    @property
+    def layer(self) -> str:
+        return self.source.param.layer
+
+    @property
+    def activation(self) -> str | None:
+        return self.source.activation
 
     @property
     def size(self) -> int:
         return self.signal.size
+
+    @property
+    def units(self) -> int:
+        return len(self.signal.largest)
 
     @property
     def mean(self) -> float:

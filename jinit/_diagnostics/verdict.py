@@ -1,209 +1,41 @@
-"""Finding where a signal first goes wrong.
+"""Which findings a model has: the first of each kind, and causes before effects."""
 
-Heads and residual branches often start small or at zero on purpose. What tells a
-fault from those is that it compounds, so most checks look at runs of layers.
-"""
+from collections.abc import Iterable
 
-import itertools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
-
-from jinit._diagnostics.rows import Row
-
-LARGEST_SIGNAL = 100.0
-SMALLEST_SIGNAL = 1e-5
-SIGNAL_RANGE = 100.0
-GRADIENT_RANGE = 1000.0
-MOST_DEAD = 0.9
-MOST_SATURATED = 0.5
+from jinit._diagnostics import likeness, responses, sizes
+from jinit._diagnostics.findings import Finding
+from jinit._diagnostics.passes import Passes
 
 
-class Problem(NamedTuple):
-    position: int
-    kind: str
-    message: str
+def _certain(findings: Iterable[Finding]) -> set[str]:
+    return {each.kind for each in findings if not each.is_doubtful}
 
 
-def _advice(rows: Sequence[Row]) -> str:
-    activations = {row.activation for row in rows}
-    scheme = "jinit.lecun_normal(gain=jinit.gain(activation))"
-    if "relu" in activations:
-        scheme = "jinit.he_normal()"
-    elif activations & {"tanh", "sigmoid"}:
-        scheme = "jinit.orthogonal(jinit.critical_point(activation, 0) ** 0.5)"
-    return f"Try {scheme} with zero biases, or rescale the weights with jinit.lsuv."
+def _found(passes: Passes) -> list[Finding]:
+    first = passes.first
+    found = sizes.of_the_signal(first)
+    if "turns NaN" in _certain(found):
+        return found
+    is_broken = bool(_certain(found) - {"saturates"})
+    found += likeness.copies(first.rows)
+    found += likeness.saturated_attention(first.rows)
+    found += responses.large_loss(first)
+    if is_broken or "copies" in _certain(found):
+        return found
+    started = passes.started
+    if "saturates" not in _certain(found):
+        found += sizes.of_the_gradient(first, started)
+    found += responses.ignored_input(passes)
+    found += likeness.collapsed_tokens(started.rows)
+    if "ignores input" not in _certain(found):
+        found += likeness.collapsed_features(started, passes.inputs)
+    if not _certain(found) & {"collapses", "attention saturates"}:
+        found += responses.chaos(passes)
+    return found
 
 
-def _runs(
-    sizes: Mapping[int, float], test: Callable[[float], bool]
-) -> Iterator[tuple[list[int], float]]:
-    """Each run of positions whose sizes pass, with its largest over its smallest."""
-    for passes, group in itertools.groupby(
-        sizes, lambda position: test(sizes[position])
-    ):
-        if passes:
-            values = {position: sizes[position] for position in group}
-            yield list(values), max(values.values()) / min(values.values())
-
-
-def _magnitude(row: Row) -> float:
-    return row.std if row.size > 1 else abs(row.mean)
-
-
-def _exploding(rows: Sequence[Row]) -> Iterator[Problem]:
-    for position, row in enumerate(rows):
-        if not row.std > LARGEST_SIGNAL:
-            continue
-        found = f"The signal explodes at {row.name}: its std is {row.std:.3g}"
-        if position:
-            origin = f"{rows[0].std:.3g} at the first layer"
-            yield Problem(
-                position, "explodes", f"{found}, from {origin}. {_advice(rows)}"
-            )
-        elif len(rows) < 2 or rows[1].layer != "norm":
-            yield Problem(0, "explodes", f"{found}. Scale the input to unit variance.")
-
-
-def _vanishing(rows: Sequence[Row]) -> Iterator[Problem]:
-    sizes = {n: size for n, row in enumerate(rows) if (size := _magnitude(row)) > 0}
-    first = next(iter(sizes.values()), 0.0)
-    floor = max(min(first, 1) / SIGNAL_RANGE, SMALLEST_SIGNAL)
-    for run, spread in _runs(sizes, lambda size: size < floor):
-        is_falling = sizes[run[-1]] < sizes[run[0]]
-        if run[-1] == max(sizes):
-            compounds = len(run) >= 5 or (
-                is_falling and spread >= (1.5 if len(run) > 2 else 100)
-            )
-        else:
-            compounds = len(run) >= 4 and is_falling and spread >= 10
-        if compounds:
-            row = rows[run[0]]
-            yield Problem(
-                run[0],
-                "vanishes",
-                f"The signal vanishes at {row.name}: its std is {row.std:.3g}, from "
-                f"{first:.3g} at the first layer, and falls to "
-                f"{min(map(sizes.__getitem__, run)):.3g}. {_advice(rows)}",
-            )
-
-
-def _zeros(rows: Sequence[Row]) -> Iterator[Problem]:
-    tail = list(
-        itertools.takewhile(
-            lambda row: row.is_zeroed or not _magnitude(row), rows[::-1]
-        )
-    )
-    start = len(rows) - len(tail)
-    is_starved = any(not row.is_zeroed and row.layer != "norm" for row in tail)
-    is_chain = len(tail) > (2 if start else 1) and not tail[-1].has_gradient
-    if tail and (is_starved or is_chain):
-        row = rows[start]
-        if row.is_zeroed:
-            cause = f"its weights are zero, and nothing gets past. {_advice(rows)}"
-        else:
-            cause = "its input is zero. " + (
-                _advice(rows) if start else "Pass a real batch."
-            )
-        yield Problem(start, "vanishes", f"The signal vanishes at {row.name}: {cause}")
-
-
-def _units(rows: Sequence[Row]) -> Iterator[Problem]:
-    for position, row in enumerate(rows):
-        if row.nonfinite:
-            source = "what feeds it" if position else "the input"
-            yield Problem(
-                position,
-                "turns NaN",
-                f"The signal turns NaN or infinite at {row.name}, in {row.nonfinite:,} "
-                f"of {row.size:,} values. Check {source} and this layer's weights, or "
-                "try a wider dtype.",
-            )
-        elif row.activation == "relu" and row.std and row.dead > MOST_DEAD:
-            yield Problem(
-                position,
-                "vanishes",
-                f"The signal vanishes after {row.name}: "
-                f"{row.dead:.0%} of its units are "
-                "dead for the whole batch. Try zero biases and centred inputs.",
-            )
-        # With a small std it is a bias that saturates, as for a prior on rare classes.
-        elif row.saturated > MOST_SATURATED and row.std > 2:
-            yield Problem(
-                position,
-                "saturates",
-                f"The {row.activation} after {row.name} saturates for "
-                f"{row.saturated:.0%} of its inputs, so gradients vanish. "
-                f"{_advice(rows)}",
-            )
-
-
-def _broken_gradient(rows: Sequence[Row]) -> Iterator[Problem]:
-    if broken := [n for n, row in enumerate(rows) if row.grad_nonfinite]:
-        yield Problem(
-            broken[-1],
-            "gradient turns NaN",
-            f"The gradient turns NaN or infinite on its way back to "
-            f"{rows[broken[-1]].name}. Check what follows it, and the loss, for a "
-            "sqrt, a log or a division at 0.",
-        )
-    # A layer behind stop_gradient is frozen on purpose, unless they all are.
-    trained = [n for n, row in enumerate(rows) if row.is_trained] or range(len(rows))
-    blocked = list(itertools.takewhile(lambda n: not rows[n].has_gradient, trained))
-    if blocked and not any(row.is_zeroed for row in rows[blocked[-1] + 1 :]):
-        yield Problem(
-            blocked[-1],
-            "gradient vanishes",
-            f"The gradient vanishes on its way back: at {rows[blocked[-1]].name} it is "
-            "exactly zero. Check what follows it for dead units, or for a step such as "
-            "round or argmax.",
-        )
-
-
-def _drifting_gradient(rows: Sequence[Row]) -> Iterator[Problem]:
-    # Norms, unlike stds, don't shrink just because a layer has more positions.
-    norms = {
-        n: row.grad_std * math.sqrt(row.size)
-        for n, row in enumerate(rows)
-        if row.grad_std > 0
-    }
-    # Either of the last two layers may be small on purpose.
-    last = list(norms.values())[-2:]
-    for verb, test, advice in (
-        ("vanishes", lambda norm: norm < min(last) / GRADIENT_RANGE, _advice(rows)),
-        (
-            "explodes",
-            lambda norm: norm > max(last) * GRADIENT_RANGE,
-            "Try smaller weights, or residual connections whose branches start small.",
-        ),
-    ):
-        for run, spread in _runs(norms, test):
-            if len(run) >= 3 and spread >= 30:
-                yield Problem(
-                    run[-1],
-                    f"gradient {verb}",
-                    f"The gradient {verb} on its way back: "
-                    f"at {rows[run[-1]].name} it is "
-                    f"{norms[run[-1]] / last[-1]:.1e} times that at the output, and at "
-                    f"{rows[run[0]].name} {norms[run[0]] / last[-1]:.1e} "
-                    f"times. {advice}",
-                )
-
-
-def problems(rows: Sequence[Row], loss: float) -> list[Problem]:
-    """The first problem of each kind. Those of the forward pass explain the others."""
-    checks = (_units, _exploding, _vanishing, _zeros)
-    found = sorted(
-        (each for check in checks for each in check(rows)), key=lambda p: p.position
-    )
-    if not found and not math.isfinite(loss):
-        message = (
-            f"The signal turns NaN or infinite after {rows[-1].name}, the last layer. "
-            "Check the model's final steps, and the loss, for a log, "
-            "a sqrt or a division."
-        )
-        found = [Problem(len(rows) - 1, "turns NaN", message)]
-    first_of_kind: dict[str, Problem] = {}
-    for problem in found or list(_broken_gradient(rows)) or _drifting_gradient(rows):
-        first_of_kind.setdefault(problem.kind, problem)
+def findings_of(passes: Passes) -> list[Finding]:
+    first_of_kind: dict[str, Finding] = {}
+    for finding in sorted(_found(passes), key=lambda each: each.is_doubtful):
+        first_of_kind.setdefault(finding.kind, finding)
     return list(first_of_kind.values())

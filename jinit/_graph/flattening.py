@@ -111,6 +111,10 @@ class _Flattener:
             inputs = []  # which are no data, even if their key is an input
         elif op in ("split", "unstack"):
             return self._split(inputs[0], params, len(avals))
+        elif op == "psum" and all(isinstance(axis, int) for axis in params["axes"]):
+            # Under vmap, a sum over a named axis is one over an array's own.
+            pairs = zip(inputs, avals, strict=True)
+            return [self.typed("reduce_sum", [x], aval, params) for x, aval in pairs]
         elif op == "stack":
             expanded = [self._expanded(each, params["axis"]) for each in inputs]
             op, inputs, params = "concatenate", expanded, {"dimension": params["axis"]}

@@ -1,0 +1,53 @@
+"""One cold call in this fresh process: `python -m benchmarks.diagnosis gpt2 diagnose`.
+
+The other method is `step`: the loss and its gradient, under `jit`.
+"""
+
+import json
+import sys
+import time
+
+import jax
+import numpy as np
+
+import jinit
+from benchmarks.cold import MODELS
+from benchmarks.measuring import measure
+
+
+def batch(name: str) -> np.ndarray:
+    rng = np.random.default_rng(0)
+    if name == "gpt2":
+        return rng.integers(50257, size=(4, 64), dtype=np.int32)
+    return rng.standard_normal((4, 224, 224, 3), np.float32)
+
+
+def main(name: str, method: str) -> None:
+    jax.config.update("jax_enable_compilation_cache", False)
+    model, example, rules = MODELS[name]
+    key, x = jax.random.key(0), jax.device_put(batch(name))
+    variables = jinit.init(key, model, example, rules=rules, progress=False)
+    size = sum(
+        leaf.nbytes for leaf in jax.tree.leaves(jax.block_until_ready(variables))
+    )
+
+    def loss(variables: dict[str, object], x: jax.Array) -> jax.Array:
+        logits, _ = model.apply(variables, x, mutable="batch_stats")
+        return -jax.nn.log_softmax(logits)[..., 0].mean()
+
+    def diagnose() -> None:
+        report = jinit.diagnose(model, variables, x)
+        assert report.ok, report.verdict
+
+    methods = {
+        "diagnose": diagnose,
+        "step": lambda: jax.jit(jax.value_and_grad(loss))(variables, x),
+    }
+    start = time.process_time()
+    figures = measure(methods[method])
+    figures |= {"cpu_seconds": time.process_time() - start, "bytes": size}
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

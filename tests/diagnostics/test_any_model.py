@@ -1,0 +1,170 @@
+import equinox as eqx
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import jinit
+from jinit._diagnostics.model import TracedModel
+from tests.graph import zoo
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(16, 8)).astype("f4")
+A, B = RNG.normal(size=(2, 8, 8)).astype("f4") / 3
+
+
+def column(report, name):
+    return [record[name] for record in report.records()]
+
+
+def half_square(y):
+    return (y**2).sum() / 2
+
+
+def in_equinox(key):
+    model = eqx.nn.MLP(
+        8, 8, 8, 1, jnp.tanh, use_bias=False, use_final_bias=False, key=key
+    )
+    model = eqx.tree_at(lambda m: [each.weight for each in m.layers], model, [A.T, B.T])
+    return model, lambda model, x: jax.vmap(model)(x), ["layers/0", "layers/1"]
+
+
+def in_haiku(key):
+    net = hk.transform(
+        lambda x: hk.nets.MLP([8, 8], with_bias=False, activation=jnp.tanh)(x)
+    )
+    params = {"mlp/~/linear_0": {"w": A}, "mlp/~/linear_1": {"w": B}}
+    return params, lambda p, x: net.apply(p, None, x), ["mlp/linear_0", "mlp/linear_1"]
+
+
+def by_hand(key):
+    return {"a": A, "b": B}, lambda p, x: jnp.tanh(x @ p["a"]) @ p["b"], ["a", "b"]
+
+
+@pytest.mark.parametrize("build", [in_equinox, in_haiku, by_hand])
+def test_every_library_gives_the_numbers_of_a_pass_by_hand(build, key):
+    model, forward, names = build(key)
+    report = jinit.diagnose(model, X, forward=forward, loss=half_square)
+    output = np.tanh(X @ A) @ B
+    gradient = output @ B.T / np.cosh(X @ A) ** 2
+    assert column(report, "name") == names
+    np.testing.assert_allclose(
+        column(report, "std") + column(report, "grad_std"),
+        [(X @ A).std(), output.std(), gradient.std(), output.std()],
+        rtol=1e-4,
+    )
+    rescaled = jinit.lsuv(model, X, forward=forward)
+    assert type(rescaled) is type(model)
+    assert float(forward(rescaled, X).std()) == pytest.approx(1, abs=0.1)
+
+
+def test_a_callable_equinox_model_has_its_units_first(key):
+    conv = eqx.nn.Conv1d(16, 4, 3, key=key)
+    conv = eqx.tree_at(lambda m: m.bias, conv, conv.bias.at[0].set(-9))
+    model = eqx.nn.Sequential([conv, eqx.nn.Lambda(jax.nn.relu)])
+    assert column(jinit.diagnose(model, np.tile(X, 3) * 3), "dead") == [0.25]
+
+
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_each_hand_written_kernel_table_and_norm_is_a_layer(name, key):
+    _, inputs, options, truths = zoo.built(name, zoo.in_list)
+    arrays = [np.ones(shape, "f4") for _, (shape, _) in truths.values()]
+    traced = TracedModel(arrays, inputs, "", **options)
+    roles = ("kernel", "recurrent_kernel", "embedding", "scale")
+    wanted = {path for path, (_, (_, t)) in truths.items() if t.get("role") in roles}
+    queries = {str(u.view.leaf) for u in traced.computation.uses if not u.node.inputs}
+    assert {layer.path for layer in traced.layers} >= wanted - queries
+    assert len(jax.eval_shape(traced.layer_outputs, traced.arrays)) == len(
+        traced.layers
+    )
+
+
+def test_a_cond_measures_the_branch_that_is_taken():
+    def forward(p, x):
+        return jax.lax.cond(x.std() > 9, lambda: x @ p["a"], lambda: x @ p["b"])
+
+    report = jinit.diagnose({"a": A, "b": B}, X, forward=forward, loss=half_square)
+    (record,) = report.records()
+    assert record["name"] == "b"
+    assert [record["std"], record["grad_std"]] == pytest.approx([(X @ B).std()] * 2)
+    assert "Not measured" in str(report)
+
+
+def test_a_custom_derivative_keeps_its_gradient():
+    @jax.custom_vjp
+    def layer(x, w):
+        return x @ w
+
+    layer.defvjp(lambda x, w: (x @ w, w), lambda w, g: (5 * g @ w.T, 0 * w))
+
+    def forward(p, x):
+        return layer(jax.checkpoint(jax.jit(jnp.dot))(x, p["a"]), p["b"])
+
+    report = jinit.diagnose({"a": A, "b": B}, X, forward=forward, loss=half_square)
+    output = X @ A @ B
+    expected = [5 * (output @ B.T).std(), output.std()]
+    np.testing.assert_allclose(column(report, "grad_std"), expected, rtol=1e-4)
+
+
+def test_only_what_the_loss_reads_is_measured():
+    def forward(p, x):
+        return x @ p["a"], {"state": jnp.log(x @ p["b"] * 1e6)}
+
+    params = {"a": A, "b": B}
+    report = jinit.diagnose(params, X, forward=forward, loss=lambda y: y[0].mean())
+    assert report.ok
+    assert column(report, "name") == ["a"]
+
+
+def test_a_batch_norm_over_a_named_axis(key):
+    net = nn.Sequential([nn.Dense(8), nn.BatchNorm(False, axis_name="batch")])
+    variables = jinit.init(key, net, X[0])
+
+    def forward(variables, x):
+        def one(x):
+            return net.apply(variables, x, mutable="batch_stats")[0]
+
+        return jax.vmap(one, axis_name="batch")(x)
+
+    report = jinit.diagnose(net, variables, X, forward=forward)
+    assert report.ok
+    assert column(report, "layer") == ["dense", "norm"]
+    assert column(report, "std")[1] == pytest.approx(1, abs=1e-3)
+    with pytest.raises(TypeError, match="among the inputs"):
+        jinit.diagnose(variables, X, forward=forward, rngs=key)
+
+
+def flax_cell(cell):
+    def build(key):
+        model = cell(8, 8, rngs=nnx.Rngs(key))
+        state = (X, X) if "LSTM" in cell.__name__ else X
+        return model, lambda model, x: model(state, x)[1]
+
+    return build
+
+
+def haiku_cell(cell):
+    def build(key):
+        state = hk.LSTMState(X, X) if cell is hk.LSTM else X
+        net = hk.transform(lambda x: cell(8)(x, state)[0])
+        return net.init(key, X), lambda p, x: net.apply(p, None, x)
+
+    return build
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *map(flax_cell, [nnx.LSTMCell, nnx.GRUCell, nnx.SimpleCell]),
+        *map(haiku_cell, [hk.LSTM, hk.GRU]),
+        lambda key: (eqx.nn.GRUCell(8, 8, key=key), lambda m, x: jax.vmap(m)(x, x)),
+    ],
+)
+def test_a_cell_is_one_layer_whose_output_is_its_state(build, key):
+    model, forward = build(key)
+    traced = TracedModel(model, (X,), "", forward=lambda m, x: 2 * forward(m, x))
+    (output,) = traced.layer_outputs(traced.arrays)
+    np.testing.assert_allclose(output.std(), forward(model, X).std(), rtol=1e-5)
