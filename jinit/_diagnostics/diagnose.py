@@ -21,7 +21,7 @@ def diagnose(
     rngs: Rngs | None = None,
     loss: Callable[[Any], jax.Array] | None = None,
 ) -> Report:
-    """Runs one batch forward and back, and reports each layer's signal and gradient.
+    """Runs one batch forward and back, and says whether the model looks fit to train.
 
     Call it as `diagnose(model, variables, *args)` for Linen, and as
     `diagnose(model, *args)` for a model that holds its parameters. Nothing in the
@@ -35,6 +35,7 @@ def diagnose(
         model_kwargs: Keyword arguments for the model.
         rngs: A key or a dict of keys, as for dropout. NNX models get it as `rngs=`.
         loss: Maps the model's output to a scalar. By default unit noise is sent back.
+            With it, only the outputs that it reads are measured.
 
     Returns:
         A `Report`, with a row for each layer and a verdict.
@@ -44,6 +45,10 @@ def diagnose(
         >>> x = jax.random.normal(key, (16, 8))
         >>> jinit.diagnose(net, jinit.init(key, net, x), x).verdict
         'No signal vanishes, explodes or turns NaN in these 2 layers.'
+        >>> equal = {"up": jnp.ones((8, 32)), "down": jnp.ones((32, 4))}
+        >>> mlp = lambda p, x: jnp.tanh(x @ p["up"] / 8) @ p["down"]
+        >>> jinit.diagnose(equal, x, forward=mlp).verdict.partition(":")[0]
+        'The units of up are copies of each other'
     """
     traced = TracedModel(
         model,

@@ -48,7 +48,8 @@ def _ratio(readings: Sequence[np.ndarray]) -> float | None:
     """The first of each pair of numbers over the second, all pairs pooled."""
     if not readings:
         return None
-    part, whole = sum(each.astype(float).reshape(-1, 2).sum(0) for each in readings)
+    pairs = np.concatenate([each.reshape(-1, 2) for each in readings])
+    part, whole = pairs.sum(0, float)
     return None if whole == 0 else float(part / whole)
 
 

@@ -16,7 +16,7 @@ MOST_LOSS = 15.0
 
 
 def _finite(sample: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(sample.astype(float), posinf=0, neginf=0).ravel()
+    return np.where(np.isfinite(sample), sample, 0).astype(float).ravel()
 
 
 def _change(before: np.ndarray, after: np.ndarray) -> float:

@@ -51,7 +51,7 @@ def _magnitude(row: Row) -> float:
 
 def _is_large(row: Row, bound: float) -> bool:
     """Trained models have a few huge units, so most of the values must be large."""
-    return row.std > bound and np.nanmedian(abs(row.signal.sample)) > bound / 10
+    return row.std > bound and float(np.mean(abs(row.signal.sample) > bound / 10)) > 0.5
 
 
 def _exploding(rows: Sequence[Row]) -> Iterator[Finding]:

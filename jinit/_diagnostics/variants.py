@@ -28,7 +28,8 @@ def _changed(weight: jax.Array, relative: Any, absolute: Any, seed: Any) -> jax.
     sign = jnp.where(bits >> 31, np.float32(1), np.float32(-1))
     wide = weight.astype(jnp.promote_types(weight.dtype, np.float32))
     change = (sign * relative).astype(wide.dtype) * wide
-    return (wide + change + (sign * absolute).astype(wide.dtype)).astype(weight.dtype)
+    change += (sign * absolute).astype(wide.dtype)
+    return jnp.asarray(wide + change, weight.dtype)
 
 
 def _change(weight: Any, relative: float, absolute: Any, seed: int) -> jax.Array:
