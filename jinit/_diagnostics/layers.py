@@ -12,6 +12,7 @@ from jinit._graph.layout import is_tracked
 from jinit._graph.nodes import REARRANGING, Node, in_order, reachable
 from jinit._graph.reading import Computation
 from jinit._graph.uses import Use
+from jinit._graph.weights import is_contraction
 from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of
 
@@ -227,6 +228,30 @@ def _pooled_over_time(layers: Sequence[Layer]) -> list[Layer]:
     return pooled
 
 
+def _real_uses(computation: Computation) -> list[Use]:
+    """A spectral norm's power iteration only readies a kernel for a later product."""
+
+    def after(op: str) -> dict[Node, None]:
+        starts = (node for node in computation.nodes if node.op == op)
+        return reachable(starts, lambda node: node.users)
+
+    fed = after("input")
+    idle = after("statistic").keys() - fed.keys()
+    found: dict[object, Use] = {}
+    for use in computation.uses:
+        key: object = use
+        if use.node in idle and use.kind != "scale" and len(use.view.axes()) > 1:
+            later = reachable([use.node], lambda node: node.users * (node in idle))
+            products = in_order(x for x in later if x in fed and is_contraction(x))
+            if products:
+                use, key = (
+                    Use("kernel", use.view, products[0]),
+                    (use.identity, products[0]),
+                )
+        found.setdefault(key, use)
+    return sorted(found.values(), key=lambda use: use.node.number)
+
+
 def find_layers(
     tree: Tree,
     known: Mapping[str, Param],
@@ -239,7 +264,7 @@ def find_layers(
     """
     names = _names(known, params)
     uses: dict[str, _Call] = defaultdict(list)
-    for use in computation.uses:
+    for use in _real_uses(computation):
         param = _param_of(use, tree, params)
         if param.path in names:
             uses[names[param.path]].append((use, param))

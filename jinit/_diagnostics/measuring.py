@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, auto_axes
 
 BINS = 41
 REACH = 4.0  # a histogram covers the mean ± this many stds
@@ -23,6 +24,18 @@ _SAMPLED = 64  # rows, and as many units
 _MASKED = -9000.0
 
 Measure: TypeAlias = Callable[[jax.Array], Any]
+
+
+def _meter(measure: Measure) -> Measure:
+    """Traced once for each type, and with whole results however `x` is sharded."""
+
+    def run(x: jax.Array) -> Any:
+        mesh = jax.typeof(x).sharding.mesh
+        if AxisType.Explicit not in mesh.axis_types:
+            return measure(x)
+        return auto_axes(measure, out_sharding=NamedSharding(mesh, PartitionSpec()))(x)
+
+    return jax.jit(run)
 
 
 def _as_matrix(x: jax.Array, unit_axis: int) -> jax.Array:
@@ -77,15 +90,15 @@ def summarizer(unit_axis: int, activation: str | None = None) -> Measure:
         matrix = _as_matrix(x, unit_axis)
         return _summary(matrix, activation), _sample(matrix)
 
-    return jax.jit(summarize)
+    return _meter(summarize)
 
 
 @functools.cache
 def sampler(unit_axis: int) -> Measure:
-    return jax.jit(lambda x: _sample(_as_matrix(x, unit_axis)))
+    return _meter(lambda x: _sample(_as_matrix(x, unit_axis)))
 
 
-@jax.jit
+@_meter
 def mean_square(x: jax.Array) -> jax.Array:
     return jnp.square(x.astype(np.float32)).mean()
 
@@ -104,7 +117,7 @@ def entropy_meter(key_axes: tuple[int, ...]) -> Measure:
         most = jnp.log(is_visible.sum(key_axes, np.float32).clip(1))
         return jnp.stack([entropy.mean(), most.mean()])
 
-    return jax.jit(measure)
+    return _meter(measure)
 
 
 @functools.cache
@@ -115,7 +128,7 @@ def variation_meter(axes: tuple[int, ...]) -> Measure:
         x = x.astype(np.float32)
         return jnp.stack([x.var(axes).mean(), mean_square(x)])
 
-    return jax.jit(measure)
+    return _meter(measure)
 
 
 class Pooled:

@@ -137,6 +137,32 @@ def test_a_batch_norm_over_a_named_axis(key):
         jinit.diagnose(variables, X, forward=forward, rngs=key)
 
 
+def test_a_spectral_norms_iteration_is_no_layer(key):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.SpectralNorm(nn.Dense(8, use_bias=False))(x, update_stats=False)
+
+    variables = jinit.init(key, Net(), X)
+    traced = TracedModel(Net(), (variables, X), "")
+    (output,) = jax.jit(traced.layer_outputs)(traced.arrays)
+    np.testing.assert_allclose(output, Net().apply(variables, X), atol=1e-5)
+
+
+def test_explicitly_sharded_arrays():
+    params, forward, _ = by_hand(None)
+    explicit = (jax.sharding.AxisType.Explicit,) * 2
+    mesh = jax.make_mesh(
+        (2, 2), ("data", "model"), explicit, devices=jax.devices("cpu")[:4]
+    )
+    with jax.set_mesh(mesh):
+        params["b"] = jax.device_put(B, jax.P(None, "model"))
+        x = jax.device_put(X, jax.P("data"))
+        report = jinit.diagnose(params, x, forward=forward)
+    assert report.ok
+    assert column(report, "std")[1] == pytest.approx((np.tanh(X @ A) @ B).std(), 1e-4)
+
+
 def flax_cell(cell):
     def build(key):
         model = cell(8, 8, rngs=nnx.Rngs(key))
