@@ -13,6 +13,7 @@ from jinit._apply.execution import execute, needs_own_value
 from jinit._apply.planning import Unmatched, plan_leaves, plan_plain_copy
 from jinit._apply.splitting import NeedsDataError, Split
 from jinit._apply.zero_starts import filled_zeros
+from jinit._core.collector import paused_collector
 from jinit._core.sharding import current_mesh
 from jinit._display.progress import Progress
 from jinit._engine.ahead import compiling_ahead
@@ -41,6 +42,7 @@ class _UnsplittableError(Exception):
 class Initialization:
     """An observed init, with the rules decided and the shardings settled."""
 
+    @paused_collector()
     def __init__(
         self,
         key: Any,
@@ -100,6 +102,7 @@ class Initialization:
             execute(self._rule_key, self._plans, values, targets, progress)
         )
 
+    @paused_collector()
     def jobs(self) -> dict[tuple[int, ...], Job]:
         """Everything that can be made at once, by the leaves that each job makes."""
         wanted = {

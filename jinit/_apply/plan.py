@@ -1,8 +1,6 @@
 """`plan` and `reinit`."""
 
-import contextlib
 import dataclasses
-import gc
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -13,6 +11,7 @@ from jinit._apply.moments import namings_of, reset_moments
 from jinit._apply.planning import Unmatched, plan_leaves
 from jinit._apply.statistics import Statistics
 from jinit._apply.zero_starts import filled_zeros
+from jinit._core.collector import paused_collector
 from jinit._core.errors import bullets
 from jinit._display.table import Table, Tabular
 from jinit._frameworks.registry import is_definition
@@ -89,7 +88,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
             A new tree of the same type.
         """
         key = params_key(key)
-        with _paused_collector():
+        with paused_collector():
             flat = _flatten(tree)
             new: _Tree = carry_out(key, flat, self._aligned(flat), shardings)
         return new
@@ -114,7 +113,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
             >>> jinit.plan(params, {"a": jinit.normal()}).reset(state)[0].mu
             {'a': Array([0.], dtype=float32), 'b': Array([0.1], dtype=float32)}
         """
-        with _paused_collector():
+        with paused_collector():
             new: _Tree = reset_moments(state, self._redrawn, self._namings)
         return new
 
@@ -142,19 +141,6 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
                 + bullets(problems, 10)
             )
         return found
-
-
-@contextlib.contextmanager
-def _paused_collector() -> Iterator[None]:
-    """Each leaf adds a few objects and no garbage, so on a large tree Python's cycle
-    collector would only scan the whole process, again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _flatten(tree: Any) -> Tree:
@@ -214,7 +200,7 @@ def plan(
         >>> part.fan_in, round(part.std, 6)
         (8, 0.5)
     """
-    with _paused_collector():
+    with paused_collector():
         flat = _flatten(tree)
         return Plan(flat, _planned(flat, rules, layers, unmatched, statistics))
 
@@ -259,7 +245,7 @@ def reinit(
     if not looks_like_key(key) and looks_like_key(tree):
         raise TypeError("The key comes first: reinit(key, tree, rules).")
     key = params_key(key)
-    with _paused_collector():
+    with paused_collector():
         flat = _flatten(tree)
         plans = _planned(flat, rules, layers, unmatched, statistics)
         new: _Tree = carry_out(key, flat, plans, shardings)

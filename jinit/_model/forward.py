@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from jinit._core.collector import paused_collector
 from jinit._core.errors import bullets
 from jinit._core.sharding import current_mesh, with_auto_axes
 from jinit._frameworks.adapter import Forward, Rngs
@@ -210,6 +211,7 @@ def _magnitudes(
             yield path, with_spec(params[path], spec)
 
 
+@paused_collector()
 def with_computation(
     tree: Tree, params: Mapping[str, Param], forward: ForwardPass | None
 ) -> dict[str, Param]:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jinit._core.collector import paused_collector
 from jinit._frameworks.record import Record
 from jinit._frameworks.registry import adapters, is_module
 from jinit._frameworks.walk import PARAMETER
@@ -80,6 +81,7 @@ def run(call: ModelCall) -> Observed:
     return _first_that_works(_run, call.on_each_mesh())
 
 
+@paused_collector()
 def _trace(call: ModelCall) -> Observed:
     record, trees = Record(read_module), []
     outputs: list[int] = []
