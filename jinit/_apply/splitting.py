@@ -8,6 +8,7 @@ import jax
 
 from jinit._apply import placement
 from jinit._engine.interpreter import interpret, known, unknown
+from jinit._engine.jobs import default_device
 from jinit._engine.loops import with_loops_merged
 from jinit._engine.stages import Jobs, jobs_for
 from jinit._engine.values import Node, Value, upstream
@@ -17,6 +18,11 @@ from jinit._model.tracing import Observed
 
 class NeedsDataError(ValueError):
     pass
+
+
+def _on_host(sharding: Any) -> Any:
+    alone = jax.sharding.make_single_device_sharding(default_device())
+    return (sharding or placement.replicated() or alone).with_memory_kind("pinned_host")
 
 
 class Split:
@@ -43,9 +49,9 @@ class Split:
         self.weak: set[int] = set()
         for number, aval in zip(observed.outputs, jaxpr.out_avals, strict=True):
             typed = aval.sharding if any(aval.sharding.spec) else None
-            self.shardings[number] = placement.on_devices(
-                typed or values[number].sharding
-            )
+            sharding = placement.on_devices(typed or values[number].sharding)
+            is_on_host = aval.memory_space == jax.memory.Space.Host
+            self.shardings[number] = _on_host(sharding) if is_on_host else sharding
             if aval.weak_type and number in wanted:
                 self.weak.add(number)
 

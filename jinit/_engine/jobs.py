@@ -100,9 +100,16 @@ class Template:
     """How to make some values, for any contents of the placeholders they depend on."""
 
     def __init__(
-        self, values: Sequence[Value], shardings: Sequence[Any], is_stage: bool = False
+        self,
+        values: Sequence[Value],
+        shardings: Sequence[Any],
+        is_stage: bool = False,
+        is_tied: bool = False,
     ) -> None:
-        """A stage's placeholders are pending, and later ones may magnify its errors."""
+        """A stage's placeholders are pending, and later ones may magnify its errors.
+
+        A tied value must agree to the last bit with another that repeats its draw.
+        """
         self._is_stage = is_stage
         self._outputs = [
             Output(v.shape, v.dtype, s) for v, s in zip(values, shardings, strict=True)
@@ -118,7 +125,7 @@ class Template:
             if simple.node is None and is_cheap:
                 self.sources = [simple]
                 return
-            if not is_stage:
+            if not (is_stage or is_tied):
                 simple = with_quick_erf_inv(simple)
             values = [repeated(simple, value.shape)]
             if cpu and (chunk := self._plan_chunks(values[0])) is not None:

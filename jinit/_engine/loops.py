@@ -24,6 +24,9 @@ class Scan:
         carries = list(self.operands)[: self.carry_count]
         self._next = dict(zip(carries, self.results, strict=False))
         self._needs: dict[int, tuple[list[Value], list[Value]]] = {}
+        stacked = list(enumerate(self.results))[self.carry_count :]
+        wanted = {number: [each] for number, each in stacked if each is not None}
+        self._tied = Sharing(wanted, self.begins).tied()
 
     def result(self, number: int, shape: tuple[int, ...]) -> Value:
         """A loop with only the carries that this result needs, or no loop at all."""
@@ -36,7 +39,9 @@ class Scan:
         if self.operands.keys().isdisjoint(self._cut([simple])[1]):
             return repeated(simple, shape)
         if not carries:
-            stacked = [repeated(with_quick_erf_inv(simple), inner.shape)]
+            if number not in self._tied:
+                simple = with_quick_erf_inv(simple)
+            stacked = [repeated(simple, inner.shape)]
         while True:
             _, sources = self._cut([*map(self._next.__getitem__, carries), *stacked])
             missing = [v for v in sources if v in self._next and v not in carries]

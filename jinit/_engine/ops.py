@@ -21,7 +21,7 @@ ELEMENTWISE = frozenset(
 )
 _LOCAL = ELEMENTWISE | set(
     "broadcast_in_dim concatenate iota reshape slice squeeze stack transpose unstack "
-    "random_fold_in random_split random_unwrap random_wrap".split()
+    "random_unwrap random_wrap".split()
 )
 
 
@@ -46,6 +46,9 @@ class Primitive:
     def is_local(self) -> bool:
         if self.name == "random_bits":
             return self.is_indexable and self.param("num_streams") in (None, 1)
+        if self.name in ("random_fold_in", "random_split"):
+            # Under `vmap`, "unsafe_rbg" derives a whole batch from its first key.
+            return str(self.key_dtype) != "key<urbg>"
         return self.name in _LOCAL
 
     def param(self, name: str) -> Any:

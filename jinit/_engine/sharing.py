@@ -76,6 +76,10 @@ class Sharing:
             if any(value.node in tainted for value in values)
         }
 
+    def tied(self) -> set[int]:
+        """The results that share a draw, as a matrix and its transpose do."""
+        return self.entangled(lambda node: is_draw(node.op))
+
     def long(self) -> set[int]:
         """The results whose own steps would be slow to compile as one program."""
         costs: Counter[int] = Counter()

@@ -44,17 +44,19 @@ def jobs_for(values: Mapping[int, Value], shardings: Mapping[int, Any]) -> Jobs:
             place = getattr(place, "mesh", place)
         places[place][number] = value
     jobs: Jobs = {}
+    tied = Sharing({number: [value] for number, value in values.items()}).tied()
     for together in places.values():
-        jobs |= _jobs_in_one_place(together, shardings)
+        jobs |= _jobs_in_one_place(together, shardings, tied)
     return jobs
 
 
 def _jobs_in_one_place(
-    values: Mapping[int, Value], shardings: Mapping[int, Any]
+    values: Mapping[int, Value], shardings: Mapping[int, Any], tied: set[int]
 ) -> Jobs:
     def job(numbers: Sequence[int]) -> Job:
         chosen = [values[number] for number in numbers]
-        return Template(chosen, [shardings[number] for number in numbers]).job({})
+        places = [shardings[number] for number in numbers]
+        return Template(chosen, places, is_tied=not tied.isdisjoint(numbers)).job({})
 
     sharing = Sharing({number: [value] for number, value in values.items()})
     sharding = shardings[next(iter(values))]

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import linen as nn
 
 import jinit
@@ -55,3 +56,47 @@ def test_the_ends_of_the_inverse_error_function_in_a_large_leaf(key):
     assert np.isinf(ours).any()
     assert np.isnan(ours).any()
     np.testing.assert_allclose(ours, jax.jit(init)(key), rtol=1e-6)
+
+
+@pytest.mark.parametrize("where", ["on a mesh", "in two places", "in a scan"])
+def test_leaves_from_one_large_draw_agree_to_the_last_bit(where, key):
+    def pair(key):
+        drawn = jax.random.normal(key, (512, 512))
+        return [drawn, drawn.T]
+
+    def scanned(key):
+        return jax.lax.map(pair, jax.random.split(key, 2))
+
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "a"), jax.P("a"))
+    init, shardings = {
+        "on a mesh": (pair, rows),
+        "in two places": (pair, [rows, None]),
+        "in a scan": (scanned, None),
+    }[where]
+    encoder, decoder = map(np.asarray, jinit.init(key, init, shardings=shardings))
+    np.testing.assert_array_equal(encoder.mT, decoder)
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_a_scan_derives_each_key_from_its_own(impl):
+    def derived(key):
+        keys = [jax.random.split(key), jax.random.fold_in(key, 3)]
+        return [jax.random.key_data(each) for each in keys]
+
+    def init(key):
+        return jax.lax.map(derived, jax.random.split(key, 3))
+
+    key = jax.random.key(1, impl=impl)
+    assert_same_tree(jinit.init(key, init), jax.jit(init)(key))
+
+
+def test_leaves_that_the_init_sends_to_host_memory_stay_there(key):
+    def init(key):
+        drawn = jax.random.normal(key, (4, 4))
+        offloaded = jax.device_put([2 * drawn, jnp.ones(3)], jax.memory.Space.Host)
+        return [drawn, *offloaded]
+
+    ours, theirs = jinit.init(key, init), jax.jit(init)(key)
+    kinds = [each.sharding.memory_kind for each in ours]
+    assert kinds == ["device", "pinned_host", "pinned_host"]
+    assert_same_tree(ours, theirs)
