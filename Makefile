@@ -26,11 +26,11 @@ install-check: $(RUN)
 bench: $(VENV)/.test
 	$(RUN) -m benchmarks $(ARGS)
 
-# Its own environment, so that the other targets keep to JAX's CPU build.
+# An environment for each CUDA, whose plugins clash. Other targets keep to the CPU build.
 CUDA ?= cuda13
 gpu:
 	@nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' || { echo "make gpu needs an NVIDIA GPU, and nvidia-smi lists none. Nothing was installed. For a CPU: make test bench" >&2; exit 1; }
-	$(MAKE) on-gpu VENV=.venv-gpu
+	$(MAKE) on-gpu VENV=.venv-$(CUDA)
 
 on-gpu: $(RUN)
 	$(RUN) -m pip install --quiet --editable ".[test]" "jax[$(CUDA)]"
