@@ -11,6 +11,7 @@ import os
 import pathlib
 import platform
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -18,7 +19,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-ROUNDS = int(os.environ.get("ROUNDS", 5))  # of each cold init
+ROUNDS = int(os.environ.get("ROUNDS", 3))  # of each cold init and load
 SECTIONS: dict[str, Callable[[], None]] = {}
 # JAX would take three quarters of a GPU at once, and leave too little for PyTorch.
 ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
@@ -52,8 +53,10 @@ def duration(seconds: float) -> str:
 def cold(model: str, title: str) -> None:
     rounds: dict[str, list[Any]] = {}
     for turn in range(ROUNDS):
-        # Flax's two ways take most of the time, and vary least.
-        slow = ("flax", "flax_jit") if turn % 2 == 0 else ()
+        # Flax's two ways take most of the time, so only the faster one runs again.
+        slow = ["flax", "flax_jit"] if turn % 2 == 0 else []
+        if turn:
+            slow = sorted(slow, key=lambda way: rounds[way][0]["seconds"])[:1]
         for method in (*slow, "jinit", "jinit_rules", "floor"):
             rounds.setdefault(method, []).append(run("cold", model, method))
     found = {method: medians(each) for method, each in rounds.items()}
@@ -90,14 +93,25 @@ def resnet50() -> None:
     cold("resnet50", "ResNet-50")
 
 
+def faster_own_way(name: str) -> Any:
+    """Of eager and `jit`. The likelier one goes first, and sets the other's limit."""
+    first, second = ("jit", "eager") if name.startswith("Haiku") else ("eager", "jit")
+    found = [run("against_own", name, first)]
+    try:
+        found.append(run("against_own", name, second, f"{found[0]['seconds']:.3f}"))
+    except subprocess.CalledProcessError as error:
+        if error.returncode != -signal.SIGALRM:
+            raise
+    return min(found, key=lambda each: each["seconds"])
+
+
 @section
 def odd() -> None:
     """Against the faster of eager and `jit`, over inits that are awkward to cut up."""
     ours, theirs = {}, {}
     for name in run("against_own"):
         ours[name] = run("against_own", name, "jinit")
-        own = (run("against_own", name, method) for method in ("eager", "jit"))
-        theirs[name] = min(own, key=lambda each: each["seconds"])
+        theirs[name] = faster_own_way(name)
         print(f"  jinit {ours[name]}\n  its own {theirs[name]}", file=sys.stderr)
     speed = {name: theirs[name]["seconds"] / ours[name]["seconds"] for name in ours}
     slowest = min(speed, key=speed.__getitem__)

@@ -1,10 +1,11 @@
 """An odd or a stock init, cold: `python -m benchmarks.against_own cond jinit`.
 
-Without arguments it lists the inits.
+A third argument gives the seconds after which to give up. With none it lists the inits.
 """
 
 import functools
 import json
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -57,7 +58,7 @@ INITS: dict[str, Callable[[], Callable[[Any], Any]]] = {
 }
 
 
-def main(name: str, method: str) -> dict[str, float]:
+def main(name: str, method: str, limit: str = "0") -> dict[str, float]:
     jax.config.update("jax_enable_compilation_cache", False)
     init, key = INITS[name](), jax.block_until_ready(jax.random.key(0))
     methods = {
@@ -65,7 +66,10 @@ def main(name: str, method: str) -> dict[str, float]:
         "jit": lambda: jax.jit(init)(key),
         "jinit": lambda: jinit.init(key, init, progress=False),
     }
-    return measure(methods[method])
+    signal.setitimer(signal.ITIMER_REAL, float(limit))  # ends the process
+    figures = measure(methods[method])
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return figures
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ with contextlib.suppress(ImportError):
     import torch
 
 ON_CPU = jax.default_backend() == "cpu"
-ROUNDS = 15
+ROUNDS = 7 if ON_CPU else 15
 
 
 def race(
@@ -81,7 +81,7 @@ def scaling() -> dict[str, float]:
         tree = {f"layer_{index}": layer for index in range(leaves // 2)}
         runners[f"plan {leaves}"] = functools.partial(jinit.plan, tree, rules)
         runners[f"reinit {leaves}"] = functools.partial(jinit.reinit, key, tree, rules)
-    return race(runners, 7)
+    return race(runners, 3)
 
 
 def samplers() -> dict[str, dict[str, float]]:
