@@ -4,7 +4,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from jinit._core.sharding import current_mesh
 from jinit._engine.compiler import has_compiled, start_compiling
 from jinit._engine.interpreter import interpret, unknown
 from jinit._engine.jobs import Template, default_device
-from jinit._engine.runner import workers
+from jinit._engine.runner import Pool, workers
 from jinit._jax.jaxprs import can_replay
 
 # A model that is traced sooner is too small to gain.
@@ -31,7 +30,7 @@ def _compile_default_kernel() -> None:
         interpret(jax.make_jaxpr(draw)(key), [placeholder], [True]), [None]
     )
     job = template.job({placeholder: np.zeros(words.shape, words.dtype)})
-    with ThreadPoolExecutor(1) as pool:
+    with Pool(1) as pool:
         start_compiling([job], pool)
 
 

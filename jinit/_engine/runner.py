@@ -24,6 +24,21 @@ def workers() -> int:
     return min(len(affinity(0)) if affinity else os.cpu_count() or 1, 32)
 
 
+class Pool(ThreadPoolExecutor):
+    """Works on the calling thread once Python takes no more tasks for others.
+
+    That is so from the main thread's end on, while a user's thread may still train.
+    """
+
+    def submit(self, task: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        try:
+            return super().submit(task, *args, **kwargs)
+        except RuntimeError:
+            done: Future[Any] = Future()
+            done.set_result(task(*args, **kwargs))
+            return done
+
+
 def aligned(size: int, dtype: Any) -> np.ndarray:
     length = size * dtype.itemsize
     raw = np.empty(length + _ALIGNMENT, np.uint8)
@@ -137,7 +152,7 @@ def run(jobs: Sequence[Job], progress: Progress) -> list[list[jax.Array]]:
     every = _with_earlier_stages(jobs)
     progress.stage("drawing", sum(job.size for job in every))
     results = _Results(every)
-    pool = ThreadPoolExecutor(workers(), thread_name_prefix="jinit")
+    pool = Pool(workers(), thread_name_prefix="jinit")
 
     def start(job: Job) -> Callable[[], jax.Array]:
         arguments = results.arguments(job)

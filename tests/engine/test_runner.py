@@ -1,4 +1,6 @@
 import contextlib
+import subprocess
+import sys
 
 import chex
 import jax
@@ -74,3 +76,25 @@ def test_the_same_values_without_jit(disabled, width, key):
     with disabled():
         without = everything()
     chex.assert_trees_all_close(without, everything(), rtol=0, atol=1e-6)
+
+
+AFTER_THE_MAIN_THREAD = """
+import threading, jax, numpy, jinit
+
+def init(key):
+    return [jax.random.uniform(key, (3,)), jax.numpy.eye(3)]
+
+def train():
+    threading.main_thread().join()
+    ours = jinit.init(key, init)
+    print(all(map(numpy.array_equal, ours, theirs)))
+
+key = jax.random.key(0)
+theirs = init(key)
+threading.Thread(target=train).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_can_initialize():
+    command = [sys.executable, "-c", AFTER_THE_MAIN_THREAD]
+    assert subprocess.check_output(command, text=True) == "True\n"
