@@ -11,6 +11,7 @@ from jinit._apply.statistics import Statistics, statistics_claims
 from jinit._apply.unread import as_unread
 from jinit._checkpoints.copier import Copier
 from jinit._checkpoints.copying import CopyFrom
+from jinit._checkpoints.doubts import needs_computation
 from jinit._checkpoints.targets import Target
 from jinit._core.draws import Draw
 from jinit._core.errors import bullets, check_choice, in_context
@@ -178,6 +179,8 @@ def plan_plain_copy(
     if not isinstance(action, CopyFrom) or action.grow or action.resize:
         return None
     if any(spec_of(each).inferred for each in layers.values()):
+        return None
+    if needs_computation(action.source, layers.values()):
         return None
     try:
         return plan_leaves(tree, layers, rules, unmatched)

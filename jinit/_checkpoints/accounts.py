@@ -9,7 +9,9 @@ from jinit._checkpoints.binding import Binding, is_buffer
 from jinit._checkpoints.checkpoint import LAYOUTS, Checkpoint
 from jinit._checkpoints.converting import MisfitError, is_matrix, layer_of
 from jinit._checkpoints.copying import CopyFrom
+from jinit._checkpoints.doubts import doubts
 from jinit._checkpoints.lazy import Lazy
+from jinit._checkpoints.names import glob_of
 from jinit._checkpoints.suggestions.message import suggestions
 from jinit._checkpoints.targets import Target
 from jinit._checkpoints.trees import TreeSource
@@ -224,10 +226,7 @@ class CheckpointAccount:
             return (
                 f"No matrix needs the present layout: write layout={layouts.pop()!r}."
             )
-        globs = {
-            re.sub(r"(?<![^.])\d+(?![^.])", "*", name): layout
-            for name, layout in self._contradicted.items()
-        }
+        globs = {glob_of(name): each for name, each in self._contradicted.items()}
         layout = globs | {
             k: v for k, v in self._source.layouts.items() if k not in globs
         }
@@ -274,4 +273,9 @@ class CheckpointAccount:
         return "\n".join([f"{self._source!r} does not fit the model.", *lines])
 
     def warning(self) -> str | None:
-        return None
+        filled = (
+            (target.leaf, name)
+            for target, root in self._names
+            for name in self._all_names(target, root)
+        )
+        return doubts(self._source, filled)

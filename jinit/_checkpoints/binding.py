@@ -179,12 +179,24 @@ class Binding:
             return match.cell.values(
                 dict(zip(match.cell.tensors, tensors, strict=True))
             )
+        layer = match.stacking.layer
+        if self._is_packed(offers[0], layout) and converting.holds_qkv(layer):
+            return converting.from_packed(tensors[0], layer)
         each = zip(offers, tensors, match.specs, strict=True)
         shares = [self._converted(*one, layout) for one in each]
         if len(shares) == 1:
             return shares[0]
-        assert match.stacking.layer.fused
-        return converting.fused_from(shares, match.stacking.layer.fused)
+        assert layer.fused
+        return converting.fused_from(shares, layer.fused)
+
+    def _is_packed(self, offer: Offer, layout: Layout | None) -> bool:
+        """Whether it is all of nn.MultiheadAttention's q, k and v, in that order."""
+        return (
+            offer.spelling[-1] in ("in_proj_weight", "in_proj_bias")
+            and len(offer.pieces) == 1
+            and (layout or self.source.layout_of(offer.name)) == "torch"
+            and not self.source.is_converted(offer.name)
+        )
 
     def _converted(
         self, offer: Offer, tensor: Lazy, spec: Spec, layout: Layout | None

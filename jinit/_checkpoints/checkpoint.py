@@ -47,6 +47,12 @@ class Checkpoint:
     def layout_of(self, name: str) -> Layout | None:
         return _first(self.layouts, name)
 
+    def has_own_layout(self, name: str) -> bool:
+        return any(matches(glob, name) for glob in self.layouts if glob != "**")
+
+    def is_converted(self, name: str) -> bool:
+        return isinstance(self.tensors[name], Computed)
+
     def ignores(self, name: str) -> bool:
         return any(matches(glob, name) for glob in self.ignored)
 

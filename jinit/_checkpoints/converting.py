@@ -11,10 +11,11 @@ from jinit._checkpoints.checkpoint import Layout
 from jinit._checkpoints.lazy import Computed, Lazy, joined
 from jinit._core.geometry import Geometry, Shape, without_axes
 from jinit._params.param import Param, spec_of
-from jinit._params.spec import Fused, Spec
+from jinit._params.spec import Fused, Spec, split
 from jinit._params.stock import by_name
 
 _TABLE = re.compile(r"(.*_)?(pos|positions?|cls|tokens?)")
+_QKV = ("query", "key", "value")
 
 
 class MisfitError(Exception):
@@ -81,6 +82,21 @@ def fused_from(shares: Sequence[Lazy], fused: Fused) -> Lazy:
     ]
     whole = (*before, fused.repeats * sum(sizes), *after)
     return joined(turns, axis + 1).reshaped(whole)
+
+
+def holds_qkv(spec: Spec) -> bool:
+    labels = spec.fused.labels if spec.fused else ()
+    return len(labels) == len(_QKV) and set(labels) == set(_QKV)
+
+
+def from_packed(tensor: Lazy, spec: Spec) -> Lazy:
+    """PyTorch's q, k and v, for a weight that may hold them in any other order."""
+    assert spec.fused
+    shares = []
+    for label, share in zip(spec.fused.labels, split(spec), strict=True):
+        third = piece_of(tensor, share, "torch", (1, 1, 1), _QKV.index(str(label)))
+        shares.append(converted(third, share, "torch"))
+    return fused_from(shares, spec.fused)
 
 
 def _unflattened(size: int, like: Shape) -> Shape:

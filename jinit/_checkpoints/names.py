@@ -25,6 +25,11 @@ def run_of(name: str) -> Run:
     return tuple(filter(None, re.split(r"[./]", name)))
 
 
+def glob_of(name: str) -> str:
+    """Matches the name in each of the numbered blocks."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
 @functools.lru_cache(maxsize=4096)
 def _key_of_segment(segment: str) -> Key:
     found = _SUFFIX.fullmatch(segment)

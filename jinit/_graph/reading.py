@@ -12,6 +12,7 @@ from jinit._graph.carries import find_carries
 from jinit._graph.elementwise import is_dropout, stretch_after, stretch_before
 from jinit._graph.flattening import flatten
 from jinit._graph.flows import Flows
+from jinit._graph.images import flattened_channels
 from jinit._graph.magnitudes import find_weight_norms
 from jinit._graph.nodes import REARRANGING, Node, before_rearranging, reachable
 from jinit._graph.signals import separate
@@ -152,9 +153,14 @@ class Computation:
         end, _ = _scaled_output(kernel)
         # A tied table's `output_factor` is that of its rows, so `after` has the head's.
         after = stretch_after(end if kernel is first else kernel.output)
-        feeders = self._feeders(kernel.data)
+        is_dense = kernel.node.op == "dot_general"
         return dataclasses.replace(
-            site, before=before, sources=sources, after=after, feeders=feeders
+            site,
+            before=before,
+            sources=sources,
+            after=after,
+            feeders=self._feeders(kernel.data),
+            flattened_channels=flattened_channels(kernel.data) if is_dense else 0,
         )
 
     def _feeders(self, data: Node) -> tuple[int, ...]:

@@ -30,7 +30,11 @@ class View:
     offset: float = 0.0
     scanned: Shape = ()  # the axes that a scan runs along
     picked: Shape = ()  # the axes that the data indexes
-    is_flipped: bool = False
+    mirrored: frozenset[int] = frozenset()  # the axes that run backwards
+
+    @property
+    def is_flipped(self) -> bool:
+        return bool(self.mirrored)
 
     def axes(self, dims: Sequence[int] | None = None) -> Shape:
         return tuple(a for a in self.layout.axes(dims) if a < len(self.shape))
@@ -113,8 +117,8 @@ def _moved(view: View, node: Node, side: int) -> View | None:
         return None
     if node.params.get("is_scanned"):
         view = dataclasses.replace(view, scanned=view.scanned + view.axes([0]))
-    is_flipped = view.is_flipped != (node.op == "rev")
-    return dataclasses.replace(view, layout=layout, is_flipped=is_flipped)
+    turned = view.axes(node.params["dimensions"]) if node.op == "rev" else ()
+    return dataclasses.replace(view, layout=layout, mirrored=view.mirrored ^ {*turned})
 
 
 def is_in_range(view: View) -> bool:

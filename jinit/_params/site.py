@@ -35,6 +35,8 @@ class Site:
     # behind it.
     output_factor: float = 1.0
     is_strided: bool = False
+    # The channels of the image that a dense layer reads flattened, if they come last.
+    flattened_channels: int = 0
     carry: Carry | None = None
     # The `order` of each kernel that feeds this one, not by a stream or an attention.
     feeders: tuple[int, ...] = dataclasses.field(default=(), compare=False)

@@ -145,6 +145,18 @@ class HandWritten(nn.Module):
         return jnp.einsum("qhd,hod->qo", mixed, out) + bias
 
 
+class LaxTransposed(nn.Module):
+    flips: bool
+
+    @nn.compact
+    def __call__(self, x):
+        kernel = self.param("kernel", nn.initializers.zeros, (4, 4, 4, 4))
+        y = jax.lax.conv_transpose(
+            x[None], kernel, (2, 2), "VALID", transpose_kernel=self.flips
+        )
+        return y[0] + self.param("bias", nn.initializers.zeros, (4,))
+
+
 BIASES = {f"use_{each}_bias": True for each in ("query", "key", "value", "output")}
 VALID = {"padding": "VALID"}
 TARGETS = {
@@ -181,6 +193,8 @@ TARGETS = {
         "transpose_kernel": in_linen(
             nn.ConvTranspose, 4, (4, 4), (2, 2), transpose_kernel=True, **VALID
         ),
+        "lax": in_linen(LaxTransposed, False),
+        "lax, transpose_kernel": in_linen(LaxTransposed, True),
         "dilated input": in_linen(nn.Conv, 4, (4, 4), padding=3, input_dilation=2),
         "nnx": in_nnx(nnx.ConvTranspose, 4, 4, (4, 4), (2, 2), **VALID),
         "equinox": in_equinox(eqx.nn.ConvTranspose2d, 4, 4, 4, 2, run=channels_first),
@@ -265,6 +279,22 @@ def test_the_references_are_pytorchs(kind):
         load_and_run = next(iter(TARGETS[kind].values()))
         output = load_and_run(rules_for(named(module.state_dict())), layer.x)
         np.testing.assert_allclose(output, layer.expected, atol=2e-5)
+
+
+def test_packed_attention_keeps_its_function_when_renamed_as_a_whole():
+    layer = LAYERS["attention"]
+    rename = {"in_proj_weight": "qkv/kernel", "in_proj_bias": "qkv/bias"}
+    rules = rules_for(named(layer.tensors), rename=rename)
+
+    class Stock(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            qkv = nn.DenseGeneral((2, 3, 2), name="qkv")(x)
+            mixed = nn.dot_product_attention(*(qkv[:, :, n] for n in (1, 0, 2)))
+            return nn.DenseGeneral(4, (-2, -1), name="out_proj")(mixed)
+
+    output = in_linen(Stock)(rules, layer.x)
+    np.testing.assert_allclose(output, layer.expected, atol=2e-5)
 
 
 def test_layers_and_directions_of_an_lstm():

@@ -96,6 +96,30 @@ def test_one_round_places_an_encoder(is_scanned, depth):
     assert "bert.pooler.**" in options["ignore"]
 
 
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_one_round_places_a_model_without_named_blocks(is_stacked):
+    def block(x):
+        x = hk.LayerNorm(-1, True, True)(x)
+        x += hk.Linear(4)(jax.nn.relu(hk.Linear(4)(x)))
+        return hk.LayerNorm(-1, True, True)(x)
+
+    def forward(x):
+        return hk.layer_stack(2)(block)(x) if is_stacked else block(block(x))
+
+    shapes = {}
+    for name in ("0.linear1", "0.linear2", "1.linear1", "1.linear2"):
+        shapes |= layer(f"h.{name}", 4, 4)
+        shapes |= layer(f"h.{name.replace('linear', 'norm')}", 4)
+    net, x = hk.transform(forward), np.ones((1, 4), "f4")
+    model, layers = jax.eval_shape(net.init, KEY, x), jinit.describe(net, x)
+    sources, options = followed(model, tensors(shapes), layers)
+    if is_stacked:
+        assert len(options["rename"]) <= 5
+    else:
+        assert sources["linear_1/w"] == "h.0.linear2.weight"
+        assert sources["layer_norm_2/scale"] == "h.1.norm1.weight"
+
+
 def test_the_whole_message():
     model = {f"blocks_{n}": {"fc": dense(3, 3)} for n in range(3)} | {
         "out": dense(3, 2)

@@ -89,6 +89,8 @@ class OurLayers:
         views = [view for view in views if names.covers(view)]
         self.runs = [names.spellings(names.layer_path(v.path))[-1] for v in views]
         self.paths = [names.spellings(view.path)[-1] for view in views]
+        # Where the whole model is one stack, its numbers come before its many names.
+        self._is_branched = len({run[:1] for run in self.runs}) > 1
         self._unstacked = {
             run[:n]
             for run, view in zip(self.runs, views, strict=True)
@@ -97,7 +99,7 @@ class OurLayers:
         }
 
     def _in_stack(self, view: Param, run: Run, **fields: Any) -> Iterator[Layer]:
-        lengths = range(min(1, len(run)), len(run) + 1)
+        lengths = range(0 if self._is_branched else min(1, len(run)), len(run) + 1)
         at = next((n for n in lengths if run[:n] not in self._unstacked), len(run))
         first = parts(view)[0]
         words = {first.projection or "", "head" * first.head}

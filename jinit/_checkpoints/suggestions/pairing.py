@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -35,10 +35,21 @@ def _same(theirs: Family, ours: Family) -> bool:
     return len(theirs.members) == len(ours.members) and _same_shapes(theirs, ours)
 
 
-def _of_other_depth(theirs: Family, ours: Family) -> bool:
-    both_repeat = min(len(theirs.members), len(ours.members)) > 1
-    is_named_alike = likeness(theirs.words, ours.words) >= 0.5
-    return (both_repeat or is_named_alike) and _same_shapes(theirs, ours)
+def _of_other_depth(
+    their_layers: Sequence[Layer], our_layers: Sequence[Layer]
+) -> _Fits:
+    """With as many layers of a shape on both sides, only the blocks may differ."""
+    surplus = Counter(each.outline for each in their_layers)
+    surplus.subtract(each.outline for each in our_layers)
+
+    def fits(theirs: Family, ours: Family) -> bool:
+        both_repeat = min(len(theirs.members), len(ours.members)) > 1
+        is_named_alike = likeness(theirs.words, ours.words) >= 0.5
+        is_uneven = surplus[theirs.first.outline] != 0
+        is_likely = both_repeat or (is_named_alike and is_uneven)
+        return is_likely and _same_shapes(theirs, ours)
+
+    return fits
 
 
 def _of_other_size(adapts: bool) -> _Fits:
@@ -64,11 +75,17 @@ def _evidence(theirs: Family, ours: Family) -> float:
     return score + (a.sizes == b.sizes) + (a.has_statistics == b.has_statistics)
 
 
-def _places(some: Sequence[Family], in_block: bool) -> list[float]:
+def _in_several_blocks(some: Sequence[Family]) -> set[object]:
+    homes = {(each.first.outline, each.block) for each in some}
+    counts = Counter(outline for outline, _ in homes)
+    return {outline for outline, count in counts.items() if count > 1}
+
+
+def _places(some: Sequence[Family], by_block: set[object]) -> list[float]:
     """Where each comes, from 0 to 1, among those that its shape can't tell it from."""
     rivals: dict[object, list[Family]] = defaultdict(list)
     for family in some:
-        block = family.block if in_block else ()
+        block = family.block if family.first.outline in by_block else ()
         rivals[family.first.outline, len(family.members), block].append(family)
     places: dict[Family, float] = {}
     for own in rivals.values():
@@ -90,7 +107,7 @@ def _assigned(
     )
     disorder = sum(
         np.subtract.outer(_places(theirs, each), _places(ours, each)) ** 2
-        for each in (False, True)
+        for each in (set(), _in_several_blocks(theirs) & _in_several_blocks(ours))
     )
     rows, columns = linear_sum_assignment(evidence - disorder, maximize=True)
     unchosen = np.delete(evidence, rows, 0).max(0, initial=_IMPOSSIBLE)
@@ -176,7 +193,7 @@ def paired(
     to_the_end = patterns(runs[0], nested=True, to_the_end=True)
     less_sure: list[tuple[Sequence[_Patterns], _Fits]] = [
         ((to_the_end, both[1]), _same),
-        (both, _of_other_depth),
+        (both, _of_other_depth(theirs, ours)),
         ((None, None), _same),
         (both, _of_other_size(adapts)),
     ]
