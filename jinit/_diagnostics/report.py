@@ -82,7 +82,7 @@ class Report(Tabular):
         if self._unchecked:
             verdict += (
                 f" The gradient of {self._unchecked} of them could not be checked, "
-                "being behind zero weights, frozen, or inside a custom derivative."
+                "being frozen, or behind zero weights, a step or a custom derivative."
             )
         return verdict
 
