@@ -166,7 +166,9 @@ def _output(call: _Call, computation: Computation) -> Node:
     # A norm may fold its scale into the statistics, which meet the data later.
     while node.is_spread and node.users:
         node = node.users[0]
-    return node
+    # The sum of a product is one equation, read as a contraction and a reshape.
+    reshaped = (x for x in node.users if x.op == "reshape")
+    return next((x for x in reshaped if x.address == node.address), node)
 
 
 def _unit_axis(use: Use, node: Node) -> int:

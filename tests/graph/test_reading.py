@@ -1,7 +1,7 @@
 import pytest
 
 import jinit
-from tests.graph import mixing_zoo, odd_zoo, zoo  # noqa: F401
+from tests.graph import zoo
 
 MISLEADING = ("bias", "kernel", "embedding", "scale", "w", "b", "weight", "gamma")
 
