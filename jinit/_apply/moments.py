@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from jax import lax
 
 from jinit._apply import placement
 from jinit._apply.regions import changed_entries
-from jinit._core.errors import bullets
+from jinit._core.errors import bullets, warn
 from jinit._core.sharding import in_device_memory, is_offloaded
 from jinit._frameworks.optax import Search
 from jinit._frameworks.walk import PARAMETER, Keys
@@ -68,7 +67,7 @@ def _zeroed(value: Any, mask: np.ndarray) -> Any:
 def _warn(message: str, places: Sequence[Keys]) -> None:
     if places:
         paths = ["/".join(keys) for keys in places]
-        warnings.warn(f"plan.reset {message}:{bullets(paths, 5)}", stacklevel=4)
+        warn(f"plan.reset {message}:{bullets(paths, 5)}")
 
 
 def reset_moments(

@@ -2,13 +2,12 @@
 
 import dataclasses
 import logging
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias, get_args
 
 from jinit._checkpoints.copying import CopyFrom
-from jinit._core.errors import Scalar, bullets, check_choice
+from jinit._core.errors import Scalar, bullets, check_choice, warn
 from jinit._core.geometry import Geometry, without_axes
 from jinit._core.scheme import Action, Scheme, resolve
 from jinit._frameworks.conventions import statistic_start
@@ -95,7 +94,7 @@ def _restarted(part: Param, cause: Claim, start: float) -> Claim:
 def _warn(message: str, paths: Iterable[str]) -> None:
     if listed := list(dict.fromkeys(paths)):
         text = f"statistics='reset' {message}:{bullets(listed, 5)}"
-        warnings.warn(text, stacklevel=6)
+        warn(text)
 
 
 def _lacking(

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -18,6 +17,7 @@ from jinit._checkpoints.resizing import looks_like_a_grid
 from jinit._checkpoints.targets import Target
 from jinit._core.distributions import Constant, Keep
 from jinit._core.draws import Draw
+from jinit._core.errors import warn
 from jinit._core.scheme import Scheme, resolve
 from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
 from jinit._params.spec import positions
@@ -70,10 +70,9 @@ def _mask_of(leaf: Param, parts: Sequence[Param]) -> Lazy:
 
 def _warn_of_a_grid(values: Lazy, leaf: Param) -> None:
     if looks_like_a_grid(values, leaf):
-        warnings.warn(
+        warn(
             f"{leaf.path} looks like a grid of positions, which growing or slicing "
-            "scrambles. Give it a rule with copy_from(source, resize='grid').",
-            stacklevel=2,
+            "scrambles. Give it a rule with copy_from(source, resize='grid')."
         )
 
 
@@ -172,4 +171,4 @@ class Copier:
         if errors := list(dict.fromkeys(filter(None, (a.error() for a in accounts)))):
             raise ValueError("\n\n".join(errors))
         for warning in dict.fromkeys(filter(None, (a.warning() for a in accounts))):
-            warnings.warn(warning, stacklevel=5)
+            warn(warning)

@@ -2,11 +2,10 @@
 
 import itertools
 import math
-import warnings
 
 import jax
 
-from jinit._core.errors import check_number
+from jinit._core.errors import check_number, warn
 from jinit._schemes.gains import Activation, as_activation, mean_square
 
 _VARIANCES = [10 ** (step / 4) for step in range(-40, 17)]
@@ -55,11 +54,10 @@ def critical_point(activation: Activation, bias_variance: float) -> float:
         weight, nearby = weight_variance(q), max(q, 1e-3)
         low, high = (mean_square(function, math.sqrt(nearby * n)) for n in (1, 1.01))
         if weight * (high - low) / (0.01 * nearby) > 1 + 1e-4:
-            warnings.warn(
+            warn(
                 f"This critical point is unstable: it holds at a variance of {q:.3g}, "
                 "and a larger signal grows with depth. Without normalization, use "
-                "jinit.gain or jinit.lsuv.",
-                stacklevel=3,
+                "jinit.gain or jinit.lsuv."
             )
         return weight
 

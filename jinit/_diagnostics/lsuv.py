@@ -1,7 +1,6 @@
 """Layer-sequential unit-variance initialization (Mishkin and Matas, 2016)."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 
 from jinit._apply.planning import plan_leaves
-from jinit._core.errors import bullets
+from jinit._core.errors import bullets, warn
 from jinit._diagnostics.layers import Layer
 from jinit._diagnostics.measuring import Pooled
 from jinit._diagnostics.model import TracedModel
@@ -224,9 +223,8 @@ def lsuv(
         and not all(map(is_skipped, parts(param)))
     ]
     if failed:
-        warnings.warn(
+        warn(
             "lsuv could not bring these layers to unit variance. To leave them alone, "
-            "pass skip=." + bullets(failed),
-            stacklevel=2,
+            "pass skip=." + bullets(failed)
         )
     return rescaler.result()

@@ -1,10 +1,9 @@
 """What every recipe says when it knows too little of a model."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterable, Sequence
 
-from jinit._core.errors import bullets
+from jinit._core.errors import bullets, warn
 from jinit._params.param import Param, spec_of
 from jinit._rules.advice import HOW_TO_READ
 from jinit._rules.planned import PlannedLeaf, PlannedPart
@@ -54,9 +53,8 @@ def warn_of_unplaced(rules: Sequence[Rule], plans: Iterable[PlannedLeaf]) -> Non
     advice = HOW_TO_READ
     if any(spec_of(leaf).sites for leaf in leaves):
         advice = "To say what one is, pass param.replace(...) in layers=."
-    warnings.warn(
+    warn(
         f"recipes.{recipe.__name__} can't tell what these parameters are, and leaves "
         f"them as they are:{bullets([leaf.path for leaf in leaves], 30)}\n{advice} "
-        "Or give them a rule of your own, with jinit.keep if they should stay.",
-        stacklevel=5,
+        "Or give them a rule of your own, with jinit.keep if they should stay."
     )

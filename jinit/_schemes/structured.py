@@ -1,7 +1,6 @@
 """Schemes with a pattern: identity, bilinear, unit ball and sparse."""
 
 import math
-import warnings
 from typing import Any
 
 import jax
@@ -21,7 +20,7 @@ from jinit._core.draws import (
     draw_type,
     static,
 )
-from jinit._core.errors import Scalar, check_number
+from jinit._core.errors import Scalar, check_number, warn
 from jinit._core.factory import factory
 from jinit._core.geometry import Geometry, Shape
 from jinit._core.scheme import Resolver
@@ -109,11 +108,10 @@ def identity(
         def dirac(kernel: Geometry) -> Draw:
             taps = zip(kernel.own_taps, kernel.centre, strict=False)
             if any(own not in (None, centre) for own, centre in taps):
-                warnings.warn(
+                warn(
                     f"identity() shifts its input in a kernel of shape {weight.shape}: "
                     "with this padding and dilation, no tap reads the output's own "
-                    "position. Pad before it by a multiple of the dilation.",
-                    stacklevel=2,
+                    "position. Pad before it by a multiple of the dilation."
                 )
             return diagonal(impulse(kernel, kernel.centre, scale, dtype), kernel)
 

@@ -1,11 +1,10 @@
 """What muP changes in training (Yang et al., 2022, table 8; Dey et al., 2025)."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from jinit._core.errors import bullets, check_choice, in_context
+from jinit._core.errors import bullets, check_choice, in_context, warn
 from jinit._model.reading import parameter_shapes, read_params
 from jinit._model.tree import Tree
 from jinit._params.param import Param, parts, site_of, spec_of
@@ -185,11 +184,10 @@ def _warn_of_unplaced(growths: Mapping[str, Growth]) -> None:
         if _is_unplaced(growth) and not _is_hidden_matrix(growth)
     ]
     if unplaced:
-        warnings.warn(
+        warn(
             "mup_multipliers can't tell which axes of these weights are inputs, so "
             f"they get a vector's rate:{bullets(unplaced, 30)}\n{HOW_TO_READ} Or say "
-            "what one is, with param.replace(...) in layers=.",
-            stacklevel=3,
+            "what one is, with param.replace(...) in layers=."
         )
 
 

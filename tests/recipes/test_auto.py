@@ -249,7 +249,12 @@ def test_hand_written_models_are_placed_and_own_vectors_stay(name):
     for path, (_, (_, truth)) in truths.items():
         if "role" in truth:
             assert plan[path][0].changes == (truth["role"] != "other"), path
-        assert all(not part.changes or part.std < 3 for part in plan[path])
+        if (name, path) == ("nano_gpt", "fc"):
+            # No norm lifts the stream, which is as small as the tied table.
+            gain = plan[path][0].std * math.sqrt(zoo.D)
+            assert gain * plan["wte"][0].std == pytest.approx(1, rel=1e-4)
+        else:
+            assert all(not part.changes or part.std < 3 for part in plan[path])
 
 
 def test_every_library_gets_the_same_choices():

@@ -2,11 +2,10 @@
 
 import dataclasses
 import math
-import warnings
 
 from jinit._core.axes import Axes, Layout
 from jinit._core.draws import Draw
-from jinit._core.errors import Scalar, check_number
+from jinit._core.errors import Scalar, check_number, warn
 from jinit._core.factory import factory
 from jinit._core.geometry import Geometry
 from jinit._core.scheme import Resolver, resolve
@@ -151,10 +150,9 @@ def sparse(
         wanted = sparsity * rows
         zeros = -(-wanted // 1) if is_traced(wanted) else math.ceil(wanted)
         if not is_traced(wanted) and wanted < zeros == rows:
-            warnings.warn(
+            warn(
                 f"sparsity={sparsity} rounds up to all {rows} outputs, so shape "
-                f"{weight.shape} is all zeros. Lower it, or use jinit.sparse.",
-                stacklevel=2,
+                f"{weight.shape} is all zeros. Lower it, or use jinit.sparse."
             )
         return in_flax_layout(structured.Sparse(std * 1.0, zeros, rows), matrix)
 
