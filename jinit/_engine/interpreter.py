@@ -9,6 +9,7 @@ import numpy as np
 from jinit._engine import ops
 from jinit._engine.folding import fold
 from jinit._engine.loops import Scan
+from jinit._engine.pointwise import repeated, simplified
 from jinit._engine.shardings import (
     stacked_sharding,
     with_requested_shardings,
@@ -17,6 +18,7 @@ from jinit._engine.shardings import (
 from jinit._engine.values import Node, Value, next_serial
 from jinit._jax.jaxprs import callee, is_literal, opened, scan_counts
 from jinit._random.keys import is_key_dtype, to_host
+from jinit._random.sampling import FEW
 from jinit._random.threefry import is_partitionable
 
 # These change no value. Placement is settled once, for the finished leaf.
@@ -79,6 +81,8 @@ def interpret(
 
 def _apply(equation: Any, inputs: list[Value], used: list[bool]) -> list[Any]:
     name = equation.primitive.name
+    if count := _loop_constants(equation):
+        inputs = [*map(_inlined_fill, inputs[:count]), *inputs[count:]]
     if (inner := callee(equation)) is not None:
         results = interpret(inner, inputs, used)
     elif name == "scan":
@@ -111,6 +115,21 @@ def _inlined(value: Value) -> Value:
         return value
     literal = ops.Literal(value.dtype, np.asarray(value.data).tobytes())
     return Value((), value.dtype, Node(literal, ()))
+
+
+def _loop_constants(equation: Any) -> int:
+    if equation.primitive.name == "while":
+        return int(equation.params["cond_nconsts"] + equation.params["body_nconsts"])
+    return scan_counts(equation)[0] if equation.primitive.name == "scan" else 0
+
+
+def _inlined_fill(value: Value) -> Value:
+    """In a loop, XLA works on one element of a fill only if it knows the number."""
+    if value.size <= FEW or value.sharding is not None:
+        return value
+    simple = simplified(value)
+    is_known = simple.data is not None and not simple.shape
+    return repeated(_inlined(simple), value.shape) if is_known else value
 
 
 def _primitive(equation: Any, inputs: list[Value]) -> ops.Primitive:

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 from flax import linen as nn
 
 import jinit
+from jinit._engine import compiler
 from tests.helpers import assert_same_tree
 
 X = np.ones((4, 6), "f4")
@@ -100,3 +103,27 @@ def test_leaves_that_the_init_sends_to_host_memory_stay_there(key):
     kinds = [each.sharding.memory_kind for each in ours]
     assert kinds == ["device", "pinned_host", "pinned_host"]
     assert_same_tree(ours, theirs)
+
+
+@pytest.mark.parametrize("is_while", [False, True])
+def test_a_loop_works_on_one_element_of_a_large_fill(is_while, key, monkeypatch):
+    def init(key):
+        fill = jnp.full((512, 512), 0.5)
+
+        def step(carry):
+            return carry[0] + 1, carry[1] + jnp.sin(fill + carry[0])
+
+        start = (0, jax.random.uniform(key, fill.shape))
+        if is_while:
+            return jax.lax.while_loop(lambda carry: carry[0] < 3, step, start)[1]
+        return jax.lax.fori_loop(0, 3, lambda _, carry: step(carry), start)[1]
+
+    programs, compile_ = [], compiler._compile
+    monkeypatch.setattr(
+        compiler, "_compile", lambda *x: programs.append(compile_(*x)) or programs[-1]
+    )
+    with jax.default_device(jax.devices("cpu")[0]):
+        ours = jinit.init(key, init)
+    np.testing.assert_allclose(ours, jax.jit(init)(key), rtol=2e-6)
+    text = "\n".join(each.as_text() for each in programs)
+    assert re.findall(r"f32\[([\d,]*)\]\S* sine\(", text) == [""]
