@@ -5,6 +5,8 @@ import hypothesis
 import jax
 import pytest
 
+from jinit._engine import ahead
+
 os.environ.setdefault("MPLBACKEND", "Agg")
 # At LLVM's default level, each small draw of JAX's own takes seconds to compile.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
@@ -14,6 +16,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # A GPU's default, TF32, keeps three digits. The variable reaches the child processes.
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 jax.config.update("jax_default_matmul_precision", "highest")
+# Or the count of compilations in a worker's first test would depend on the clock.
+ahead._DELAY_SECONDS = 3600
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None
 )

@@ -4,14 +4,16 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
+import numpy as np
 
 from jinit._apply.assembly import structure_of
 from jinit._checkpoints.copying import Copy
 from jinit._checkpoints.files import close_files
 from jinit._checkpoints.loading import as_constants, is_lazy, load, loaded
+from jinit._core.distributions import Normal
 from jinit._core.draws import Draw, Slot, sample
 from jinit._core.errors import in_context
 from jinit._core.sharding import sharded_call
@@ -19,8 +21,10 @@ from jinit._display.progress import Progress
 from jinit._engine.interpreter import interpret, unknown
 from jinit._engine.jobs import Job, Output, Template
 from jinit._engine.runner import place, run
+from jinit._engine.values import Value
 from jinit._jax.jaxprs import can_replay
 from jinit._random.keys import is_key_dtype, path_key, path_keys_on_host, to_host
+from jinit._random.sampling import FEW
 from jinit._rules.planned import PlannedLeaf
 
 _UNTRACEABLE = (
@@ -39,8 +43,8 @@ def _naming(planned: PlannedLeaf) -> Iterator[None]:
         raise in_context(error, f"{planned.param.path!r}, under {rule!r}") from error
 
 
-def _fill(planned: PlannedLeaf, draw: Draw, key: Any, old: Any) -> jax.Array:
-    return sample(draw, key, Slot(planned.param.shape, planned.param.dtype, old))
+def _fill(output: Output, draw: Draw, key: Any, old: Any) -> jax.Array:
+    return sample(draw, key, Slot(output.shape, output.dtype, old))
 
 
 def _old_if_read(planned: PlannedLeaf, old: Any) -> Any:
@@ -63,27 +67,41 @@ def draw_in_trace(key: jax.Array, planned: PlannedLeaf, old: Any, sharding: Any)
         return sharded_call(fill, sharding, *inputs)
 
 
-class _Traced:
+class _Traced(NamedTuple):
     """One trace of a kind of leaf, which serves every leaf of that kind."""
 
-    def __init__(
-        self, planned: PlannedLeaf, key_dtype: Any, old: Any, sharding: Any
-    ) -> None:
-        key = jax.ShapeDtypeStruct((), key_dtype)
-        inputs = jax.tree.map(_abstract, (planned.draw, key, old))
+    placeholders: list[Value]
+    template: Template
 
-        def trace() -> Any:
-            return jax.make_jaxpr(lambda *args: _fill(planned, *args))(*inputs)
+    def job(self, draw: Draw, key_data: Any, old: Any) -> Job:
+        arguments = jax.tree.leaves((draw, key_data, old))
+        return self.template.job(dict(zip(self.placeholders, arguments, strict=True)))
 
-        with jax.set_mesh(None):
-            jaxpr = trace()
-            self.placeholders = [unknown(aval) for aval in jaxpr.in_avals]
-            self.template = Template(
-                interpret(jaxpr, self.placeholders, [True]), [sharding]
-            )
-            (key_placeholder,) = (v for v in self.placeholders if is_key_dtype(v.dtype))
-            if jaxpr.consts and not self.template.needs(key_placeholder):
-                _check_repeats(jaxpr.consts, trace().consts)
+
+def _traced(draw: Draw, key_dtype: Any, old: Any, output: Output) -> _Traced:
+    key = jax.ShapeDtypeStruct((), key_dtype)
+    inputs = jax.tree.map(_abstract, (draw, key, old))
+
+    def trace() -> Any:
+        return jax.make_jaxpr(lambda *args: _fill(output, *args))(*inputs)
+
+    with jax.set_mesh(None):
+        jaxpr = trace()
+        placeholders = [unknown(aval) for aval in jaxpr.in_avals]
+        template = Template(interpret(jaxpr, placeholders, [True]), [output.sharding])
+        (key_placeholder,) = (v for v in placeholders if is_key_dtype(v.dtype))
+        if jaxpr.consts and not template.needs(key_placeholder):
+            _check_repeats(jaxpr.consts, trace().consts)
+    return _Traced(placeholders, template)
+
+
+def normal_job() -> Job:
+    """A large leaf from a plain normal, as most recipes draw them."""
+    draw, output = Normal(0.0, 1.0), Output((1024, 1024), np.dtype(np.float32), None)
+    key = jax.eval_shape(lambda: jax.random.key(0))
+    words = jax.eval_shape(jax.random.key_data, key)
+    key_data = np.zeros(words.shape, words.dtype)
+    return _traced(draw, key.dtype, None, output).job(draw, key_data, None)
 
 
 def _check_repeats(first: Sequence[Any], second: Sequence[Any]) -> None:
@@ -108,6 +126,7 @@ class _Jobs:
     def __init__(self, key: jax.Array) -> None:
         self._key = key
         self._traces: dict[Any, _Traced] = {}
+        self._shapeless: dict[Any, _Traced] = {}
         self._unread = 0
 
     def job(self, planned: PlannedLeaf, key_data: Any, old: Any, output: Output) -> Job:
@@ -124,15 +143,21 @@ class _Jobs:
             if kind not in traces and can_replay():
                 # An initializer built on NumPy needs a real key, and gets one below.
                 with contextlib.suppress(*_UNTRACEABLE):
-                    traces[kind] = _Traced(
-                        planned, self._key.dtype, old, output.sharding
-                    )
+                    traces[kind] = self._trace(draw, old, output)
             if kind not in traces:
                 leaf_key = path_key(self._key, planned.param.path)
-                return Job([output], None, [_fill(planned, draw, leaf_key, old)])
-        arguments = jax.tree.leaves((draw, key_data, old))
-        contents = zip(traces[kind].placeholders, arguments, strict=True)
-        return traces[kind].template.job(dict(contents))
+                return Job([output], None, [_fill(output, draw, leaf_key, old)])
+        return traces[kind].job(draw, key_data, old)
+
+    def _trace(self, draw: Draw, old: Any, output: Output) -> _Traced:
+        if not draw.is_shapeless or any(map(np.ndim, jax.tree.leaves(draw))):
+            return _traced(draw, self._key.dtype, old, output)
+        kind = (structure_of(draw), output.dtype, output.sharding, output.size > FEW)
+        earlier = self._shapeless.get(kind)
+        if earlier and (template := earlier.template.for_shape(output.shape)):
+            return earlier._replace(template=template)
+        self._shapeless[kind] = _traced(draw, self._key.dtype, old, output)
+        return self._shapeless[kind]
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -8,15 +8,16 @@ from typing import Any
 import jax
 
 from jinit._apply import placement
-from jinit._apply.drawing import draw_jobs
+from jinit._apply.drawing import draw_jobs, normal_job
 from jinit._apply.execution import execute, needs_own_value
 from jinit._apply.planning import Unmatched, plan_leaves, plan_plain_copy
 from jinit._apply.splitting import NeedsDataError, Split
 from jinit._apply.zero_starts import filled_zeros
+from jinit._checkpoints.copying import CopyFrom
 from jinit._core.collector import paused_collector
 from jinit._core.sharding import current_mesh
 from jinit._display.progress import Progress
-from jinit._engine.ahead import compiling_ahead
+from jinit._engine.ahead import compiling_ahead, default_kernel_job
 from jinit._engine.compiler import LoweringError
 from jinit._engine.jobs import Job
 from jinit._engine.runner import run
@@ -156,6 +157,15 @@ def _or_unsplittable() -> Iterator[None]:
         raise _UnsplittableError from error
 
 
+def _likeliest(model: Any, rules: Sequence[Rule]) -> Callable[[], Job] | None:
+    """The kind of leaf to expect. What a plain function draws can't be guessed."""
+    if any(isinstance(rule.action, CopyFrom) for rule in rules):
+        return None
+    if any(rule.fallback for rule in rules):
+        return normal_job
+    return default_kernel_job if is_definition(model) and not rules else None
+
+
 def _check_arguments(key: Any, model: Any) -> None:
     if not looks_like_key(key) and (looks_like_key(model) or hasattr(key, "init")):
         raise TypeError("The key comes first: jinit.init(key, model, x).")
@@ -223,10 +233,8 @@ def init(
     )
     options = (rules, shardings, unmatched, how, layers)
     is_traced = is_tracing(key, args, model_kwargs)
-    # What rules or a plain function will draw can't be guessed.
-    is_stock = is_definition(model) and shardings is None and not (rules or is_traced)
-    ahead = compiling_ahead() if is_stock else contextlib.nullcontext()
-    with Progress("jinit.init", progress) as bar, ahead:
+    guess = None if is_traced or shardings is not None else _likeliest(model, rules)
+    with Progress("jinit.init", progress) as bar, compiling_ahead(guess):
         bar.stage("tracing")
         if not is_traced:
             try:

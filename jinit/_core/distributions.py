@@ -49,6 +49,7 @@ class Constant(Draw):
 
 @draw_type
 class Uniform(Draw):
+    is_shapeless = True
     low: Scalar
     high: Scalar
 
@@ -67,6 +68,7 @@ class Uniform(Draw):
 class SymmetricUniform(Draw):
     """Uniform on ±bound. Scaling last keeps the small values' relative precision."""
 
+    is_shapeless = True
     bound: Scalar
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
@@ -81,6 +83,7 @@ class SymmetricUniform(Draw):
 @draw_type
 class Normal(Draw):
     own = Traits("fc")
+    is_shapeless = True
     mean: Scalar
     std: Scalar
 

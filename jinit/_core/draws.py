@@ -71,6 +71,8 @@ class Traits:
 class Draw:
     # What the draw itself adds; `traits` counts in those that it is made of.
     own: ClassVar[Traits] = Traits()
+    # Given scalars, an entry depends on the key and its flat index, not on the shape.
+    is_shapeless: ClassVar[bool] = False
     # The fans that its scale came from. Not a field, so that no program depends on it.
     counted_fans: tuple[Any, Any] = (None, None)
 

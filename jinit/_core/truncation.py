@@ -74,6 +74,7 @@ def _invert_tail(unit: jax.Array, near: jax.Array, far: jax.Array) -> jax.Array:
 class Truncated(Draw):
     """`mean + scale * z`, with z a standard normal between `lower` and `upper`."""
 
+    is_shapeless = True
     mean: Scalar
     scale: Scalar
     lower: Scalar

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from jinit._core.sharding import current_mesh
 from jinit._engine.compiler import has_compiled, start_compiling
 from jinit._engine.interpreter import interpret, unknown
-from jinit._engine.jobs import Template, default_device
+from jinit._engine.jobs import Job, Template, default_device
 from jinit._engine.runner import Pool, workers
 from jinit._jax.jaxprs import can_replay
 
@@ -19,8 +19,7 @@ from jinit._jax.jaxprs import can_replay
 _DELAY_SECONDS = 0.03
 
 
-@jax.disable_jit(False)
-def _compile_default_kernel() -> None:
+def default_kernel_job() -> Job:
     """JAX's truncated variance scaling, with which Flax draws kernels of any shape."""
     draw = functools.partial(jax.nn.initializers.lecun_normal(), shape=(1024, 1024))
     key = jax.eval_shape(lambda: jax.random.key(0))
@@ -29,19 +28,24 @@ def _compile_default_kernel() -> None:
     template = Template(
         interpret(jax.make_jaxpr(draw)(key), [placeholder], [True]), [None]
     )
-    job = template.job({placeholder: np.zeros(words.shape, words.dtype)})
+    return template.job({placeholder: np.zeros(words.shape, words.dtype)})
+
+
+@jax.disable_jit(False)
+def _compile(guess: Callable[[], Job]) -> None:
     with Pool(1) as pool:
-        start_compiling([job], pool)
+        start_compiling([guess()], pool)
 
 
 @contextlib.contextmanager
-def compiling_ahead() -> Iterator[None]:
+def compiling_ahead(guess: Callable[[], Job] | None) -> Iterator[None]:
     """For a process's first init on one CPU. A wrong guess changes no value."""
     is_alone_on_cpu = current_mesh() is None and default_device().platform == "cpu"
-    if has_compiled() or not is_alone_on_cpu or workers() < 2 or not can_replay():
+    is_first = guess is not None and not has_compiled()
+    if not (is_first and is_alone_on_cpu and workers() > 1 and can_replay()):
         yield
         return
-    timer = threading.Timer(_DELAY_SECONDS, _compile_default_kernel)
+    timer = threading.Timer(_DELAY_SECONDS, _compile, [guess])
     timer.start()
     try:
         yield

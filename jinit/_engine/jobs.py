@@ -1,5 +1,6 @@
 """Deciding how a value gets made: filled, drawn in chunks, or by its own program."""
 
+import copy
 import dataclasses
 import math
 from collections import ChainMap, defaultdict
@@ -96,6 +97,10 @@ def _joins_across_devices(program: Program, shardings: Sequence[Any]) -> bool:
     return is_sharded and joins and program.is_local
 
 
+def _chunk_size(size: int) -> int:
+    return _SMALL_CHUNK if size <= FEW else _LARGE_CHUNK
+
+
 class Template:
     """How to make some values, for any contents of the placeholders they depend on."""
 
@@ -138,7 +143,7 @@ class Template:
 
     def _plan_chunks(self, value: Value) -> Value | None:
         """One chunk of the value, if it can be drawn a chunk at a time."""
-        size = _SMALL_CHUNK if value.size <= FEW else _LARGE_CHUNK
+        size = _chunk_size(value.size)
         chunk = chunk_of(value, size, self._start) if value.size else None
         if chunk is not None:
             # A scalar fills the whole leaf in one call.
@@ -158,6 +163,15 @@ class Template:
 
     def needs(self, placeholder: Value) -> bool:
         return placeholder in self.sources
+
+    def for_shape(self, shape: Shape) -> "Template | None":
+        """The same run of chunks, cut off at another size. None if it can't serve."""
+        size = math.prod(shape)
+        if self._chunk != _chunk_size(size) or not 1 < size < 2**32 - self._chunk:
+            return None
+        other = copy.copy(self)
+        other._outputs = [dataclasses.replace(self._outputs[0], shape=shape)]
+        return other
 
     def job(self, contents: dict[Value, Any]) -> Job:
         supplied = ChainMap({self._start: np.uint32(0)}, contents)

@@ -2,6 +2,8 @@ import pathlib
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import threading, jax, numpy
 from flax import linen as nn
@@ -16,20 +18,22 @@ class Slow(nn.Module):
             if isinstance(thread, threading.Timer):
                 thread.join()
         during_trace[:] = compiled
-        return nn.Dense(700)(x)
+        return nn.Dense(700, use_bias=False)(x)
 
 ahead.workers = lambda: 2
 net, x, key = Slow(), numpy.ones((1, 300), "f4"), jax.random.key(0)
-during_trace = []
+during_trace, rules = [], RULES
 with compilations() as compiled:
-    ours = jinit.init(key, net, x)
+    ours = jinit.init(key, net, x, rules=rules)
 assert len(during_trace) == len(compiled) == 1, (during_trace, compiled)
 assert threading.active_count() == 1
-assert_same_tree(ours, net.init(key, x))
+assert_same_tree(ours, jinit.reinit(key, net.init(key, x), rules))
 """
 
 
-def test_flaxs_default_kernel_is_compiled_while_the_model_is_traced():
+@pytest.mark.parametrize("rules", ["()", "jinit.recipes.bert()"])
+def test_the_likeliest_kernel_is_compiled_while_the_model_is_traced(rules):
     on_cpu = "import jax; jax.config.update('jax_platforms', 'cpu')"
     root = pathlib.Path(__file__).parents[2]
-    subprocess.run([sys.executable, "-c", on_cpu + SCRIPT], cwd=root, check=True)
+    script = on_cpu + SCRIPT.replace("RULES", rules)
+    subprocess.run([sys.executable, "-c", script], cwd=root, check=True)
