@@ -3,14 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test lint docs install-check bench gpu on-gpu notebooks torch examples pretrained
+.PHONY: demo test test-slow lint docs install-check bench gpu on-gpu notebooks torch examples pretrained
 .PRECIOUS: $(VENV)/.%
 
 demo: $(VENV)/.demo
 	$(RUN) examples/digits.py
 
 test: $(VENV)/.test
-	$(RUN) -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(RUN) -m pytest -q -n auto --maxprocesses 8 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(RUN) -m pytest -q -n auto --maxprocesses 8 -m slow $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(RUN) -m ruff check .

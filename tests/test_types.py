@@ -36,6 +36,7 @@ jinit.compat.mnn.xavier("fan_avg")  # wrong
 """
 
 
+@pytest.mark.slow
 def test_mypy_finds_the_wrong_lines_and_no_others(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "user.py").write_text(PROGRAM)

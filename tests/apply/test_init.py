@@ -66,12 +66,14 @@ class ActNorm(nn.Module):
         return x
 
 
+@pytest.mark.slow
 def test_linen_with_scan_remat_batch_norm_dropout_and_a_dict_of_keys(key):
     keys = {"params": key, "dropout": jax.random.key(1)}
     ours = jinit.init(keys, Stacked(), X, model_kwargs={"train": True})
     assert_same_tree(ours, Stacked().init(keys, X, train=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scan", [False, True])
 def test_a_transformer_from_shapes_alone(scan, key):
     net = Transformer(depth=2, width=16, scan=scan)
@@ -81,6 +83,7 @@ def test_a_transformer_from_shapes_alone(scan, key):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -99,6 +102,7 @@ def test_any_kind_of_key(make):
         assert_same_tree(jinit.init(make(3), net, X), net.init(make(3), X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [Tied, lambda key: NnxTransformer(key, 2, 16, scan=True)],
@@ -134,6 +138,7 @@ def test_an_init_that_depends_on_data(key):
         jinit.init(key, ActNorm(), jax.ShapeDtypeStruct(X.shape, X.dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.runs_as_is
 def test_an_init_that_cannot_be_traced(key):
     class Branching(nn.Module):
@@ -172,6 +177,7 @@ def test_the_models_own_error_comes_through(key):
         jinit.init(key, Mlp())
 
 
+@pytest.mark.slow
 def test_rules_give_the_values_of_reinit(key):
     net = Transformer(depth=2, width=16, scan=True)
     rules = [

@@ -106,6 +106,7 @@ def test_other_feature_axes(key, axes):
     assert_allclose(model(EYE), WANTED, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_equinox_with_one_norm_for_a_convolution(key):
     for axis in (None, 0):
         conv = eqx.nn.Conv1d(2, 3, 2, use_bias=False, key=key)
@@ -121,6 +122,7 @@ class Step(nn.Module):
         return x, Normed(name="normed")(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1])
 def test_one_layer_of_a_stack(key, axis):
     net = scanned(Step, 4, axis)()
@@ -137,6 +139,7 @@ def test_one_layer_of_a_stack(key, axis):
     )
 
 
+@pytest.mark.slow
 def test_stacks_in_equinox_and_nnx(key):
     keys = jax.random.split(key, 3)
     stack = jinit.reinit(key, eqx.filter_vmap(in_equinox)(keys), RULES)

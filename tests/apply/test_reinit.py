@@ -174,6 +174,7 @@ def test_a_leaf_stays_on_its_device(key):
     assert not result["b"].committed
 
 
+@pytest.mark.slow
 def test_under_vmap_and_jit(key):
     net = Transformer(depth=2, width=8, scan=True)
     tree, rules = jinit.init(key, net, TOKENS), {"blocks/up/*": jinit.he_normal()}

@@ -47,6 +47,7 @@ def unsharded(key):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "axes"),
     [
@@ -74,6 +75,7 @@ def test_linen_metadata_is_honoured_and_values_do_not_depend_on_the_mesh(
         chex.assert_trees_all_close(by_path(variables), expected, rtol=0, atol=2e-7)
 
 
+@pytest.mark.slow
 @AXIS_TYPES
 def test_nnx_metadata(axes, key):
     def build(key, names=("a", "b")):
@@ -214,6 +216,7 @@ def test_each_device_draws_only_its_own_shard(build, init, key):
     chex.assert_trees_all_close(sharded, plain, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_llama_70b_on_64_devices():
     command = [sys.executable, "-m", "benchmarks.llama_on_paper"]
     results = json.loads(
@@ -226,6 +229,7 @@ def test_llama_70b_on_64_devices():
         assert not found["collectives"], name
 
 
+@pytest.mark.slow
 def test_two_processes(unsharded, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -264,6 +268,7 @@ def test_an_nnx_stack_whose_metadata_names_one_layers_axes(axes, key):
     assert model.kernel[...].sharding.spec == P(None, "a", "b")
 
 
+@pytest.mark.slow
 def test_a_requested_sharding_is_followed_to_its_leaf(key):
     mesh = mesh_of((2, 4))
     rows, columns = (
@@ -307,6 +312,7 @@ def test_shardings_with_entries_for_python_leaves(key):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.runs_as_is
 def test_linen_on_explicit_axes_when_it_cannot_be_split(unsharded, key, caplog):
     def init(key):

@@ -79,6 +79,7 @@ def test_random_schemes(name, args, key):
         )
 
 
+@pytest.mark.slow
 def test_patterns(key):
     np.testing.assert_array_equal(
         ours.eye()(key, (3, 5)), T.init.eye_(torch.empty(3, 5))

@@ -149,6 +149,7 @@ def test_a_spectral_norms_iteration_is_no_layer(key):
     np.testing.assert_allclose(output, Net().apply(variables, X), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_explicitly_sharded_arrays():
     params, forward, _ = by_hand(None)
     explicit = (jax.sharding.AxisType.Explicit,) * 2

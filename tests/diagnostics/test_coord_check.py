@@ -98,6 +98,7 @@ def test_it_measures_what_training_does_in_every_library(library):
     np.testing.assert_allclose(list(report.slopes.values()), slopes, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "forgotten", "faults"),
     [
@@ -127,6 +128,7 @@ def test_it_passes_mup_and_names_what_is_forgotten(optimizer, forgotten, faults,
         assert (name in report.verdict) == (fault is not None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("power", "fault"), [(1, None), (0.5, "grows")])
 def test_attention_logits_show_their_factor(power, fault):
     def build(width):
@@ -159,6 +161,7 @@ class Stack(nnx.Module):
         return x @ self.last[...]
 
 
+@pytest.mark.slow
 def test_each_layer_of_a_stack_and_an_nnx_optimizer():
     models = {width: Stack(width) for width in (32, 256)}
 
@@ -198,6 +201,7 @@ def test_layers_without_a_slope_are_said(optimizer, words):
     report.plot().canvas.draw()
 
 
+@pytest.mark.slow
 def test_bad_arguments():
     def check(build=None, widths=(4, 8), **options):
         build = build or (lambda width: (forward, weights(width), optax.sgd(1.0)))

@@ -77,6 +77,7 @@ def test_the_numbers_are_those_of_a_pass_by_hand(key):
     assert json.loads(json.dumps(report.records())) == report.records()
 
 
+@pytest.mark.slow
 def test_xavier_vanishes_and_he_passes(xavier):
     assert not xavier.ok
     first = next(
@@ -131,6 +132,7 @@ def test_each_kind_of_trouble(options, message):
     assert re.search(message, report.verdict), report.verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rules",
     [(), jinit.recipes.gpt2(12, residual="**/{out,down}/*"), {"head/*": "zeros"}],
@@ -143,6 +145,7 @@ def test_a_pre_norm_transformer_passes(rules, key):
     assert len(report.records()) == 12 * 8 + 3
 
 
+@pytest.mark.slow
 def test_a_resnet_with_zero_last_norms_passes_and_is_not_changed(key):
     net = nn.Sequential(
         [
@@ -164,6 +167,7 @@ def test_a_resnet_with_zero_last_norms_passes_and_is_not_changed(key):
     chex.assert_trees_all_equal(variables, before)
 
 
+@pytest.mark.slow
 def test_scanned_and_looped_linen_and_nnx_agree(key):
     net = Transformer(2, 16, scan=True)
     variables = jinit.init(key, net, TOKENS)
@@ -198,6 +202,7 @@ class Noisy(nnx.Module):
         return self.inner(x + rngs.normal(x.shape))
 
 
+@pytest.mark.slow
 def test_an_nnx_model_keeps_its_state_and_class():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
@@ -213,6 +218,7 @@ def test_an_nnx_model_keeps_its_state_and_class():
     assert rngs.default.count[...] == 5
 
 
+@pytest.mark.slow
 def test_time_steps_are_pooled_and_dropout_needs_no_key(key):
     net = nn.Sequential(
         [
@@ -231,6 +237,7 @@ def test_time_steps_are_pooled_and_dropout_needs_no_key(key):
     assert column(report, "std")[0] == pytest.approx(float(states.std()), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_through_a_warm_jit_cache(key):
     net = nn.jit(scanned(Layer, 3))()
     variables = net.init(key, X)
@@ -240,6 +247,7 @@ def test_through_a_warm_jit_cache(key):
     ]
 
 
+@pytest.mark.slow
 def test_it_needs_no_more_memory_than_a_training_step(key):
     x = np.zeros((4096, 128), "f4")
     for net in (scanned(Layer, 30)(), scanned(nn.remat(Layer), 30)()):
@@ -256,6 +264,7 @@ def test_it_needs_no_more_memory_than_a_training_step(key):
         assert ours <= 1.1 * training
 
 
+@pytest.mark.slow
 def test_tables_and_plots(xavier, key):
     assert len(str(xavier).splitlines()) == 2 + 30 + 1
     assert "<- vanishes" in str(xavier)

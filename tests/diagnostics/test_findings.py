@@ -166,6 +166,7 @@ def test_what_only_looks_like_a_fault_passes(name):
     assert report.ok, report.verdict
 
 
+@pytest.mark.slow
 def test_the_gradient_behind_zeros_is_checked_as_it_will_flow():
     def gated(p, x):
         def block(x, own):
@@ -185,6 +186,7 @@ def test_the_gradient_behind_zeros_is_checked_as_it_will_flow():
     assert "gradient vanishes" in report.verdict
 
 
+@pytest.mark.slow
 def test_streams_shares_and_entropies_are_those_of_a_pass_by_hand():
     params, mask = blocks(2, q=2), np.tri(8, dtype=bool)
     report = jinit.diagnose(params, SEQUENCES, mask, forward=transformer)

@@ -20,6 +20,7 @@ def output_stds(net, variables, x):
     }
 
 
+@pytest.mark.slow
 def test_every_layer_reaches_unit_variance_with_one_program(key, capsys):
     net = Mlp(12, kernel_init=jinit.normal(0.01))
     variables = jinit.init(key, net, X)
@@ -33,6 +34,7 @@ def test_every_layer_reaches_unit_variance_with_one_program(key, capsys):
     assert output_stds(net, variables, X)["head"] < 1e-10
 
 
+@pytest.mark.slow
 def test_convolutions_with_biases_in_bfloat16_and_skip(key):
     options = {
         "bias_init": jinit.normal(0.5),
@@ -60,6 +62,7 @@ def test_convolutions_with_biases_in_bfloat16_and_skip(key):
         jinit.lsuv(net, before, x, skip="head/*")
 
 
+@pytest.mark.slow
 def test_each_layer_of_an_nnx_stack(key):
     model = jinit.init(
         key,
@@ -120,6 +123,7 @@ def test_known_critical_points(activation, bias_variance, expected):
     )
 
 
+@pytest.mark.slow
 def test_a_critical_point_against_scipy():
     weight_variance = jinit.critical_point(jax.nn.sigmoid, 0.3)
 

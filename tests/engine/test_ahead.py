@@ -31,6 +31,7 @@ assert_same_tree(ours, jinit.reinit(key, net.init(key, x), rules))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rules", ["()", "jinit.recipes.bert()"])
 def test_the_likeliest_kernel_is_compiled_while_the_model_is_traced(rules):
     on_cpu = "import jax; jax.config.update('jax_platforms', 'cpu')"

@@ -13,6 +13,7 @@ from tests.helpers import assert_same_tree
 X = np.ones((4, 6), "f4")
 
 
+@pytest.mark.slow
 def test_scans_that_carry_keys_and_values(key):
     def init(key):
         def layer(carry, scale):

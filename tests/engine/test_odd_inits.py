@@ -21,6 +21,7 @@ def test_each_piece_whole_and_in_stages(name, key, monkeypatch):
     assert_as_under_jit(init, key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_pieces_that_build_on_each_other(seed, key):
     assert_as_under_jit(odd_init(seed, 8, 3), key)

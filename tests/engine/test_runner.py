@@ -15,6 +15,7 @@ from tests.helpers import Mlp, assert_same_tree, scanned
 X = np.ones((4, 6), "f4")
 
 
+@pytest.mark.slow
 def test_jax_settings_are_honoured(key):
     for setting in (jax.threefry_partitionable(False), jax.enable_x64(True)):
         with setting:
@@ -49,6 +50,7 @@ def flag_on():
         jax.config.update("jax_disable_jit", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("disabled", "width"), [(jax.disable_jit, 11), (flag_on, 13)])
 def test_the_same_values_without_jit(disabled, width, key):
     net = nn.Sequential([nn.Dense(width), nn.Dense(width)])
@@ -95,6 +97,7 @@ threading.Thread(target=train).start()
 """
 
 
+@pytest.mark.slow
 def test_a_thread_that_outlives_the_main_one_can_initialize():
     command = [sys.executable, "-c", AFTER_THE_MAIN_THREAD]
     assert subprocess.check_output(command, text=True) == "True\n"

@@ -48,6 +48,7 @@ def test_leaves_that_share_costly_work_do_it_once(count, shardings, key):
     assert shardings is None or {each.sharding for each in ours} == {shardings}
 
 
+@pytest.mark.slow
 def test_on_a_mesh_they_are_one_program(key):
     mesh = jax.make_mesh((2,), ("a",), devices=jax.devices("cpu")[:2])
     sharding = jax.NamedSharding(mesh, jax.P("a"))
@@ -155,6 +156,7 @@ def test_a_shared_draw_is_the_models_own_under_a_rule_for_one_of_its_leaves(key)
     assert_same_tree(ours, init(key) | {"kernel": jnp.zeros((4, 4))})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
 def test_stages_hand_on_any_kind_of_array(impl):
     def init(key):

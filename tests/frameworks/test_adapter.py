@@ -57,6 +57,7 @@ def test_a_fifth_library_is_one_class_and_one_line(monkeypatch, key):
     np.testing.assert_array_equal(y, np.pad(X, ((0, 0), (0, 2))))
 
 
+@pytest.mark.slow
 def test_conventions_of_plain_trees_need_no_library():
     script = """
 import sys, numpy as np, jinit

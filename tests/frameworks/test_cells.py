@@ -84,6 +84,7 @@ def test_orthogonal_per_gate_and_per_layer(key):
     assert len({float(gate[0, 0]) for gate in gates}) == 6
 
 
+@pytest.mark.slow
 def test_a_rule_for_one_gate_changes_no_other(key):
     cell = nnx.OptimizedLSTMCell(3, 4, rngs=nnx.Rngs(0))
     every = jinit.reinit(key, cell, {"**": jinit.normal()}).dense_h.kernel[...]

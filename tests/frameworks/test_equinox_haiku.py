@@ -80,6 +80,7 @@ def haiku_net(tokens):
 MODELS = [(LinenNet(), TOKENS), (nnx_net,), (equinox_net,), (haiku_net.init, TOKENS)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rules",
     [
@@ -139,6 +140,7 @@ def test_the_same_network_in_all_four_libraries(rules, key):
         np.testing.assert_allclose(stds, drawn[0], rtol=0.05)
 
 
+@pytest.mark.slow
 def test_init_is_a_drop_in(key):
     def stateful(x):
         x = hk.BatchNorm(True, True, 0.9)(hk.nets.MLP([4, 4])(x), is_training=True)
@@ -209,6 +211,7 @@ def test_haiku_fans(build, key):
     assert_unit_gain(initialize, x)
 
 
+@pytest.mark.slow
 def test_lstm_gates_and_the_effective_forget_bias(key):
     x, state = jnp.zeros((1, 3)), jnp.full((1, 4), 0.5)
     net = transformed(lambda: hk.LSTM(4)(x, hk.LSTMState(0 * state, state))[1])
@@ -252,6 +255,7 @@ def test_lstm_gates_and_the_effective_forget_bias(key):
     assert_orthonormal(w[3:].reshape(4, 4, 4).swapaxes(0, 1))
 
 
+@pytest.mark.slow
 def test_gru_gates(key):
     rules, x, h = (
         forcing(reset=-30.0, update=0.7, new=-0.4),
@@ -322,6 +326,7 @@ def test_equinox_ties_state_and_python_leaves(key):
     assert fresh.rate == 0.5
 
 
+@pytest.mark.slow
 def test_haiku_paths_module_rules_and_copied_state(key):
     class Twice(hk.Module):
         def __init__(self):

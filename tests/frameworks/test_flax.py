@@ -44,6 +44,7 @@ def test_a_linen_layer_inside_nnx_is_read_as_itself(layer, key):
     assert reading(jinit.describe(Holder(key, layer=layer)), "layer/") == own
 
 
+@pytest.mark.slow
 def test_a_stack_of_bridged_layers(key):
     conv = nn.Conv(8, (3,), padding="CAUSAL")
     stack = nnx.vmap(lambda key: Holder(key, conv=conv))(jax.random.split(key, 2))

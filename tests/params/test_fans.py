@@ -160,6 +160,7 @@ def test_nested_stacks():
     assert (param.batch_axis, param.in_axis, param.out_axis) == ((0, 1), (2,), (3, 4))
 
 
+@pytest.mark.slow
 def test_a_warm_jit_cache_hides_nothing(key):
     net, x = nn.jit(Block)(), jnp.ones((1, 2, 8))
     net.init(key, x)

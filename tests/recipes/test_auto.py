@@ -101,6 +101,7 @@ def test_deep_stacks_are_orthogonal():
         np.testing.assert_allclose(singular, singular[0], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [8, 9])
 def test_a_very_deep_convolutional_stack_starts_as_an_isometry(width):
     def net(_, x):
@@ -257,6 +258,7 @@ def test_hand_written_models_are_placed_and_own_vectors_stay(name):
             assert all(not part.changes or part.std < 3 for part in plan[path])
 
 
+@pytest.mark.slow
 def test_every_library_gets_the_same_choices():
     def stds(tree, **options):
         plan = jinit.plan(tree, AUTO, layers=jinit.describe(tree, x, **options))
@@ -378,6 +380,7 @@ def test_it_is_saved_as_its_call(tmp_path):
     assert pickle.loads(pickle.dumps(AUTO)) == AUTO
 
 
+@pytest.mark.slow
 def test_a_deep_network_trains():
     forward, params = stack(nn.gelu, 30, 32)
     x = noise(128, 32)

@@ -90,6 +90,7 @@ def test_any_argument_may_be_given():
     assert chosen["ant/up/kernel"][0].std > 0.1 > chosen["head/kernel"][0].std
 
 
+@pytest.mark.slow
 def test_a_tied_model_starts_near_the_uniform_loss(key):
     net, uniform = Language(stack="scanned", is_tied=True), math.log(VOCABULARY)
     gpt2, llama, headless = (
@@ -195,6 +196,7 @@ def test_frameworks_count_hand_written_weights():
     assert stds(vit(recipes.espnet("xavier_normal")), "positions") == [raw]
 
 
+@pytest.mark.slow
 def test_vit(key):
     plan = zoo_planner("vit")(recipes.vit())
     assert stds(plan, "cls", "head", "head_b", "out_b", "patches_b") == [0] * 5
@@ -261,6 +263,7 @@ class ActorCritic(nn.Module):
         ]
 
 
+@pytest.mark.slow
 def test_ppo(key):
     net, x = ActorCritic(), jax.random.normal(key, (2, 3, 16))
     variables = jinit.init(key, net, x, rules=recipes.ppo())

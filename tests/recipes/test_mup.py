@@ -16,6 +16,7 @@ from tests.graph import zoo
 from tests.helpers import TOKENS, Mlp, NnxTransformer, Transformer, by_path
 
 
+@pytest.mark.slow
 def test_mup_passes_the_coordinate_check(key):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(64, 32)).astype("f4"), rng.integers(10, size=64)
@@ -62,6 +63,7 @@ def test_mup_passes_the_coordinate_check(key):
     assert (abs(mup) < 0.2).all(), mup
 
 
+@pytest.mark.slow
 def test_mup_stds_and_an_nnx_optimizer(key):
     base = nnx.eval_shape(lambda: NnxTransformer(key, depth=1, width=16, scan=True))
     rules = recipes.mup(base, readout="head/kernel")
@@ -141,6 +143,7 @@ def test_hand_written_weights(name, library, readout, attention, monkeypatch):
     assert (adam.readout, adam.attention, adam.branch) == (readout, attention, 1)
 
 
+@pytest.mark.slow
 def test_a_tied_model_with_offsets_starts_near_a_uniform_guess(key, monkeypatch):
     base, _ = from_zoo("gemma", zoo.in_linen, 1, monkeypatch)
     net, inputs, _, truths = zoo.built("gemma", rename=lambda n, _: f"p{n}")
@@ -224,6 +227,7 @@ def test_stages_that_each_grow_deeper():
         recipes.mup_multipliers(model, stages(8, [1]), readout="10/kernel")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
 def test_a_step_moves_the_output_alike_at_any_width_and_depth(optimizer, key):
     """Only the branches learn, so a rate that forgot the depth would show."""

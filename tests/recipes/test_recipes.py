@@ -225,6 +225,7 @@ class Conformer(nnx.Module):
         )
 
 
+@pytest.mark.slow
 def test_espnet_beyond_kernels(key):
     def draw(*args, **kwargs):
         return by_path(
@@ -260,6 +261,7 @@ def test_espnet_beyond_kernels(key):
         recipes.espnet("xavier")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:recipes.* can.t tell")
 def test_keras_cells_and_resnet_convolutions(key):
     keras = by_path(jinit.init(key, Conformer, rules=recipes.keras_default()))

@@ -58,6 +58,7 @@ def test_truncation_anywhere(bounds, key):
     assert np.asarray(corrected, float).std() == pytest.approx(0.5, rel=0.02)
 
 
+@pytest.mark.slow
 def test_an_unbounded_truncation_is_the_plain_normal():
     init = jinit.truncated_normal(1.0, lower=-INF, upper=INF)
     extremes = []
@@ -111,6 +112,7 @@ def test_complex_orthogonal_is_haar(key):
         assert stats.ks_2samp(statistic(ours), statistic(haar)).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_orthogonal_axes(key):
     assert_orthonormal(
         jinit.orthogonal(column_axis=1)(key, (3, 4, 5)).swapaxes(1, 2).reshape(15, 4)

@@ -111,6 +111,7 @@ def test_complex(distribution, key):
     assert_same(*(init(key, (20, 30), jnp.complex64) for init in inits))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(data=st.data(), shape=st.lists(st.integers(1, 3), min_size=2, max_size=4))
 def test_fans_are_those_that_jax_scales_by(data, shape):

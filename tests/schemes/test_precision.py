@@ -22,6 +22,7 @@ def test_a_narrow_normal_is_the_float32_draw_rounded(dtype, key):
     )
 
 
+@pytest.mark.slow
 def test_he_in_bfloat16_keeps_a_signal(key):
     x = np.random.default_rng(0).normal(size=(32, 2048)).astype(np.float32)
     for each in jax.random.split(key, 10):
@@ -68,6 +69,7 @@ def test_float8_saturates_and_gives_no_nan(key):
     assert floats(jinit.normal(200.0)(key, (1000,), jnp.float8_e4m3fn)).max() == 448
 
 
+@pytest.mark.slow
 def test_orthogonal_in_bfloat16_and_an_lstm(key):
     assert_orthonormal(
         floats(jinit.orthogonal()(key, (64, 64), jnp.bfloat16)), atol=0.01
