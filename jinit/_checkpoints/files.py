@@ -5,9 +5,10 @@ import json
 import math
 import os
 import pathlib
+import re
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +27,7 @@ _DTYPES = {
 }
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 _INDEX = ".index.json"
+_SHARD = re.compile(r"-\d+-of-\d+")
 _LARGEST_INDEX = 2**27
 # Pages that were read count as this process's memory until their file is closed.
 _BYTES_UNTIL_REOPENING = 2**23
@@ -45,17 +47,19 @@ def _open(path: pathlib.Path) -> Any:
         raise ValueError(_why_unreadable(path, error)) from None
 
 
-def _pickle_advice(path: pathlib.Path) -> str:
-    target = path.with_suffix(".safetensors")
-    if target == path:
-        target = path.with_name(f"converted.{path.name}")
+def _pickle_advice(paths: Sequence[pathlib.Path]) -> str:
+    """For one pickle, or for all the shards of one."""
+    target = paths[0].with_name(f"{_SHARD.sub('', paths[0].stem)}.safetensors")
+    if target in paths:
+        target = target.with_name(f"converted.{target.name}")
+    # Given a path, torch.load would go by its suffix.
     return (
-        f"{path} is a pickle, which could run code, so jinit does not read it. Where "
-        "PyTorch is installed, this line converts it:\n"
-        "import torch, safetensors.torch; safetensors.torch.save_file({name: "
-        "tensor.contiguous().clone() for name, "
-        f"tensor in torch.load({str(path)!r}, 'cpu', weights_only=True).items()}}, "
-        f"{str(target)!r})"
+        f"{paths[0]} is a pickle, which could run code, so jinit does not read it. "
+        "Where PyTorch is installed, this line converts it:\n"
+        "import io, pathlib, torch, safetensors.torch; safetensors.torch.save_file("
+        f"{{name: tensor.contiguous().clone() for path in {list(map(str, paths))} "
+        "for name, tensor in torch.load(io.BytesIO(pathlib.Path(path).read_bytes()), "
+        f"'cpu', weights_only=True).items()}}, {str(target)!r})"
     )
 
 
@@ -77,9 +81,9 @@ def _why_unreadable(path: pathlib.Path, error: Exception) -> str:
             f"{path} is truncated or damaged: its {path.stat().st_size:,} bytes are "
             f"not what a header describes. Download it again. ({error})"
         )
-    if start.startswith((b"PK\3\4", b"\x80")):
+    if start.startswith((b"PK\3\4", b"\x80")) or path.suffix in _PICKLES:
         if path.suffix != ".npz":
-            return _pickle_advice(path)
+            return _pickle_advice([path])
         return f"{path} is NumPy's format. Pass its arrays: numpy.load({str(path)!r})."
     return f"{path} is not a safetensors file. It starts with {start[:24]!r}."
 
@@ -178,8 +182,8 @@ def _in_shards(index: pathlib.Path) -> dict[str, Lazy]:
                 f"{index} names {name!r}, which is outside its folder. An index may "
                 "name only files beside it."
             )
-        if path.suffix in _PICKLES:
-            raise ValueError(_pickle_advice(index.parent / name))
+    if pickles := [index.parent / name for name in files if name.endswith(_PICKLES)]:
+        raise ValueError(_pickle_advice(pickles))
     if missing := [name for name in files if not (index.parent / name).is_file()]:
         raise FileNotFoundError(
             f"{index} names {len(files)} shards, of which these are missing: "
@@ -196,23 +200,26 @@ def _in_shards(index: pathlib.Path) -> dict[str, Lazy]:
     return unlisted | {name: contents[file][name] for name, file in shards.items()}
 
 
+def is_shard(name: str) -> bool:
+    return bool(_SHARD.search(os.path.basename(name)))
+
+
 def _only_checkpoint(folder: pathlib.Path) -> pathlib.Path:
     # Hidden files include the "._" twins that macOS leaves in archives.
     files = sorted(each for each in folder.iterdir() if not each.name.startswith("."))
-    for suffix in (f".safetensors{_INDEX}", ".safetensors"):
+    for suffix in (f".safetensors{_INDEX}", ".safetensors", f".bin{_INDEX}", _PICKLES):
         found = [each for each in files if each.name.endswith(suffix)]
-        if any("-of-0" in each.name for each in found):
+        if any(is_shard(each.name) for each in found):
             raise FileNotFoundError(
                 f"{folder} has shards, such as {found[0].name}, but their index is "
-                f"missing. Download the file that ends in .safetensors{_INDEX}."
+                f"missing. Download the file that ends in {_INDEX}."
             )
         if len(found) > 1:
             names = ", ".join(each.name for each in found)
-            raise ValueError(f"{folder} has several checkpoints. Pass one: {names}.")
+            kind = "pickles" if suffix == _PICKLES else "checkpoints"
+            raise ValueError(f"{folder} has several {kind}. Pass one: {names}.")
         if found:
             return found[0]
-    if pickles := [each for each in files if each.suffix in _PICKLES]:
-        raise ValueError(_pickle_advice(pickles[0]))
     raise FileNotFoundError(f"{folder} has no .safetensors file, and no index of them.")
 
 

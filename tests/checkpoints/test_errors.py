@@ -282,3 +282,38 @@ def test_numbers_that_tell_a_blocks_parts_apart_and_blocks_that_say_nothing():
         sources["a/Block_2/Mixer_1/wq/bias"]
         == "decoder.layers.2.encoder_attn.q_proj.bias"
     )
+
+
+def test_blocks_within_blocks_take_one_rename_for_each_level():
+    places = list(np.ndindex(3, 4))
+    layers = {"up": (2, 5), "down": (5, 3)}
+    source = tensors(
+        {
+            f"layers.{n}.mlp.experts.{e}.{name}_proj.weight": shape[::-1]
+            for n, e in places
+            for name, shape in layers.items()
+        }
+    )
+    expert = {name: {"kernel": np.zeros(shape, "f4")} for name, shape in layers.items()}
+    model = {f"b_{n}": {f"e_{e}": expert for e in range(4)} for n in range(3)}
+    with pytest.raises(ValueError, match="rename=") as caught:
+        jinit.reinit(KEY, model, rules_for(source))
+    rename = pasted(caught.value)["rename"]
+    assert len(rename) == 4
+    loaded = jinit.reinit(KEY, model, rules_for(source, rename=rename))
+    for n, e in places:
+        expected = source[f"layers.{n}.mlp.experts.{e}.up_proj.weight"].T
+        np.testing.assert_array_equal(
+            loaded[f"b_{n}"][f"e_{e}"]["up"]["kernel"], expected
+        )
+
+
+def test_a_search_that_was_given_up_is_not_reported_as_fruitless(monkeypatch):
+    for module in ("message", "pairing"):
+        limit = f"jinit._checkpoints.suggestions.{module}.MOST_COMPARISONS"
+        monkeypatch.setattr(limit, 3)
+    model = {name: {"bias": np.zeros(3, "f4")} for name in "ab"}
+    source = tensors({"x.bias": (3,), "y.bias": (3,)})
+    with pytest.raises(ValueError, match="Too many are left") as caught:
+        jinit.reinit(KEY, model, rules_for(source))
+    assert "Nothing in the source looks like" not in str(caught.value)

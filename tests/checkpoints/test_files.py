@@ -102,7 +102,7 @@ def test_a_pickle_is_refused_under_any_name(tmp_path):
     (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(VALUES))
     with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
         archive.writestr("data.pkl", pickle.dumps(VALUES))
-    for source in (tmp_path, *tmp_path.iterdir()):
+    for source in tmp_path.iterdir():
         with pytest.raises(ValueError, match="is a pickle"):
             rules_for(source)
     disguised = (tmp_path / "model.pt").rename(tmp_path / "model.safetensors")
@@ -110,13 +110,47 @@ def test_a_pickle_is_refused_under_any_name(tmp_path):
         rules_for(disguised)
 
 
-def test_the_line_that_converts_a_pickle_works(tmp_path):
+@pytest.mark.parametrize(
+    ("files", "result"),
+    [
+        (["m.pt"] * 2, ""),
+        (["m.safetensors"] * 2, "converted.m.safetensors"),
+        (["m-00001-of-00002.bin", "m-00002-of-00002.bin"], ""),
+    ],
+)
+def test_the_line_that_converts_a_pickle_works(tmp_path, files, result):
     torch = pytest.importorskip("torch")
-    torch.save({name: torch.tensor(x) for name, x in VALUES.items()}, tmp_path / "m.pt")
+    homes = dict(zip(VALUES, files, strict=True))
+    for file in files:
+        own = {
+            name: torch.tensor(VALUES[name]) for name in homes if homes[name] == file
+        }
+        torch.save(own, tmp_path / file)
+    if len(set(files)) > 1:
+        (tmp_path / "m.bin.index.json").write_text(json.dumps({"weight_map": homes}))
     with pytest.raises(ValueError, match="is a pickle") as caught:
         rules_for(tmp_path)
-    exec(str(caught.value).splitlines()[-1])
-    assert_loads(tmp_path)
+    exec(str(caught.value).splitlines()[-1], {})
+    assert_loads(tmp_path / result)
+
+
+def test_a_folder_of_pickles_is_not_judged_by_its_first_name(tmp_path):
+    (tmp_path / "model.bin").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ValueError, match="Git LFS pointer"):
+        rules_for(tmp_path)
+    (tmp_path / "model.bin").write_bytes(pickle.dumps(VALUES, protocol=0))
+    with pytest.raises(ValueError, match="is a pickle"):
+        rules_for(tmp_path)
+    (tmp_path / "adam.pt").write_bytes(pickle.dumps(VALUES))
+    with pytest.raises(ValueError, match=r"several pickles.*adam.pt, model.bin"):
+        rules_for(tmp_path)
+
+
+def test_a_lone_shard_is_named_as_the_cause_of_what_is_missing(tmp_path):
+    shard = saved(tmp_path, {"a.bias": VALUES["a.bias"]}, "m-001-of-002.safetensors")
+    with pytest.raises(ValueError, match="one shard of several") as caught:
+        jinit.reinit(KEY, MODEL, rules_for(shard))
+    assert "jinit.keep" not in str(caught.value)
 
 
 def test_other_mistakes(tmp_path):

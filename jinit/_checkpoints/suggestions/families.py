@@ -29,7 +29,7 @@ class Layer:
     words: frozenset[str] = frozenset()  # what the computation says
     depth: int | None = None
 
-    @property
+    @functools.cached_property
     def outline(self) -> tuple[str, Shape]:
         return self.kind, tuple(sorted(size for size in self.sizes if size > 1))
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from jinit._checkpoints.binding import Binding
 from jinit._checkpoints.checkpoint import matches
+from jinit._checkpoints.files import is_shard
 from jinit._checkpoints.names import Renames, Run, key_of, renamed, run_of
 from jinit._checkpoints.suggestions.families import Layer
 from jinit._checkpoints.suggestions.leftovers import (
@@ -12,7 +13,7 @@ from jinit._checkpoints.suggestions.leftovers import (
     their_layers,
     their_tensors,
 )
-from jinit._checkpoints.suggestions.pairing import Pair, paired
+from jinit._checkpoints.suggestions.pairing import MOST_COMPARISONS, Pair, paired
 from jinit._checkpoints.suggestions.renaming import Goal, renames_for
 from jinit._checkpoints.targets import Target
 from jinit._display.folding import folded, pattern_of
@@ -89,12 +90,14 @@ def _globs(spare: Sequence[str], names: Collection[str]) -> list[str]:
         modules = [(*way[:n], "**") for n in range(1, len(run)) for way in ways]
         return [".".join(each) for each in (*modules, *ways)]
 
-    wanted = {glob for name in names if name not in unwanted for glob in options(name)}
+    kept = (name for name in names if name not in unwanted)
+    wanted = {glob for name in kept for glob in (*options(name), f"{name}.**")}
     chosen = (next((g for g in options(n) if g not in wanted), n) for n in unwanted)
     globs = []
     for glob in dict.fromkeys(chosen):
         # A * that stands for a number also matches any other segment.
-        hits = [name for name in names if matches(glob, name)] if "*" in glob else []
+        is_starred = "*" in run_of(glob)
+        hits = [name for name in names if matches(glob, name)] if is_starred else []
         is_safe = all(name in unwanted for name in hits)
         globs += [glob] if is_safe else [name for name in hits if name in unwanted]
     return globs
@@ -149,7 +152,13 @@ def suggestions(
     free = [name for name in spare if name not in binding.unclaimed]
     pairs, lacking, remaining = _pair_up(binding, lacking, free, adapts)
     remaining += [name for name in spare if name in binding.unclaimed]
-    lines = _about_missing(lacking, bool(remaining)) + _about_spares(binding, remaining)
+    if lacking and is_shard(binding.source.label):
+        lines = ["The file is one shard of several. For all of them, pass its folder."]
+    elif len(lacking) * len(remaining) > MOST_COMPARISONS:
+        lines = ["Too many are left to compare each with each. Rename some first."]
+    else:
+        lines = _about_missing(lacking, bool(remaining))
+    lines += _about_spares(binding, remaining)
     runs = {each.spelling for own in binding.finder.offers.values() for each in own}
     given = {k: v for k, v in binding.source.renames.items() if _occurs(k, runs)}
     if idle := [".".join(old) for old in binding.source.renames if old not in given]:

@@ -12,7 +12,7 @@ from jinit._checkpoints.suggestions.families import Family, Layer, families, pat
 from jinit._checkpoints.suggestions.words import likeness, spelled_alike
 
 _IMPOSSIBLE = -1e6
-_MOST_FAMILIES = 1000  # beyond this, comparing each with each takes too long
+MOST_COMPARISONS = 10**6  # of each with each, beyond which they take too long
 _FUSED = (("query", "key", "value"), ("gate", "up"))
 
 _Fits = Callable[[Family, Family], bool]
@@ -67,7 +67,8 @@ def _of_other_size(adapts: bool) -> _Fits:
 
 def _evidence(theirs: Family, ours: Family) -> float:
     a, b = theirs.first, ours.first
-    score = 4 * likeness(theirs.words, ours.words) + spelled_alike(a.run, b.run) / 4
+    score = 4 * likeness(theirs.words, ours.words)
+    score += spelled_alike(a.run[-1:], b.run[-1:]) / 4
     score += 2 * (a.bias == b.bias) + 2 * ((a.bias is None) == (b.bias is None))
     # An encoder's block goes with an encoder's, whatever they are called.
     fewer, more = sorted((theirs.block_size, ours.block_size))
@@ -100,7 +101,7 @@ def _assigned(
 ) -> Iterator[Pair]:
     from scipy.optimize import linear_sum_assignment
 
-    if not theirs or not ours or len(theirs) * len(ours) > _MOST_FAMILIES**2:
+    if not theirs or not ours or len(theirs) * len(ours) > MOST_COMPARISONS:
         return
     evidence = np.array(
         [[_evidence(a, b) if fits(a, b) else _IMPOSSIBLE for b in ours] for a in theirs]
@@ -170,6 +171,12 @@ def _surest(
     return [*pairs, *_assigned(a, b, _same)]
 
 
+def _readings(runs: Sequence[Run]) -> list[_Patterns]:
+    """A number within a block may count blocks again, or tell its parts apart."""
+    flat, nested = (patterns(runs, nested=each) for each in (False, True))
+    return [flat] if flat == nested else [flat, nested]
+
+
 def paired(
     theirs: Sequence[Layer],
     ours: Sequence[Layer],
@@ -182,10 +189,7 @@ def paired(
         [*their_runs, *(each.run for each in theirs)],
         [*our_runs, *(each.run for each in ours)],
     ]
-    # A number within a block may count blocks again, or tell two of its parts apart.
-    readings = itertools.product(
-        *([patterns(own, nested=each) for each in (False, True)] for own in runs)
-    )
+    readings = itertools.product(*map(_readings, runs))
     pairs, both = max(
         ((_surest(theirs, ours, both), both) for both in readings),
         key=lambda each: (sum(len(p.theirs.members) for p in each[0]), -len(each[0])),

@@ -54,6 +54,21 @@ def _without_number(old: Run, new: tuple[Run, ...]) -> _Rule | None:
     return old[:-1], tuple(a[:-1] + b for a, b in zip(new, stems, strict=True))
 
 
+def _levels(run: Run) -> list[Run]:
+    """The run, cut after each number."""
+    ends = [n + 1 for n, each in enumerate(run[:-1]) if each[-1].isdecimal()]
+    return [run[a:b] for a, b in itertools.pairwise((0, *ends, len(run)))]
+
+
+def _for_blocks(old: Run, new: Run) -> list[_Rule]:
+    """Blocks within blocks, such as experts, take one rule for each level."""
+    theirs, ours = _levels(old), _levels(new)
+    rules = [_without_number(a, (b,)) for a, b in zip(theirs, ours, strict=False)]
+    if len(theirs) == len(ours) and all(rules):
+        return list(filter(None, rules))
+    return [_without_number(old, (new,)) or (old, (new,))]
+
+
 def _steps(pair: Pair) -> Iterator[tuple[Goal, list[_Rule]]]:
     """For each member: its goal, and rules for its block and for the rest of it."""
     members = zip(pair.theirs.members, *(f.members for f in pair.ours), strict=False)
@@ -67,9 +82,8 @@ def _steps(pair: Pair) -> Iterator[tuple[Goal, list[_Rule]]]:
             whole = (theirs.run, results)
             yield goal, [_without_number(*whole) or whole]
             continue
-        block = (theirs.run[:head], (results[0][:our_head],))
         rest = (theirs.run[head:], tuple(each[our_head:] for each in results))
-        yield goal, [_without_number(*block) or block, rest]
+        yield goal, [*_for_blocks(theirs.run[:head], results[0][:our_head]), rest]
 
 
 def _shared(runs: Sequence[Run]) -> int:

@@ -50,6 +50,7 @@ _RIVALS = (
     {"token", "position", "type"},
 )
 _RANKS = {meaning: rank for rank, meaning in enumerate(_MEANINGS)}
+_Order = tuple[int, tuple[tuple[int, str], ...]]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -68,20 +69,23 @@ def words_of(run: Run) -> frozenset[str]:
     return frozenset().union(*map(_words, run))
 
 
-def running_order(run: Run) -> list[tuple[int, list[tuple[int, str]]]]:
+@functools.lru_cache(maxsize=4096)
+def _order_of(segment: str) -> _Order:
+    words = {"cross"} & _words(segment) or _words(segment)
+    ranks = (_RANKS[word] for word in words if word in _RANKS)
+    tokens = tuple(
+        (token, "") if isinstance(token, int) else (-1, token)
+        for token in key_of((segment,))
+    )
+    return min(ranks, default=_RANKS["norm"]), tokens
+
+
+def running_order(run: Run) -> list[_Order]:
     """A sort key. Files keep no order, so names must stand in for it."""
-    order = []
-    for segment in run:
-        words = {"cross"} & _words(segment) or _words(segment)
-        ranks = (_RANKS[word] for word in words if word in _RANKS)
-        tokens = [
-            (token, "") if isinstance(token, int) else (-1, token)
-            for token in key_of((segment,))
-        ]
-        order.append((min(ranks, default=_RANKS["norm"]), tokens))
-    return order
+    return list(map(_order_of, run))
 
 
+@functools.lru_cache(maxsize=4096)
 def likeness(ours: frozenset[str], theirs: frozenset[str]) -> float:
     """From 1 for the same words, to below 0 for words that exclude one another."""
     shared = len(ours & theirs) / max(len(ours | theirs), 1)
@@ -92,6 +96,7 @@ def likeness(ours: frozenset[str], theirs: frozenset[str]) -> float:
     return shared - clashes / 2
 
 
+@functools.lru_cache(maxsize=4096)
 def spelled_alike(ours: Run, theirs: Run) -> float:
-    first, second = (re.sub(r"[\d_]", "", "".join(run[-1:])) for run in (ours, theirs))
+    first, second = (re.sub(r"[\d_]", "", "".join(run)) for run in (ours, theirs))
     return difflib.SequenceMatcher(None, first.lower(), second.lower()).ratio()
