@@ -26,7 +26,8 @@ _NO_MOMENTS = {
     "cache",
     "step_sizes",
 }
-_SETTINGS = {"hyperparams", "hyperparams_states"}  # whose "b1" is no bias
+# A "b1" among hyperparameters is no bias, and Muon's coefficients are constants.
+_SETTINGS = {"hyperparams", "hyperparams_states", "ns_coeffs"}
 
 
 class Entry(NamedTuple):

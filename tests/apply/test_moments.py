@@ -74,6 +74,7 @@ def assert_zero_where_changed(key, plan, params, wrap=lambda tree: tree):
         (optax.MultiSteps(optax.apply_if_finite(optax.adam(0.1), 2), 2), 3),
         (optax.inject_hyperparams(optax.adam)(optax.constant_schedule(0.1)), 2),
         (optax.novograd(0.1), 2),
+        (optax.contrib.scale_by_muon(), 1),
         (optax.scale_by_lbfgs(), None),
     ],
 )
