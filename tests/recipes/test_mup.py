@@ -298,6 +298,21 @@ def test_a_last_layer_as_wide_as_the_model_is_no_readout():
     assert stds(layers, recipes.mup(base))["layers_1/kernel"] == 1 / 4
 
 
+@pytest.mark.parametrize(("optimizer", "second"), [("adam", 1), ("sgd", 4)])
+def test_each_lora_factor_goes_by_its_own_inputs_and_outputs(optimizer, second):
+    def layers(width):
+        def build(key):
+            rngs = nnx.Rngs(key)
+            lora = nnx.LoRALinear(width, width, lora_rank=2, rngs=rngs)
+            return nnx.Sequential(lora, nnx.Linear(width, 3, rngs=rngs))
+
+        return jinit.describe(build, inputs=(np.ones((1, width)),))
+
+    scales = recipes.mup_multipliers(layers(16), layers(4), optimizer=optimizer)
+    rates = [scales.learning_rate[f"layers/0/lora/lora_{each}"] for each in "ab"]
+    assert rates == [1 / 4, second]
+
+
 def test_weights_that_only_their_shapes_describe():
     base, model = (
         {
