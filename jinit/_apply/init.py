@@ -62,7 +62,7 @@ class Initialization:
         plans = plan_plain_copy(self._tree, params, rules, unmatched)
         if plans is None:
             if has_rules and len(layers or ()) < len(params):
-                params = with_computation(self._tree, observed.layers, forward)
+                params = with_computation(observed, forward)
                 params = with_corrections(self._tree, params, layers)
             if has_rules:
                 params = with_zero_starts(observed, params)

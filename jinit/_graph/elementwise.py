@@ -62,7 +62,9 @@ def operands_of(node: Node) -> list[Node | float]:
 
 
 def number_of(operand: Node | float) -> Any:
-    return operand.value if isinstance(operand, Node) else operand
+    if not isinstance(operand, Node):
+        return operand
+    return operand.typical if operand.value is None else operand.value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +90,9 @@ class Stretch:
         return np.asarray(values[-1], float)
 
 
-def _is_pointwise(node: Node) -> bool:
+def is_pointwise(node: Node) -> bool:
     """Whether it is a function of data and fixed numbers alone."""
-    is_known = all(each.is_data or each.value is not None for each in node.inputs)
+    is_known = all(each.is_data or number_of(each) is not None for each in node.inputs)
     return node.op in FUNCTIONS and is_known
 
 
@@ -144,19 +146,29 @@ def stretch_before(end: Node, stops: Collection[Node]) -> tuple[Stretch, list[No
             # The halves of a split array are independent, so each is an argument.
             is_share = node.op == "slice" and len(node.inputs[0].users) > 1
             whole = before_rearranging(node)
-            is_activated = len(whole.inputs) == 1 and _is_pointwise(whole)
+            is_activated = len(whole.inputs) == 1 and is_pointwise(whole)
             return [] if is_share and not is_activated else node.inputs[-1:]
         if is_dropout(node):
             # What dropout keeps was scaled up to make up for the rest.
             (kept,) = (each for each in node.inputs if each.is_data)
             return kept.inputs[:1] if kept.op == "div" else [kept]
-        is_passed = _is_pointwise(node) or _terms(node) or node.op == "pad"
+        is_passed = is_pointwise(node) or _terms(node) or node.op == "pad"
         return [each for each in node.inputs if each.is_data] if is_passed else []
 
     nodes = reachable([end], inner)
     sources = in_order(node for node in nodes if not inner(node))
     places = {source: place for place, source in enumerate(sources)}
-    return _compiled(places, in_order(nodes), inner), sources
+    stretch = _compiled(places, in_order(nodes), inner)
+    operands = (x for node in nodes if node not in sources for x in node.inputs)
+    if any(each.typical is not None for each in operands) and _is_shut(stretch):
+        return Stretch(1, ()), [end]
+    return stretch, sources
+
+
+def _is_shut(stretch: Stretch) -> bool:
+    """A learned factor that starts near 0 is meant to grow, and is not to be undone."""
+    probe = np.array([-2.0, -1.0, 1.0, 2.0])
+    return not np.abs(stretch(*[probe] * stretch.arity)).max() > 0.1
 
 
 def stretch_after(start: Node) -> Stretch:
@@ -169,8 +181,8 @@ def stretch_after(start: Node) -> Stretch:
     pending = [start]
     while pending:
         for node in pending.pop().users:
-            is_passed = _is_pointwise(node) or node.op in REARRANGING
-            is_own = all(x in nodes or x.value is not None for x in node.inputs)
+            is_passed = is_pointwise(node) or node.op in REARRANGING
+            is_own = all(x in nodes or number_of(x) is not None for x in node.inputs)
             if is_passed and is_own and node not in nodes:
                 nodes[node] = None
                 pending.append(node)
@@ -189,7 +201,7 @@ def _compiled(
             places[node] = arity + len(steps)
             steps.append(("mul", (places[node.inputs[0]], float(terms))))
             continue
-        if not _is_pointwise(node) or is_dropout(node):
+        if not is_pointwise(node) or is_dropout(node):
             places[node] = places[inner(node)[0]]
             continue
         operands = tuple(

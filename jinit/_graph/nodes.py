@@ -35,6 +35,7 @@ class Node:
     users: list["Node"] = dataclasses.field(default_factory=list)
 
     is_noise: bool = False  # a normal draw, or a function of one with no shift
+    typical: float | None = None  # stands for it in an activation; see `typical`
 
     # Set by `signals`, for arrays that depend on the model's input.
     is_data: bool = False

@@ -9,7 +9,13 @@ from jinit._core.geometry import Shape
 from jinit._graph.attention import Attention, factor_of, find_attention
 from jinit._graph.branches import find_branches, mark_depths
 from jinit._graph.carries import find_carries
-from jinit._graph.elementwise import is_dropout, stretch_after, stretch_before
+from jinit._graph.elementwise import (
+    is_dropout,
+    is_pointwise,
+    stretch_after,
+    stretch_before,
+)
+from jinit._graph.fills import Fills
 from jinit._graph.flattening import flatten
 from jinit._graph.flows import Flows
 from jinit._graph.images import flattened_channels
@@ -18,6 +24,7 @@ from jinit._graph.nodes import REARRANGING, Node, before_rearranging, reachable
 from jinit._graph.signals import separate
 from jinit._graph.specs import fused_layout, labels_of, other, spec_of_use
 from jinit._graph.time_steps import mark_time_steps
+from jinit._graph.typical import mark_typical
 from jinit._graph.uses import Use, Uses, find_uses
 from jinit._params.site import Site, Source
 from jinit._params.spec import Spec
@@ -29,9 +36,12 @@ class Computation:
     Args:
         jaxpr: Takes the model's arrays and its inputs, in any order.
         sources: For each of those: "parameter", "statistic", "input" or "constant".
+        fills: The number that a parameter starts at, by its place among those.
     """
 
-    def __init__(self, jaxpr: Any, sources: Sequence[str]) -> None:
+    def __init__(
+        self, jaxpr: Any, sources: Sequence[str], fills: Fills = lambda _: None
+    ) -> None:
         self.nodes, self.outputs = flatten(jaxpr, sources)
         weights = separate(self.nodes)
         norms = find_weight_norms(self.nodes)
@@ -47,6 +57,8 @@ class Computation:
         flows.mark()
         flows.mark_heads(self.outputs)
         mark_time_steps(self.uses)
+        # Last, so that what a parameter is never depends on any one's value.
+        mark_typical(self.nodes, self.uses, fills)
         self._by_leaf = self.uses.by_leaf()
         self._shapes = {
             node.params["argument"]: node.shape
@@ -65,6 +77,8 @@ class Computation:
             **dict.fromkeys(mixtures, "attention"),
         }
         for use in self.uses:
+            if use.kind == "other" and is_pointwise(use.node):
+                continue  # a part of an activation
             self._sources[use.node] = _SOURCES[(use.owner or use).kind]
             if use.kind in ("kernel", "lookup"):
                 self._sources[_scaled_output(use)[0]] = _SOURCES[use.kind]
@@ -149,6 +163,13 @@ class Computation:
         if kernel is None or kernel.data is None or uses[0].kind == "bias":
             return site
         before, origins = stretch_before(kernel.data, self._sources)
+        if kernel.is_recurrent and (again := kernels[-1].data):
+            function, taken = stretch_before(again, self._sources)
+            # A cell adds an input at each step, or gates its state.
+            is_alone = [*map(self._source, taken)] == ["kernel"]
+            if is_alone and self._feeders(again) == (site.order,):
+                before, origins = function, taken
+                site = dataclasses.replace(site, is_looped=True)
         sources = tuple(map(self._source, origins))
         end, _ = _scaled_output(kernel)
         # A tied table's `output_factor` is that of its rows, so `after` has the head's.
@@ -160,6 +181,7 @@ class Computation:
             sources=sources,
             after=after,
             feeders=self._feeders(kernel.data),
+            first_half=_first_half(origins, self.uses),
             flattened_channels=flattened_channels(kernel.data) if is_dense else 0,
         )
 
@@ -170,8 +192,13 @@ class Computation:
                 return []
             return [x for x in node.inputs if x.is_learned and not x.is_spread]
 
-        passed = reachable([data], back)
-        return tuple(sorted(n.number for n in passed if self.uses.kernels(n)))
+        def order(node: Node) -> int:
+            use = self.uses.kernels(node)[0]
+            runs = self._by_leaf[use.view.leaf] if use.is_recurrent else [use]
+            return next(x.node.number for x in runs if x.identity == use.identity)
+
+        kernels = filter(self.uses.kernels, reachable([data], back))
+        return tuple(sorted({order(each) for each in kernels}))
 
     def _source(self, node: Node) -> Source:
         node = before_rearranging(node)
@@ -202,6 +229,22 @@ def _scaled_output(use: Use) -> tuple[Node, float]:
         elif node is not use.output and not keeps_all:
             break
     return end, factor
+
+
+def _first_half(arrays: Sequence[Node], uses: Uses) -> int | None:
+    """Which of two arrays comes first, if they are the halves of a layer's units."""
+    if [each.op for each in arrays] != ["slice"] * 2:
+        return None
+    (whole,), (same,) = (each.inputs for each in arrays)
+    cut = [dim for dim, size in enumerate(arrays[0].shape) if size != whole.shape[dim]]
+    if whole is not same or len(cut) != 1:
+        return None
+    starts = [int(each.params["start_indices"][cut[0]]) for each in arrays]
+    for use in uses.at.get(whole, ()):
+        units = use.layout.extent(cut[0]) if use.layout else 0
+        if units == 2 * arrays[0].shape[cut[0]] and {*starts} == {0, units // 2}:
+            return starts.index(0)
+    return None
 
 
 def _meaning(spec: Spec) -> tuple[str, Shape | None, Shape, Shape, float]:

@@ -97,5 +97,5 @@ def describe(
     )
     observed = observe(model, args, model_kwargs, rngs)
     observed.tree.check_paths()
-    params = with_computation(observed.tree, observed.layers, how)
+    params = with_computation(observed, how)
     return with_zero_starts(observed, params)

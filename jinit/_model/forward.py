@@ -16,8 +16,10 @@ from jinit._core.sharding import current_mesh, with_auto_axes
 from jinit._frameworks.adapter import Forward, Rngs
 from jinit._frameworks.registry import forward_of, is_definition
 from jinit._frameworks.walk import PARAMETER, STATISTIC, is_array
+from jinit._graph.fills import Fills
 from jinit._graph.reading import Computation
 from jinit._jax.tracers import is_traced, is_tracing
+from jinit._model.tracing import Observed
 from jinit._model.tree import Tree
 from jinit._params.magnitudes import magnitude_spec
 from jinit._params.param import Param, spec_of, with_spec
@@ -115,7 +117,7 @@ def _jaxpr_of(function: Callable[..., Any], *arguments: Any) -> Any:
             function = jax.vmap(function, None, None, unbound[1], axis_size=1)
 
 
-def trace_forward(tree: Tree, forward: ForwardPass) -> Computation:
+def trace_forward(tree: Tree, forward: ForwardPass, fills: Fills) -> Computation:
     """The computation, whose first arguments are the leaves of `tree`."""
     given, structure = jax.tree.flatten((forward.inputs, dict(forward.kwargs)))
     arrays = {n: each for n, each in enumerate(given) if is_array(each)}
@@ -135,7 +137,7 @@ def trace_forward(tree: Tree, forward: ForwardPass) -> Computation:
     sources += [
         "constant" if is_key_dtype(x.dtype) else "input" for x in arrays.values()
     ]
-    return Computation(jaxpr, sources)
+    return Computation(jaxpr, sources, fills)
 
 
 def _is_cut_alike(a: Spec, b: Spec) -> bool:
@@ -213,13 +215,14 @@ def _magnitudes(
 
 @paused_collector()
 def with_computation(
-    tree: Tree, params: Mapping[str, Param], forward: ForwardPass | None
+    observed: Observed, forward: ForwardPass | None
 ) -> dict[str, Param]:
-    """`params`, with what the forward pass does with each."""
+    """The model's layers, with what the forward pass does with each."""
+    tree, params = observed.tree, observed.layers
     if forward is None or not params:
         return dict(params)
     try:
-        return _read(tree, params, trace_forward(tree, forward))
+        return _read(tree, params, trace_forward(tree, forward, observed.fills()))
     except Exception as error:  # the user's code may fail in any way
         _log.warning(
             "The forward pass can't be read, so only classes and names tell what the "

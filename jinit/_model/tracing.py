@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from jinit._core.collector import paused_collector
 from jinit._frameworks.record import Record
 from jinit._frameworks.registry import adapters, is_module
 from jinit._frameworks.walk import PARAMETER
-from jinit._graph.zeros import zero_outputs
+from jinit._graph.fills import Fills, fill_of, output_fills
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.calling import ModelCall
 from jinit._model.leaks import holds_tracer
@@ -33,6 +34,18 @@ class Observed:
     jaxpr: Any = None  # from the key's leaves, then the shape-only arguments
     outputs: tuple[int, ...] = ()  # the leaves that the jaxpr computes
 
+    def fills(self) -> Fills:
+        """The one number that a leaf holds or will hold, by the leaf's place."""
+        places = {number: output for output, number in enumerate(self.outputs)}
+        made = functools.cache(lambda: output_fills(self.jaxpr))
+
+        def fill(number: int) -> float | None:
+            if number in places:
+                return made()(places[number])
+            return fill_of(self.tree.leaves[number].value)
+
+        return fill
+
 
 def with_zero_starts(
     observed: Observed, params: Mapping[str, Param]
@@ -40,11 +53,11 @@ def with_zero_starts(
     """`params`, which note the kernels and scales that the traced init leaves zero."""
     if observed.jaxpr is None:
         return dict(params)
-    found, is_zero = dict(params), zero_outputs(observed.jaxpr)
-    for output, number in enumerate(observed.outputs):
+    found, fill = dict(params), observed.fills()
+    for number in observed.outputs:
         leaf = observed.tree.leaves[number]
         for path in leaf.paths if leaf.purpose == PARAMETER else ():
-            if params[path].role != "bias" and is_zero(output):
+            if params[path].role != "bias" and fill(number) == 0:
                 spec = dataclasses.replace(spec_of(params[path]), starts_at_zero=True)
                 found[path] = with_spec(params[path], spec)
     return found

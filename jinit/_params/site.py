@@ -30,6 +30,7 @@ class Site:
     order: int = dataclasses.field(default=0, compare=False)  # grows in running order
     level: int = 0  # the most kernels on a way from the input, this one included
     turns: int = 1  # how many times the layer runs, one after the other
+    is_looped: bool = False  # a kernel whose next input is a function of its output
     multiplier: float = 1.0  # the fixed number that the model multiplies the weight by
     # The one on its layer's output, as √D on an embedding. `before` and `after` start
     # behind it.
@@ -45,6 +46,8 @@ class Site:
     before: Callable[..., np.ndarray] | None = None
     sources: tuple[Source, ...] = ()
     after: Callable[..., np.ndarray] | None = None
+    # If the two sources are the halves of one kernel's outputs, which is the first.
+    first_half: int | None = None
     # For queries and keys. The product of their factors is the one on the logits, and
     # a kernel that holds both has that product.
     head_size: int | None = None

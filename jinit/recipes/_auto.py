@@ -16,6 +16,7 @@ from jinit._schemes.arranged import flax_shape
 from jinit._schemes.basic import constant, normal, ones, zeros
 from jinit._schemes.combinators import blocks
 from jinit._schemes.orthogonal import delta_orthogonal, orthogonal
+from jinit.recipes._auto_doubts import checked_survey, is_unread
 from jinit.recipes._auto_gains import size_after
 from jinit.recipes._auto_kernels import halved, mirrored, zero_sum
 from jinit.recipes._auto_survey import (
@@ -23,6 +24,7 @@ from jinit.recipes._auto_survey import (
     HEAD_SIZE,
     VERY_DEEP,
     Survey,
+    is_stacked,
     logit_slope,
     site,
     tied_std,
@@ -68,7 +70,7 @@ def _branch_size(part: Param, model: Survey) -> _Size:
     return _Size(model.stream_size / count, f"1/{count} branches, no norm")
 
 
-def _output_size(part: Param, model: Survey) -> _Size:
+def _output_size(part: Param, model: Survey, piece: int) -> _Size:
     own = site(part)
     if part.head:
         return _Size(HEAD_SIZE / logit_slope(part), "small first output")
@@ -82,7 +84,9 @@ def _output_size(part: Param, model: Survey) -> _Size:
             size = _ATTENTION_SIZE / (factor * math.sqrt(own.head_size))
             return _Size(size, f"logits at std {_ATTENTION_SIZE}")
         return _Size(1 / factor if own.projection else 1, "keeps the size")
-    size = model.output_size(part)
+    size = model.output_sizes(part)[piece]
+    if model.feeds_gated_unit(part):
+        return _Size(size, f"std {size:.2g}, for a nearly linear gated unit")
     return _Size(size, "keeps the size" if size == 1 else f"critical at std {size:.2g}")
 
 
@@ -99,7 +103,7 @@ def _orthogonal(part: Param, model: Survey, gain: float) -> Scheme:
     sides = model.reading(part) == "mirrored", model.mirrors_outputs(part)
     weight = spec_of(part).weight
     *window, rows, columns = halved(weight, *sides).shape
-    columns //= part.groups
+    columns //= part.groups * len(model.output_sizes(part))
     if sides[0]:  # an input without a partner is not read
         gain *= math.sqrt(flax_shape(weight)[-2] / (2 * rows))
     is_inner = model.stack_length(part) >= VERY_DEEP and model.feeder(part)
@@ -113,16 +117,28 @@ def _orthogonal(part: Param, model: Survey, gain: float) -> Scheme:
     return mirrored(scheme, *sides) if any(sides) else scheme
 
 
-def _kernel(part: Param, model: Survey) -> Explained:
-    if not part.fan_in:
-        return Explained(keep, "no known inputs")
-    size, reason = _output_size(part, model)
+def _piece(part: Param, model: Survey, piece: int) -> tuple[Scheme, str]:
+    """The start of a kernel, or of one of its halves."""
+    assert part.fan_in is not None
+    size, reason = _output_size(part, model, piece)
     gain = size / _input_size(part, model) / abs(site(part).output_factor)
     length = model.stack_length(part)
-    if length >= DEEP:
+    if length >= DEEP and spec_of(part).weight.out_axes:  # a vector is no matrix
         scheme, reason = _orthogonal(part, model, gain), f"{reason}; {length} deep"
     else:
         scheme = normal(_stored(gain / math.sqrt(part.fan_in), part))
+    return scheme, reason
+
+
+def _kernel(part: Param, model: Survey) -> Explained:
+    if not part.fan_in:
+        return Explained(keep, "no known inputs")
+    count = len(model.output_sizes(part))
+    schemes, reasons = zip(*(_piece(part, model, n) for n in range(count)), strict=True)
+    scheme = schemes[0] if count == 1 else blocks(schemes)
+    reason = reasons[0] if count == 1 else "halves of a nearly linear gated unit"
+    if is_unread(part):
+        reason += "; input unread"
     if model.reading(part) == "mirrored":
         return Explained(scheme, f"{reason}; starts linear")
     if model.reading(part) == "centred":
@@ -174,8 +190,9 @@ def _bias(part: Param, model: Survey) -> Explained:
         return Explained(effective(part, 1.0), "an effective 1: remembers")
     if (carry := site(part).carry) and not spec_of(part).cell:
         return _carrying(part, carry, model)
-    if model.is_open_gate(part):
-        return Explained(effective(part, 1.0), "opens the gate")
+    if any(gates := model.open_gates(part)):
+        halves = [effective(part, float(is_open)) for is_open in gates]
+        return Explained(blocks(halves) if gates[1:] else halves[0], "opens the gate")
     return Explained(zeros, "")
 
 
@@ -183,7 +200,7 @@ def _choose(part: Param, model: Survey) -> Explained:
     if part.role != "bias" and (table := model.tied_table(part)):
         std = _stored(tied_std(table), part)
         return Explained(normal(std), "tied: small first output")
-    if part.role == "kernel":
+    if is_stacked(part):
         return _kernel(part, model)
     if part.role == "recurrent_kernel":
         return _recurrent(part)
@@ -216,5 +233,5 @@ def auto() -> Pairs:
     """
     known = where(role=("kernel", "recurrent_kernel", "embedding", "bias"))
     chosen = (known | where(role="scale", layer="norm")) & ~where(layer="lora")
-    action = PerParam(_choose, "chosen from the computation", survey=Survey)
+    action = PerParam(_choose, "chosen from the computation", survey=checked_survey)
     return [(Computed(chosen, "what each layer does"), action)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import statistics
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
@@ -16,9 +17,7 @@ Reading: TypeAlias = Literal["whole", "centred", "mirrored"]
 
 _SAMPLES = 2**14
 _SIZES = [2 ** (-n / 4) for n in range(21)]
-# Of the gradient's mean square over a whole stack, by the function's arity. A product
-# gets less, since it grows faster once its factors do.
-_MOST_GROWTH = {1: 2, 2: 1.2}
+_MOST_GROWTH = 2  # of the gradient's mean square, over a whole stack
 
 
 @functools.lru_cache(maxsize=16)
@@ -52,33 +51,32 @@ def size_after(
         return float(np.sqrt(np.mean(values**2)))
 
 
-def _growth(function: Function, reading: Reading, arity: int, size: float) -> float:
+def _growth(function: Function, reading: Reading, size: float) -> float:
     """The factor on a gradient's mean square, in a layer that keeps this size."""
     with np.errstate(all="ignore"):
-        if arity == 1:
-            points, weights = normal_quadrature()
-            values = _read(function, reading, size * points)
-            slopes = np.gradient(values, points)
-            return float(weights @ slopes**2 / (weights @ values**2))
-        step = 1e-3
-        values = function(*(size * _noise(n) for n in range(arity)))
-        moved = function(
-            *(size * (_noise(n) + step * _noise(arity + n)) for n in range(arity))
-        )
-        return float(np.mean((moved - values) ** 2) / np.mean(values**2) / step**2)
+        points, weights = normal_quadrature()
+        values = _read(function, reading, size * points)
+        slopes = np.gradient(values, points)
+        return float(weights @ slopes**2 / (weights @ values**2))
 
 
 @functools.lru_cache(maxsize=1024)
-def critical_size(
-    function: Function, reading: Reading, arity: int, layers: int
-) -> float | None:
+def critical_size(function: Function, reading: Reading, layers: int) -> float:
     """The largest size, up to 1, at which a stack keeps its gradient's size too.
 
-    Most functions are nearly linear on a smaller signal. None for one that is not.
+    Most functions are nearly linear on a smaller signal. One that is not gets 1.
     """
-    most = _MOST_GROWTH[arity] ** (1 / layers)
-    kept = (s for s in _SIZES if _growth(function, reading, arity, s) <= most)
-    return next(kept, None)
+    most = _MOST_GROWTH ** (1 / layers)
+    return next((s for s in _SIZES if _growth(function, reading, s) <= most), 1.0)
+
+
+def degree(function: Function, sizes: tuple[float, ...], reading: Reading) -> float:
+    """The power of its input's size that a function's size grows as: 2 for a square."""
+    small, large = (
+        size_after(function, tuple(factor * size for size in sizes), reading)
+        for factor in (1, 2)
+    )
+    return math.log2(large / small) if 0 < small <= large < math.inf else 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,11 +90,27 @@ class Opened:
         return self.function(*(x + (n == self.gate) for n, x in enumerate(arrays)))
 
 
+@dataclasses.dataclass(frozen=True)
+class Ungated:
+    """A gated unit as a function of its other argument, while `gate` is 0."""
+
+    function: Function
+    gate: int
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self.function(*(x * (n != self.gate) for n in range(2)))
+
+
 @functools.lru_cache(maxsize=1024)
 def gate_of(function: Function) -> int:
     """Which of a product's two arguments is its gate: one that it is not linear in."""
     first, second = _noise(0), _noise(1)
     return int(not np.allclose(function(first, -second), -function(first, second)))
+
+
+def is_product(function: Function) -> bool:
+    """Whether a function of two is 0 at any gate if its other argument is: no sum."""
+    return size_after(Ungated(function, 1 - gate_of(function)), (1.0,)) == 0
 
 
 class Symmetry(NamedTuple):

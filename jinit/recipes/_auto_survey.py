@@ -1,6 +1,8 @@
 """What `auto` must know of a whole model before it can choose for one layer."""
 
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from jinit._core.geometry import Shape
 from jinit._params.param import Param, site_of, spec_of
@@ -11,8 +13,11 @@ from jinit.recipes._auto_gains import (
     Function,
     Opened,
     Reading,
+    Ungated,
     critical_size,
     gate_of,
+    is_product,
+    size_after,
     slope_at_zero,
     symmetry_of,
 )
@@ -21,12 +26,24 @@ from jinit.recipes._depth import branch_count
 DEEP = 6  # kernels in a plain stack, from which they are orthogonal
 VERY_DEEP = 10  # and from which the stack starts as a nearly linear map
 HEAD_SIZE = 0.35  # the std of the first logits
+_GATE_SIZE = 0.1  # the stds of all the gates in a stack, added up
 _GATED_DEEP = 4  # a product of two signals squares every change of size
 _FEWEST_UNITS = 4  # that can spare half of themselves, or their mean
 
 
 def site(part: Param) -> Site:
     return site_of(part) or Site()
+
+
+def is_stacked(part: Param) -> bool:
+    """Whether it is a kernel, and not that of a cell's state."""
+    is_looped = part.role == "recurrent_kernel" and site(part).is_looped
+    return part.role == "kernel" or is_looped
+
+
+def _runs(part: Param) -> int:
+    """How often a kernel runs in a row. The reading doesn't count a loop's steps."""
+    return max(site(part).turns, VERY_DEEP) if site(part).is_looped else 1
 
 
 def _matrix(part: Param) -> Shape:
@@ -50,6 +67,21 @@ def tied_std(table: Param) -> float:
     return std / logit_slope(table)
 
 
+def _has_halves(part: Param) -> bool:
+    spec = spec_of(part)
+    is_whole = spec.share is None and not spec.corner
+    return is_whole and len(spec.weight.out_axes or ()) == 1 and part.groups == 1
+
+
+class _Unit(NamedTuple):
+    """A gated unit that starts nearly linear. The lists follow its arguments."""
+
+    function: Function
+    sizes: tuple[float, ...]
+    makers: list[tuple[int, int]]  # a kernel's `order`, and which of its halves
+    opened: tuple[int, int] | None  # the maker that gets a bias of 1
+
+
 class Survey:
     """The model's plain stacks, its branches, and the size of its stream."""
 
@@ -58,7 +90,7 @@ class Survey:
         self._kernels = {
             site(part).order: part
             for part in parts
-            if part.role == "kernel" and part.fan_in and site(part).before
+            if is_stacked(part) and part.fan_in and site(part).before
         }
         self._readers: dict[int, list[Param]] = {order: [] for order in self._kernels}
         for part in self._kernels.values():
@@ -66,6 +98,8 @@ class Survey:
                 self._readers[order].append(part)
         self.has_kernels = any(part.role.endswith("kernel") for part in parts)
         self._lengths = self._stack_lengths()
+        for order, part in self._kernels.items():
+            self._readers[order] += [part] * site(part).is_looped
 
         biases = [part for part in parts if part.role == "bias"]
         self._biased = {site(part).order for part in biases}
@@ -90,6 +124,11 @@ class Survey:
         is_embedding = next((p.depth is not None for p in layers), False)
         self.stream_size = self.embedding_size if is_embedding else 1.0
 
+    @property
+    def kernels(self) -> list[Param]:
+        """In running order."""
+        return list(self._kernels.values())
+
     def _feeders(self, part: Param) -> list[int]:
         own = site(part)
         return [n for n in own.feeders if n in self._kernels and n < own.order]
@@ -98,10 +137,12 @@ class Survey:
         """For each kernel, the most kernels in a row that it is one of."""
         upto: dict[int, int] = {}
         for order, part in self._kernels.items():
-            upto[order] = 1 + max((upto[n] for n in self._feeders(part)), default=0)
+            upto[order] = _runs(part) + max(
+                (upto[n] for n in self._feeders(part)), default=0
+            )
         onward: dict[int, int] = {}
         for order in reversed(self._kernels):
-            later = (1 + onward[site(part).order] for part in self._readers[order])
+            later = (_runs(x) + onward[site(x).order] for x in self._readers[order])
             onward[order] = max(later, default=0)
         return {order: upto[order] + onward[order] for order in upto}
 
@@ -151,48 +192,80 @@ class Survey:
         readers = self._readers.get(site(part).order, [])
         return any(self.reading(reader) == "mirrored" for reader in readers)
 
-    def _is_deep_gated(self, part: Param) -> bool:
-        """Whether a kernel reads a unit such as silu(a) * b, in a stack of several."""
-        own = site(part)
-        is_plain = len(self._feeders(part)) == len(own.feeders)
-        is_deep = self.stack_length(part) >= _GATED_DEEP
-        return own.sources == ("kernel", "kernel") and is_plain and is_deep
-
-    def _gate(self, part: Param) -> int | None:
-        """The `order` of the feeder that needs a bias of 1, for a signal to pass."""
-        before, feeders = site(part).before, self._feeders(part)
-        if before is None or not self._is_deep_gated(part) or len(feeders) != 2:
+    def _unit(self, part: Param) -> _Unit | None:
+        """What a kernel reads, if that is like silu(a) * b, in a stack of several."""
+        own, feeders = site(part), self._feeders(part)
+        is_plain = own.sources == ("kernel", "kernel") and [*own.feeders] == feeders
+        if not own.before or not is_plain or self.stack_length(part) < _GATED_DEEP:
             return None
-        if critical_size(before, "whole", 2, self.stack_length(part) - 1):
+        if part.residual or not is_product(own.before):
             return None
-        gate = feeders[gate_of(before)]
-        return gate if gate in self._biased else None
+        if len(feeders) == 2:
+            makers = [(order, 0) for order in feeders]
+        elif own.first_half is not None and _has_halves(self._kernels[feeders[0]]):
+            makers = [(feeders[0], n ^ own.first_half) for n in range(2)]
+        else:
+            return None
+        function, gate = own.before, gate_of(own.before)
+        is_opened = not size_after(Ungated(function, gate), (1.0,))
+        if is_opened:
+            function = Opened(function, gate)
+        value = Ungated(function, gate)
+        is_shut = is_opened and makers[gate][0] not in self._biased
+        if is_shut or not size_after(value, (1.0,)):
+            return None
+        layers = self.stack_length(part) - 1
+        sizes = [min(critical_size(value, "whole", layers), layers**-0.5)] * 2
+        sizes[gate] = _GATE_SIZE / layers
+        return _Unit(
+            function, tuple(sizes), makers, makers[gate] if is_opened else None
+        )
 
-    def is_open_gate(self, part: Param) -> bool:
+    def _pieces(self, part: Param) -> Iterator[tuple[int, float, bool]]:
+        """Each of a layer's pieces in a gated unit, its size, and if it is opened."""
         order = site(part).order
-        return any(self._gate(each) == order for each in self._readers.get(order, []))
+        for unit in filter(None, map(self._unit, self._readers.get(order, []))):
+            for maker, size in zip(unit.makers, unit.sizes, strict=True):
+                if maker[0] == order:
+                    yield maker[1], size, maker == unit.opened
+
+    def feeds_gated_unit(self, part: Param) -> bool:
+        return any(self._pieces(part))
+
+    def open_gates(self, part: Param) -> list[bool]:
+        """For a bias, or for each of its halves: whether a signal needs it to be 1."""
+        pieces = {piece: opens for piece, _, opens in self._pieces(part)}
+        return [pieces[piece] for piece in sorted(pieces)]
 
     def before(self, part: Param) -> Function | None:
         """The function that feeds a kernel, with the biases that it will have."""
-        before = site(part).before
-        is_opened = before and self._gate(part) is not None
-        return Opened(before, gate_of(before)) if before and is_opened else before
+        unit = self._unit(part)
+        return unit.function if unit else site(part).before
 
-    def output_size(self, part: Param) -> float:
-        """The std at which the functions after a kernel keep the gradient's size."""
-        sizes = []
+    def output_sizes(self, part: Param) -> list[float]:
+        """The std at which the functions after a kernel keep the gradient's size.
+
+        There are two where its halves make a gated unit.
+        """
+        sizes = {piece: size for piece, size, _ in self._pieces(part)} or {0: 1.0}
         for reader in self._readers.get(site(part).order, []):
-            before, sources = self.before(reader), site(reader).sources
-            if before and (sources == ("kernel",) or self._is_deep_gated(reader)):
-                reading, layers = self.reading(reader), self.stack_length(reader) - 1
-                sizes.append(critical_size(before, reading, len(sources), layers) or 1)
-        return min(sizes, default=1.0)
+            if (before := site(reader).before) and site(reader).sources == ("kernel",):
+                layers = self.stack_length(reader) - 1
+                most = critical_size(before, self.reading(reader), layers)
+                sizes[0] = min(sizes[0], most)
+            if site(reader).is_looped and reader is not part:
+                sizes[0] = min(sizes[0], *self.output_sizes(reader))
+        return [sizes[piece] for piece in sorted(sizes)]
 
     def source_sizes(self, part: Param) -> tuple[float, ...]:
         """The std of each array that the function before a kernel takes."""
+        if unit := self._unit(part):
+            return unit.sizes
         feeders = [self._kernels[order] for order in self._feeders(part)]
+        if site(part).is_looped:
+            feeders = [part]
         known = {
-            "kernel": min(map(self.output_size, feeders), default=1.0),
+            "kernel": min((max(self.output_sizes(x)) for x in feeders), default=1.0),
             "embedding": self.embedding_size,
             "stream": self.stream_size,
         }
