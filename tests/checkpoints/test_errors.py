@@ -317,3 +317,11 @@ def test_a_search_that_was_given_up_is_not_reported_as_fruitless(monkeypatch):
     with pytest.raises(ValueError, match="Too many are left") as caught:
         jinit.reinit(KEY, model, rules_for(source))
     assert "Nothing in the source looks like" not in str(caught.value)
+
+
+def test_a_suggested_split_says_that_its_order_is_a_guess():
+    model = {name: {"kernel": np.zeros((4, 4), "f4")} for name in ("q", "k", "v")}
+    source = tensors({"query_key_value.weight": (12, 4)})
+    with pytest.raises(ValueError, match="the order within query_key_value") as caught:
+        jinit.reinit(KEY, model, rules_for(source))
+    assert pasted(caught.value)["rename"] == {"query_key_value": ("q", "k", "v")}

@@ -169,4 +169,10 @@ def suggestions(
     lines.append("Shapes, names and order suggest the renaming below. Check it.")
     if unsure := [".".join(p.theirs.first.run) for p in pairs if p.is_by_order]:
         lines.append(f"Little but their order places {', '.join(folded(unsure))}.")
+    if fused := [".".join(p.theirs.first.run) for p in pairs if len(p.ours) > 1]:
+        lines.append(
+            f"Nothing confirms the order within {', '.join(folded(fused))}. A tuple "
+            "cuts it into consecutive pieces. If they take turns head by head, regroup "
+            "them with convert=."
+        )
     return [*lines, f"rename={_as_written(renames)!r}"]
