@@ -86,7 +86,8 @@ def _branch(
     join: Node, stream: Node, end: Node, uses: Uses, joins: Mapping[Node, Branch]
 ) -> Branch | None:
     last = _last_kernels(end, uses, joins)
-    if not last or stream.shape != join.shape:
+    # A single number adds up losses, such as those of each block's router.
+    if not last or stream.shape != join.shape or not join.shape:
         return None
     forks = _shortcuts(stream, uses, joins)
     fork, walked = _back_to_fork(end, forks)

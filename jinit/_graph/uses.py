@@ -128,7 +128,9 @@ def _covers(view: View, layout: Layout, owner: Use, outputs: Layout) -> bool:
     """Whether a view has one entry for each of a layer's outputs, and no more."""
     for dim in range(len(layout.dims)):
         own, wanted = layout.extent(dim), outputs.extent(dim)
-        is_cut_to_one = own == 1 and any(view.shape[a] > 1 for a in view.axes([dim]))
+        # A single number is added as it is, with no dimensions.
+        axes = view.axes([dim] if view.layout.dims else None)
+        is_cut_to_one = own == 1 and any(view.shape[a] > 1 for a in axes)
         is_shared = own == 1 and set(outputs.axes([dim])) <= set(owner.batch_axes)
         if is_cut_to_one or not (own == wanted or is_shared):
             return False
