@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jinit._diagnostics.layers import Steps, find_layers
 from jinit._diagnostics.probing import Tap, can_tap, evaluate
+from jinit._diagnostics.results import state_among
 from jinit._frameworks.adapter import Forward, Rngs
 from jinit._frameworks.registry import adapter_of, forward_of, is_definition
 from jinit._frameworks.walk import PARAMETER, STATISTIC
@@ -60,7 +61,7 @@ def _check_call(
 class TracedModel:
     """A forward pass as a function of `arrays`, the model's and then its inputs'.
 
-    Of its outputs, only floats are kept, and given a `loss`, only those that it reads.
+    Of its outputs, those are kept that `loss` reads, or else the floats but its state.
     """
 
     def __init__(
@@ -97,8 +98,10 @@ class TracedModel:
                 for leaf in self._inputs.leaves
             ),
         ]
-        with jax.check_tracer_leaks(False), jax.disable_jit(False):
-            self.jaxpr = jax.make_jaxpr(self._outputs)(*self.arrays)
+        self.jaxpr = self._trace(set())
+        if loss is None and len(self._kept) > 1:
+            state = state_among(self.jaxpr, self.sources)
+            self.jaxpr = self._trace(state) if state else self.jaxpr
         self.computation = Computation(self.jaxpr, self.sources)
         known = read_params(self.tree, stock)
         self.params, _ = read_computation(self.tree, known, self.computation)
@@ -112,6 +115,13 @@ class TracedModel:
                 "nothing to measure. Check the model's arguments, and that it returns "
                 "floats" + " which the loss reads." * bool(loss) + "." * (not loss)
             )
+
+    def _trace(self, dropped: set[int]) -> Any:
+        def outputs(*arrays: Any) -> list[Any]:
+            return [x for n, x in enumerate(self._outputs(*arrays)) if n not in dropped]
+
+        with jax.check_tracer_leaks(False), jax.disable_jit(False):
+            return jax.make_jaxpr(outputs)(*self.arrays)
 
     def _call(self, arrays: Sequence[Any]) -> Any:
         count = len(self.tree.leaves)
