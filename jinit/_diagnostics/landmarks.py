@@ -1,4 +1,4 @@
-"""Taps beside the layers: on streams, on attention, and on what the heads take in."""
+"""Taps beside the layers: on streams, on attention, and on what the ends take in."""
 
 import dataclasses
 import math
@@ -21,7 +21,15 @@ from jinit._graph.layout import dot_dims
 from jinit._graph.nodes import UNCHANGED, Node, in_order, reachable
 
 Kind = Literal[
-    "skip", "branch", "stream", "entropy", "tokens", "features", "last stream"
+    "input",
+    "skip",
+    "branch",
+    "stream",
+    "scores",
+    "entropy",
+    "tokens",
+    "features",
+    "last stream",
 ]
 
 
@@ -94,6 +102,7 @@ def _of_attention(
     query = _layer_before(attention.scores.inputs[attention.query_side], layers)
     if query and (softmax := _softmax(attention)):
         yield Landmark("entropy", query, softmax[0], entropy_meter(softmax[1]), 0)
+        yield Landmark("scores", query, attention.scores, mean_square)
     if value := _layer_before(values, layers):
         yield Landmark("tokens", value, mixture, variation_meter(token_axes), side)
 
@@ -112,6 +121,12 @@ def _features(head: Layer) -> Iterator[Landmark]:
     yield Landmark("features", head, node, sampler(axis), side)
 
 
+def _input(first: Layer) -> Iterator[Landmark]:
+    node, data = first.use.node, first.use.data
+    if first.use.kind == "kernel" and data in node.inputs and not data.is_learned:
+        yield Landmark("input", first, node, mean_square, node.inputs.index(data))
+
+
 def find_landmarks(traced: TracedModel) -> Sequence[Landmark]:
     layers = {layer.node: layer for layer in traced.layers}
     found: list[Landmark] = []
@@ -123,4 +138,5 @@ def find_landmarks(traced: TracedModel) -> Sequence[Landmark]:
         found += _of_attention(attention, layers)
     for layer in traced.layers:
         found += _features(layer) if layer.use.is_head else ()
+    found += _input(traced.layers[0])
     return [each for each in found if can_tap(traced.jaxpr, each.node)]

@@ -20,8 +20,12 @@ REACH = 4.0  # a histogram covers the mean ± this many stds
 # Beyond these, the slope is under a fiftieth of its peak.
 _SATURATION = {"tanh": 2.65, "sigmoid": 5.3}
 _SAMPLED = 64  # rows, and as many units
+_SHORT = 16  # rows
+_LARGE = 2**20  # values, from which running takes longer than compiling
 # Masks add -1e4 or less to a score.
 _MASKED = -9000.0
+# Scores of this size can fall that far below their largest with no mask.
+LIKE_A_MASK = 1000.0
 
 Measure: TypeAlias = Callable[[jax.Array], Any]
 
@@ -51,7 +55,13 @@ def _over_rows(
     def combine(left: Any, right: Any) -> tuple[Any, ...]:
         return tuple(op(a, b) for op, a, b in zip(operations, left, right, strict=True))
 
-    return list(lax.reduce(arrays, tuple(map(np.float32, starts)), combine, (0,)))
+    initial, (rows, units) = tuple(map(np.float32, starts)), arrays[0].shape
+    if rows * units >= _LARGE:
+        # A CPU vectorizes only a short reduction, so one goes first and leaves little.
+        parts = max(n for n in range(1, _SHORT + 1) if rows % n == 0)
+        folded = tuple(x.reshape(parts, -1, units) for x in arrays)
+        arrays = lax.reduce(folded, initial, combine, (0,))
+    return list(lax.reduce(arrays, initial, combine, (0,)))
 
 
 def _summary(x: jax.Array, activation: str | None) -> jax.Array:
@@ -105,7 +115,7 @@ def mean_square(x: jax.Array) -> jax.Array:
 
 @functools.cache
 def entropy_meter(key_axes: tuple[int, ...]) -> Measure:
-    """From a softmax's scores: its entropy, and the most that its mask allows."""
+    """From a softmax's scores: its entropy, and the most with its mask and without."""
 
     def measure(scores: jax.Array) -> jax.Array:
         scores = scores.astype(np.float32)
@@ -115,7 +125,8 @@ def entropy_meter(key_axes: tuple[int, ...]) -> Measure:
         weighted = jnp.where(is_visible, weights * scores, 0).sum(key_axes)
         entropy = jnp.where(total > 0, jnp.log(total) - weighted / total, 0)
         most = jnp.log(is_visible.sum(key_axes, np.float32).clip(1))
-        return jnp.stack([entropy.mean(), most.mean()])
+        unmasked = math.log(math.prod(scores.shape[axis] for axis in key_axes))
+        return jnp.stack([entropy.mean(), most.mean(), np.float32(unmasked)])
 
     return _meter(measure)
 

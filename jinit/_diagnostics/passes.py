@@ -14,7 +14,7 @@ import numpy as np
 from jinit._diagnostics import variants
 from jinit._diagnostics.landmarks import Kind, find_landmarks
 from jinit._diagnostics.layers import Layer
-from jinit._diagnostics.measuring import sampler
+from jinit._diagnostics.measuring import LIKE_A_MASK, sampler
 from jinit._diagnostics.model import TracedModel, is_float
 from jinit._diagnostics.probing import Readings, evaluate, probes_for
 from jinit._diagnostics.rows import Row, pooled, tap_of
@@ -57,7 +57,11 @@ def _beside(readings: dict[Kind, list[np.ndarray]]) -> dict[str, Any]:
     """A row's fields for the stream that it joins and the attention that it feeds."""
     fields = {"tokens": _ratio(readings["tokens"])}
     if readings["entropy"]:
-        fields["entropy"] = _ratio(readings["entropy"]) or 0.0
+        is_wide = any(each.max() > LIKE_A_MASK**2 for each in readings["scores"])
+        pairs = [each[..., [0, 2 if is_wide else 1]] for each in readings["entropy"]]
+        fields["entropy"] = _ratio(pairs) or 0.0
+    if readings["input"]:
+        fields["input_size"] = math.sqrt(readings["input"][0].mean())
     if readings["stream"]:
         skip, branch, stream = (
             float(readings[kind][-1].mean()) for kind in ("skip", "branch", "stream")

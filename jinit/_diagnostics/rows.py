@@ -40,6 +40,8 @@ class Row:
     entropy: float | None = None
     # If it makes the values: the part of their mean square in which tokens differ.
     tokens: float | None = None
+    # If it is the first layer, and takes the model's input: the size of that.
+    input_size: float | None = None
 
     @property
     def name(self) -> str:

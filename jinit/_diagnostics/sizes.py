@@ -23,14 +23,26 @@ MOST_DEAD = 0.9
 MOST_SATURATED = 0.75
 
 
-def _advice(rows: Sequence[Row]) -> str:
+def _advice(rows: Sequence[Row], *, can_rescale: bool = True) -> str:
     activations = {row.activation for row in rows}
     scheme = "jinit.lecun_normal(gain=jinit.gain(activation))"
     if "relu" in activations:
         scheme = "jinit.he_normal()"
     elif activations & {"tanh", "sigmoid"}:
         scheme = "jinit.orthogonal(jinit.critical_point(activation, 0) ** 0.5)"
-    return f"Try {AUTO}, or {scheme} with zero biases, or jinit.lsuv."
+    fixes = f"{AUTO}, or {scheme} with zero biases" + ", or jinit.lsuv" * can_rescale
+    size = rows[0].input_size
+    # Every scheme counts on an input of about unit size.
+    if size and not 1e-3 < size < 10 and not _is_normalized_at_once(rows):
+        return (
+            f"Scale the input to unit variance: its size is {size:.3g}. If that is "
+            f"not enough, try {fixes}."
+        )
+    return f"Try {fixes}."
+
+
+def _is_normalized_at_once(rows: Sequence[Row]) -> bool:
+    return len(rows) > 1 and rows[1].layer == "norm"
 
 
 def _runs(
@@ -76,12 +88,11 @@ def _exploding(rows: Sequence[Row]) -> Iterator[Finding]:
             continue
         found = f"The signal explodes at {row.name}: its std is {row.std:.3g}"
         if position:
-            origin = f"{rows[0].std:.3g} at the first layer"
-            yield Finding(
-                position, "explodes", f"{found}, from {origin}. {_advice(rows)}"
-            )
-        elif len(rows) < 2 or rows[1].layer != "norm":
-            yield Finding(0, "explodes", f"{found}. Scale the input to unit variance.")
+            found += f", from {rows[0].std:.3g} at the first layer"
+        elif _is_normalized_at_once(rows):
+            continue
+        advice = _advice(rows, can_rescale=row.source.use.kind == "kernel")
+        yield Finding(position, "explodes", f"{found}. {advice}")
 
 
 def _vanishing(rows: Sequence[Row]) -> Iterator[Finding]:
@@ -131,12 +142,13 @@ def _zeros(run: Pass) -> Iterator[Finding]:
         return
     if tail and (is_starved or is_chain):
         row = rows[start]
+        advice = _advice(rows, can_rescale=False)
         if row.is_zeroed:
-            cause = f"its weights are zero, and nothing gets past. {_advice(rows)}"
+            cause = f"its weights are zero, and nothing gets past. {advice}"
+        elif row.mean and row.input_size != 0:
+            cause = f"all its units give {row.mean:.3g} for every example. {advice}"
         else:
-            cause = "its input is zero. " + (
-                _advice(rows) if start else "Pass a real batch."
-            )
+            cause = "its input is zero. " + (advice if start else "Pass a real batch.")
         yield Finding(start, "vanishes", f"The signal vanishes at {row.name}: {cause}")
 
 

@@ -195,3 +195,40 @@ def test_a_cell_is_one_layer_whose_output_is_its_state(build, key):
     traced = TracedModel(model, (X,), "", forward=lambda m, x: 2 * forward(m, x))
     (output,) = traced.layer_outputs(traced.arrays)
     np.testing.assert_allclose(output.std(), forward(model, X).std(), rtol=1e-5)
+
+
+def test_returned_state_and_inputs_are_no_results(key):
+    def body(x):
+        return hk.Linear(8)(hk.BatchNorm(True, True, 0.9)(hk.Linear(8)(x), True)), x
+
+    net = hk.without_apply_rng(hk.transform_with_state(body))
+    params, state = jax.tree.map(
+        lambda x: np.full(x.shape, 0.5 if x.ndim else 0, x.dtype),
+        jax.eval_shape(net.init, key, X),
+    )
+    # Noise sent into the averages would give each unit a gradient of its own.
+    report = jinit.diagnose(params, state, X, forward=net.apply)
+    assert "units of linear_1 are copies" in report.verdict
+
+
+def test_a_weighted_sum_beside_the_input_is_a_result():
+    def forward(p, x):
+        return 0.5 * x + jnp.stack([x @ p["a"], x]).sum(0), x @ p["b"]
+
+    report = jinit.diagnose({"a": A, "b": B}, X, forward=forward)
+    assert column(report, "name") == ["a", "b"]
+
+
+def test_a_large_layer_has_the_statistics_of_all_its_values():
+    x = np.random.default_rng(1).normal(size=(4095, 8)).astype("f4")
+    kernel = np.random.default_rng(2).normal(size=(8, 257)).astype("f4")
+    x[-1] = np.nan
+    report = jinit.diagnose({"w": kernel}, x, forward=lambda p, x: x @ p["w"])
+    assert column(report, "nonfinite") == [257]
+    np.testing.assert_allclose(column(report, "std"), np.nanstd(x @ kernel), rtol=1e-4)
+
+
+def test_a_regression_whose_bias_is_a_single_number():
+    params = {"w": A[0], "b": np.float32(3)}
+    report = jinit.diagnose(params, X, forward=lambda p, x: x @ p["w"] + p["b"])
+    np.testing.assert_allclose(column(report, "mean"), (X @ A[0] + 3).mean(), rtol=1e-4)

@@ -212,3 +212,51 @@ def test_streams_shares_and_entropies_are_those_of_a_pass_by_hand():
     entropies = [records[f"blocks/q[{n}]"]["entropy"] for n in range(2)]
     assert list(figure.axes[4].lines[0].get_ydata()) == entropies
     pyplot.close(figure)
+
+
+def test_tied_scores_do_not_hide_a_saturated_attention():
+    params, twice = blocks(1, q=1000, k=1000), np.tile(SEQUENCES, (1, 4, 1))
+    (record, *_) = jinit.diagnose(params, twice, forward=transformer).records()
+    # Each query sees the four copies of one key, among 32.
+    assert record["entropy"] == pytest.approx(np.log(4) / np.log(32), abs=0.05)
+
+
+def test_the_advice_tells_a_large_input_from_large_weights():
+    def verdict(x, first):
+        def forward(p, x):
+            return jnp.tanh(x @ p["first"]) @ p["head"]
+
+        params = {"first": first, "head": noise(32, 32)}
+        return jinit.diagnose(params, x, forward=forward).verdict
+
+    assert "saturates" in (raw := verdict(50 * X, noise(32, 32)))
+    assert "Scale the input" in raw
+    assert "explodes at first" in (heavy := verdict(X, noise(32, 32, gain=500)))
+    assert "Scale the input" not in heavy
+
+
+@pytest.mark.parametrize(("fill", "cause"), [(0, "are zero"), (0.5, "give 0.5")])
+def test_a_constant_table_is_blamed_on_neither_the_batch_nor_the_scale(fill, cause):
+    params = {name: np.full((32, 32), fill, "f4") for name in ("table", "head")}
+    report = jinit.diagnose(
+        params, LABELS, forward=lambda p, x: p["table"][x] @ p["head"]
+    )
+    assert re.search(f"vanishes at table: .*{cause}", report.verdict)
+    assert "lsuv" not in report.verdict
+
+
+def test_a_sum_of_the_routers_losses_is_no_stream():
+    def routed(p, x):
+        balance = 0
+        for n in range(2):
+            shares = jax.nn.softmax(norm(x) @ p["router"][n])
+            x = x + shares[:, :1] * (jax.nn.relu(norm(x) @ p["up"][n]) @ p["down"][n])
+            balance += (shares.mean(0) ** 2).sum()
+        return x, balance
+
+    params = {name: noise(2, 32, 32) for name in ("router", "up", "down")}
+    records = jinit.diagnose(params, X, forward=routed).records()
+    assert [each["name"] for each in records if each["stream"]] == [
+        "down[0]",
+        "down[1]",
+    ]
