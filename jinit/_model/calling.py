@@ -11,6 +11,11 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jinit._core.sharding import current_mesh, is_explicit, with_auto_axes
 from jinit._jax.tracers import is_tracing
 
+_KEY_FIRST = (
+    "jinit calls {0}(key, *args). If it takes its key otherwise, pass a function: "
+    "lambda key: {0}(..., rngs=nnx.Rngs(key)), or lambda key: {0}(..., key=key)."
+)
+
 
 def _on_auto_axes(value: Any) -> Any:
     if not is_explicit(getattr(value, "sharding", None)):
@@ -62,7 +67,12 @@ class ModelCall:
             if self._evaluates_constants
             else contextlib.nullcontext()
         ):
-            return self._init(key, *args, **kwargs)
+            try:
+                return self._init(key, *args, **kwargs)
+            except (AttributeError, TypeError) as error:
+                if isinstance(self._init, type):
+                    error.add_note(_KEY_FIRST.format(self._init.__name__))
+                raise
 
     def mesh_context(self) -> contextlib.AbstractContextManager[Any]:
         return (

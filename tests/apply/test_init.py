@@ -273,3 +273,15 @@ def test_paths_that_clash_matter_only_to_rules(key):
 def test_under_jaxs_leak_checker(key):
     with jax.checking_leaks():
         assert_same_tree(jinit.init(key, nn.Dense(2), X), nn.Dense(2).init(key, X))
+
+
+@pytest.mark.runs_as_is
+def test_a_constructor_that_takes_no_key_first_is_told_how_to_be_passed(key):
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.layer = nnx.Linear(2, 2, rngs=rngs)
+
+    with pytest.raises(AttributeError, match=r"lambda key: Net\(\.\.\., rngs="):
+        jinit.init(key, Net)
+    with pytest.raises(TypeError, match=r"lambda key: Linear\("):
+        jinit.init(key, nnx.Linear, 2, 2)
