@@ -17,7 +17,7 @@ from jinit._checkpoints.copying import CopyFrom
 from jinit._core.collector import paused_collector
 from jinit._core.sharding import current_mesh
 from jinit._display.progress import Progress
-from jinit._engine.ahead import compiling_ahead, default_kernel_job
+from jinit._engine.ahead import Reserve, compiling_ahead, default_kernel_job
 from jinit._engine.compiler import LoweringError
 from jinit._engine.jobs import Job
 from jinit._engine.runner import run
@@ -124,12 +124,13 @@ class Initialization:
             jobs |= {(number,): job for number, job in drawn.items()}
         return jobs
 
-    def by_parts(self, progress: Progress) -> Any:
+    def by_parts(self, progress: Progress, reserve: Reserve) -> Any:
         jobs = self.jobs()
+        every = list(jobs.values())
         values = [leaf.value for leaf in self._tree.leaves]
         try:
             with self._split.precision():
-                results = run(list(jobs.values()), progress)
+                results = run(every, progress, reserve.for_jobs(every))
         except LoweringError as error:
             raise _UnsplittableError from error
         for numbers, arrays in zip(jobs, results, strict=True):
@@ -237,13 +238,15 @@ def init(
     with Progress("jinit.init", progress) as bar, compiling_ahead(guess):
         bar.stage("tracing")
         if not is_traced:
+            # A function may return less than the layers in it have made.
+            reserve = Reserve(guess is not None and is_definition(model))
             try:
                 # Without jit, Flax unrolls a scan and gives its layers other keys.
                 with _or_unsplittable(), jax.disable_jit(False):
-                    observed = tracing.trace(call)
+                    observed = tracing.trace(call, reserve.expect)
                 if observed.jaxpr.effects and not call.shape_only:
                     raise _UnsplittableError("It has side effects.")
-                return Initialization(key, observed, *options).by_parts(bar)
+                return Initialization(key, observed, *options).by_parts(bar, reserve)
             except _UnsplittableError as error:
                 reason = error.__cause__ or error
                 if call.shape_only:
@@ -255,6 +258,8 @@ def init(
                 is_sharded = shardings is not None or current_mesh() is not None
                 level = logging.WARNING if is_sharded else logging.INFO
                 _log.log(level, "Running the model's init as it is: %r", reason)
+            finally:
+                reserve.close()
         bar.stage("running", 1)
         observed = tracing.run(call)
         bar.advance()

@@ -169,18 +169,21 @@ class _Recorder:
     def _note(
         self, module: Any, path: str, created: dict[str, Any], equation: Any
     ) -> None:
-        shapes = {
-            name: tuple(leaves[0].shape)
+        arrays = {
+            name: leaves[0]
             for name, value in created.items()
             if len(leaves := jax.tree.leaves(value)) == 1
             and hasattr(leaves[0], "shape")
         }
+        shapes = {name: tuple(array.shape) for name, array in arrays.items()}
         specs = _layer(module, shapes, equation)
         if "kernel" in specs:
             parent, _, name = path.rpartition("/")
             specs = stock.in_flax_parent(specs, self._parents.get(parent), name)
         for name, shape in shapes.items():
             leaf = join(path, name)
+            if self._record.announce and leaf not in self._record.seen:
+                self._record.announce(arrays[name])
             if isinstance(module, nn.WeightNorm):
                 specs[name] = Spec("other", "scale", stock.plain(shape))
                 self._record.feature_axes[leaf] = flax.feature_axes(module)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from jinit._core.geometry import Shape, without_axes
 from jinit._params.infer import Custom
@@ -16,6 +16,8 @@ Sighting: TypeAlias = tuple[Shape, Spec | Custom]
 class Record:
     # Reads a module that holds its parameters, where an init builds one on its way.
     read_module: Callable[[object], dict[str, Sighting]]
+    # Is shown each traced parameter as soon as its layer has run.
+    announce: Callable[[Any], None] | None = None
     seen: dict[str, Sighting] = dataclasses.field(default_factory=dict)
     # By the identity of a finished array, which is held so that it keeps that identity.
     arrays: dict[int, tuple[object, Sighting]] = dataclasses.field(default_factory=dict)

@@ -82,10 +82,11 @@ def _first_that_works(
     raise errors[-1]
 
 
-def trace(call: ModelCall) -> Observed:
+def trace(call: ModelCall, announce: Callable[[Any], None] | None = None) -> Observed:
     plain = list(call.on_each_mesh())
     return _first_that_works(
-        _trace, [*plain, *(each.evaluating_constants() for each in plain)]
+        functools.partial(_trace, announce=announce),
+        [*plain, *(each.evaluating_constants() for each in plain)],
     )
 
 
@@ -95,8 +96,8 @@ def run(call: ModelCall) -> Observed:
 
 
 @paused_collector()
-def _trace(call: ModelCall) -> Observed:
-    record, trees = Record(read_module), []
+def _trace(call: ModelCall, announce: Callable[[Any], None] | None) -> Observed:
+    record, trees = Record(read_module, announce), []
     outputs: list[int] = []
 
     def flat(key: Any, *stand_ins: Any) -> list[Any]:
