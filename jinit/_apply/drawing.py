@@ -18,6 +18,7 @@ from jinit._core.draws import Draw, Slot, sample
 from jinit._core.errors import in_context
 from jinit._core.sharding import sharded_call
 from jinit._display.progress import Progress
+from jinit._engine.ahead import blank_key
 from jinit._engine.interpreter import interpret, unknown
 from jinit._engine.jobs import Job, Output, Template
 from jinit._engine.runner import place, run
@@ -98,9 +99,7 @@ def _traced(draw: Draw, key_dtype: Any, old: Any, output: Output) -> _Traced:
 def normal_job() -> Job:
     """A large leaf from a plain normal, as most recipes draw them."""
     draw, output = Normal(0.0, 1.0), Output((1024, 1024), np.dtype(np.float32), None)
-    key = jax.eval_shape(lambda: jax.random.key(0))
-    words = jax.eval_shape(jax.random.key_data, key)
-    key_data = np.zeros(words.shape, words.dtype)
+    key, key_data = blank_key()
     return _traced(draw, key.dtype, None, output).job(draw, key_data, None)
 
 

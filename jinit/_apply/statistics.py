@@ -93,8 +93,7 @@ def _restarted(part: Param, cause: Claim, start: float) -> Claim:
 
 def _warn(message: str, paths: Iterable[str]) -> None:
     if listed := list(dict.fromkeys(paths)):
-        text = f"statistics='reset' {message}:{bullets(listed, 5)}"
-        warn(text)
+        warn(f"statistics='reset' {message}:{bullets(listed, 5)}")
 
 
 def _lacking(

@@ -31,16 +31,22 @@ def _has_idle_core() -> bool:
     return is_alone_on_cpu and workers() > 1
 
 
+def blank_key() -> tuple[jax.ShapeDtypeStruct, np.ndarray]:
+    """A default key's type, and data for a job that is compiled and never run."""
+    key = jax.eval_shape(lambda: jax.random.key(0))
+    words = jax.eval_shape(jax.random.key_data, key)
+    return key, np.zeros(words.shape, words.dtype)
+
+
 def default_kernel_job() -> Job:
     """JAX's truncated variance scaling, with which Flax draws kernels of any shape."""
     draw = functools.partial(jax.nn.initializers.lecun_normal(), shape=(1024, 1024))
-    key = jax.eval_shape(lambda: jax.random.key(0))
-    words = jax.eval_shape(jax.random.key_data, key)
+    key, key_data = blank_key()
     placeholder = unknown(key)
     template = Template(
         interpret(jax.make_jaxpr(draw)(key), [placeholder], [True]), [None]
     )
-    return template.job({placeholder: np.zeros(words.shape, words.dtype)})
+    return template.job({placeholder: key_data})
 
 
 @jax.disable_jit(False)
@@ -97,5 +103,4 @@ class Reserve:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        self._room = 0
         self._buffers.clear()

@@ -13,7 +13,13 @@ import numpy as np
 from jinit._core.geometry import Shape
 from jinit._core.sharding import in_device_memory, with_auto_axes
 from jinit._engine.joining import without_concatenation
-from jinit._engine.pointwise import chunk_of, repeated, simplified, with_quick_erf_inv
+from jinit._engine.pointwise import (
+    can_index,
+    chunk_of,
+    repeated,
+    simplified,
+    with_quick_erf_inv,
+)
 from jinit._engine.values import Program, Value, cut, next_serial
 from jinit._random.keys import is_key_dtype
 from jinit._random.sampling import FEW
@@ -167,7 +173,8 @@ class Template:
     def for_shape(self, shape: Shape) -> "Template | None":
         """The same run of chunks, cut off at another size. None if it can't serve."""
         size = math.prod(shape)
-        if self._chunk != _chunk_size(size) or not 1 < size < 2**32 - self._chunk:
+        is_alike = size > 1 and self._chunk == _chunk_size(size)
+        if not (is_alike and can_index(size, self._chunk)):
             return None
         other = copy.copy(self)
         other._outputs = [dataclasses.replace(self._outputs[0], shape=shape)]

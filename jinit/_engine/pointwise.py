@@ -125,6 +125,11 @@ def simplified(value: Value) -> Value:
     return _rebuild(value, value.shape, bits) or value
 
 
+def can_index(total: int, chunk: int) -> bool:
+    """Whether 32 bits reach the end of the last chunk."""
+    return total < 2**32 - chunk
+
+
 def chunk_of(value: Value, size: int, start: Value) -> Value | None:
     """`size` elements of `value` from the flat index `start`, if it is elementwise."""
 
@@ -136,7 +141,7 @@ def chunk_of(value: Value, size: int, start: Value) -> Value | None:
             ChunkBits(op.param("bit_width"), size), [key, start], (size,), old.dtype
         )
 
-    if value.size >= 2**32 - size or is_key_dtype(value.dtype):
+    if not can_index(value.size, size) or is_key_dtype(value.dtype):
         return None
     return _rebuild(value, (size,), bits)
 
