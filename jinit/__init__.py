@@ -1,6 +1,5 @@
 """Weight initialization for JAX and Flax."""
 
-from jinit import _moved as _moved
 from jinit import compat, recipes
 from jinit._apply.init import init
 from jinit._apply.plan import Plan, plan, reinit

@@ -24,7 +24,7 @@ from jinit._schemes.combinators import Blocks
 class Layers(Draw):
     """The layers of a stack that share a scheme. Their numbers may differ."""
 
-    own = DETERMINISTIC
+    own_traits = DETERMINISTIC
     draw: Draw
     members: Shape = static()
     varies: bool = static()  # whether the draw's numbers have a leading layer axis
@@ -58,7 +58,7 @@ class Layers(Draw):
 class Interleaved(Draw):
     """Projections that are drawn one after the other, and stored taking turns."""
 
-    own = DETERMINISTIC
+    own_traits = DETERMINISTIC
     blocks: Blocks
     fused: Fused = static()
 
@@ -75,7 +75,7 @@ class Interleaved(Draw):
 
 @draw_type
 class Stack(Draw):
-    own = DETERMINISTIC
+    own_traits = DETERMINISTIC
     groups: tuple[Layers, ...]
     axes: Shape = static()
 

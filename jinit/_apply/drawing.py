@@ -25,7 +25,7 @@ from jinit._engine.runner import place, run
 from jinit._engine.values import Value
 from jinit._jax.jaxprs import can_replay
 from jinit._random.keys import is_key_dtype, path_key, path_keys_on_host, to_host
-from jinit._random.sampling import FEW
+from jinit._random.sampling import SMALL_SIZE
 from jinit._rules.planned import PlannedLeaf
 
 _UNTRACEABLE = (
@@ -151,7 +151,12 @@ class _Jobs:
     def _trace(self, draw: Draw, old: Any, output: Output) -> _Traced:
         if not draw.is_shapeless or any(map(np.ndim, jax.tree.leaves(draw))):
             return _traced(draw, self._key.dtype, old, output)
-        kind = (structure_of(draw), output.dtype, output.sharding, output.size > FEW)
+        kind = (
+            structure_of(draw),
+            output.dtype,
+            output.sharding,
+            output.size > SMALL_SIZE,
+        )
         earlier = self._shapeless.get(kind)
         if earlier and (template := earlier.template.for_shape(output.shape)):
             return earlier._replace(template=template)

@@ -14,10 +14,10 @@ from jinit._apply.planning import Unmatched, plan_leaves, plan_plain_copy
 from jinit._apply.splitting import NeedsDataError, Split
 from jinit._apply.zero_starts import filled_zeros
 from jinit._checkpoints.copying import CopyFrom
-from jinit._core.collector import paused_collector
 from jinit._core.sharding import current_mesh
 from jinit._display.progress import Progress
-from jinit._engine.ahead import Reserve, compiling_ahead, default_kernel_job
+from jinit._display.warnings import warn
+from jinit._engine.ahead import compiling_ahead, default_kernel_job
 from jinit._engine.compiler import LoweringError
 from jinit._engine.jobs import Job
 from jinit._engine.runner import run
@@ -28,7 +28,7 @@ from jinit._model import tracing
 from jinit._model.calling import ModelCall
 from jinit._model.forward import ForwardPass, forward_pass, with_computation
 from jinit._model.reading import with_corrections
-from jinit._model.tracing import Observed, is_built, with_zero_starts
+from jinit._model.tracing import ObservedModel, is_built, with_zero_starts
 from jinit._params.param import Param, owners_of
 from jinit._random.keys import as_key, looks_like_key, params_key
 from jinit._rules.rules import Rule, Rules, as_rules
@@ -43,11 +43,10 @@ class _UnsplittableError(Exception):
 class Initialization:
     """An observed init, with the rules decided and the shardings settled."""
 
-    @paused_collector()
     def __init__(
         self,
         key: Any,
-        observed: Observed,
+        observed: ObservedModel,
         rules: Sequence[Rule],
         shardings: Any,
         unmatched: Unmatched,
@@ -68,7 +67,7 @@ class Initialization:
                 params = with_zero_starts(observed, params)
             plans = plan_leaves(self._tree, params, rules, unmatched)
         if note := filled_zeros(self._tree, plans):
-            _log.warning("%s", note)
+            warn(note)
         self._plans = {n: each for n, each in plans.items() if each.draw is not None}
         self._rule_key = params_key(key) if self._plans else None
         self._requested = placement.requested(self._tree, shardings)
@@ -103,7 +102,6 @@ class Initialization:
             execute(self._rule_key, self._plans, values, targets, progress)
         )
 
-    @paused_collector()
     def jobs(self) -> dict[tuple[int, ...], Job]:
         """Everything that can be made at once, by the leaves that each job makes."""
         wanted = {
@@ -124,13 +122,13 @@ class Initialization:
             jobs |= {(number,): job for number, job in drawn.items()}
         return jobs
 
-    def by_parts(self, progress: Progress, reserve: Reserve) -> Any:
+    def by_parts(self, progress: Progress) -> Any:
         jobs = self.jobs()
         every = list(jobs.values())
         values = [leaf.value for leaf in self._tree.leaves]
         try:
             with self._split.precision():
-                results = run(every, progress, reserve.for_jobs(every))
+                results = run(every, progress)
         except LoweringError as error:
             raise _UnsplittableError from error
         for numbers, arrays in zip(jobs, results, strict=True):
@@ -238,15 +236,13 @@ def init(
     with Progress("jinit.init", progress) as bar, compiling_ahead(guess):
         bar.stage("tracing")
         if not is_traced:
-            # A function may return less than the layers in it have made.
-            reserve = Reserve(guess is not None and is_definition(model))
             try:
                 # Without jit, Flax unrolls a scan and gives its layers other keys.
                 with _or_unsplittable(), jax.disable_jit(False):
-                    observed = tracing.trace(call, reserve.expect)
+                    observed = tracing.trace(call)
                 if observed.jaxpr.effects and not call.shape_only:
                     raise _UnsplittableError("It has side effects.")
-                return Initialization(key, observed, *options).by_parts(bar, reserve)
+                return Initialization(key, observed, *options).by_parts(bar)
             except _UnsplittableError as error:
                 reason = error.__cause__ or error
                 if call.shape_only:
@@ -256,10 +252,8 @@ def init(
                     raise reason from None
                 # On a mesh that may need much more memory than was planned for.
                 is_sharded = shardings is not None or current_mesh() is not None
-                level = logging.WARNING if is_sharded else logging.INFO
-                _log.log(level, "Running the model's init as it is: %r", reason)
-            finally:
-                reserve.close()
+                say = warn if is_sharded else _log.info
+                say(f"Running the model's init as it is: {reason!r}")
         bar.stage("running", 1)
         observed = tracing.run(call)
         bar.advance()

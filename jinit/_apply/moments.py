@@ -12,9 +12,10 @@ from jax import lax
 
 from jinit._apply import placement
 from jinit._apply.regions import changed_entries
-from jinit._core.errors import bullets, warn
+from jinit._core.errors import bullets
 from jinit._core.sharding import in_device_memory, is_offloaded
-from jinit._frameworks.optax import Search
+from jinit._display.warnings import warn
+from jinit._frameworks.optax import MomentSearch
 from jinit._frameworks.walk import PARAMETER, Keys
 from jinit._jax.tracers import is_tracing
 from jinit._model.tree import Tree
@@ -74,7 +75,7 @@ def reset_moments(
     state: Any, plans: Mapping[int, PlannedLeaf], namings: Sequence[Mapping[Keys, int]]
 ) -> Any:
     """`plans` are those of the parameters that change, by their numbers."""
-    search = Search(state, namings)
+    search = MomentSearch(state, namings)
     if not search.moments and (search.has_arrays or search.unplaced):
         raise ValueError(
             f"This state holds no copy of the parameters. It has arrays such as "

@@ -14,7 +14,7 @@ from jinit._jax.tracers import is_tracing
 from jinit._params.spec import Magnitude
 from jinit._random.keys import path_key
 from jinit._random.precision import working_dtype
-from jinit._rules.planned import Following, PlannedLeaf
+from jinit._rules.planned import PlannedLeaf, WeightNormPlan
 
 
 def _wide(values: jax.Array) -> jax.Array:
@@ -78,7 +78,9 @@ def _updated(step: Callable[..., Any], link: Magnitude, value: Any, *args: Any) 
     return new if sharding is None else jax.device_put(new, sharding)
 
 
-def _pairs(plans: Mapping[int, PlannedLeaf]) -> Iterator[tuple[int, int, Following]]:
+def _pairs(
+    plans: Mapping[int, PlannedLeaf],
+) -> Iterator[tuple[int, int, WeightNormPlan]]:
     numbers = {each.param.path: n for n, each in plans.items() if not each.is_statistic}
     for number, planned in plans.items():
         if planned.following:

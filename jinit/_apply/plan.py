@@ -11,7 +11,6 @@ from jinit._apply.moments import namings_of, reset_moments
 from jinit._apply.planning import Unmatched, plan_leaves
 from jinit._apply.statistics import Statistics
 from jinit._apply.zero_starts import filled_zeros
-from jinit._core.collector import paused_collector
 from jinit._core.errors import bullets
 from jinit._display.table import Table, Tabular
 from jinit._frameworks.registry import is_definition
@@ -88,9 +87,8 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
             A new tree of the same type.
         """
         key = params_key(key)
-        with paused_collector():
-            flat = _flatten(tree)
-            new: _Tree = carry_out(key, flat, self._aligned(flat), shardings)
+        flat = _flatten(tree)
+        new: _Tree = carry_out(key, flat, self._aligned(flat), shardings)
         return new
 
     def reset(self, state: _Tree) -> _Tree:
@@ -113,8 +111,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
             >>> jinit.plan(params, {"a": jinit.normal()}).reset(state)[0].mu
             {'a': Array([0.], dtype=float32), 'b': Array([0.1], dtype=float32)}
         """
-        with paused_collector():
-            new: _Tree = reset_moments(state, self._redrawn, self._namings)
+        new: _Tree = reset_moments(state, self._redrawn, self._namings)
         return new
 
     def _aligned(self, tree: Tree) -> dict[int, PlannedLeaf]:
@@ -200,9 +197,8 @@ def plan(
         >>> part.fan_in, round(part.std, 6)
         (8, 0.5)
     """
-    with paused_collector():
-        flat = _flatten(tree)
-        return Plan(flat, _planned(flat, rules, layers, unmatched, statistics))
+    flat = _flatten(tree)
+    return Plan(flat, _planned(flat, rules, layers, unmatched, statistics))
 
 
 def reinit(
@@ -245,8 +241,7 @@ def reinit(
     if not looks_like_key(key) and looks_like_key(tree):
         raise TypeError("The key comes first: reinit(key, tree, rules).")
     key = params_key(key)
-    with paused_collector():
-        flat = _flatten(tree)
-        plans = _planned(flat, rules, layers, unmatched, statistics)
-        new: _Tree = carry_out(key, flat, plans, shardings)
+    flat = _flatten(tree)
+    plans = _planned(flat, rules, layers, unmatched, statistics)
+    new: _Tree = carry_out(key, flat, plans, shardings)
     return new

@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from jinit._apply.assembly import assemble
-from jinit._apply.magnitudes import plan_magnitude
 from jinit._apply.statistics import Statistics, statistics_claims
-from jinit._apply.unread import as_unread
+from jinit._apply.weight_norm import plan_magnitude
 from jinit._checkpoints.copier import Copier
 from jinit._checkpoints.copying import CopyFrom
 from jinit._checkpoints.doubts import needs_computation
@@ -19,8 +18,7 @@ from jinit._core.scheme import Scheme, resolve
 from jinit._frameworks.walk import PARAMETER, STATISTIC
 from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of
-from jinit._params.param import parts as parts_of
-from jinit._rules.actions import PerParam, Scope
+from jinit._rules.actions import ModelView, PerParam
 from jinit._rules.for_recipes import warn_of_unplaced
 from jinit._rules.matching import Claim, Matcher
 from jinit._rules.planned import PlannedLeaf, PlannedPart
@@ -44,24 +42,18 @@ class _Planner:
                 draws.append(self._draw(claim, target))
             except (TypeError, ValueError) as error:
                 raise in_context(error, str(claim)) from error
-        shown = [claim.part for claim in claims]
-        if spec_of(leaf).is_drawn_whole:
-            shown = parts_of(leaf)
         parts = tuple(
             PlannedPart(
-                part,
+                claim.part,
                 claim.rule,
                 claim.action,
                 draw,
                 claim.reason,
                 self.copier.source(claim),
             )
-            for part, claim, draw in zip(shown, claims, draws, strict=True)
+            for claim, draw in zip(claims, draws, strict=True)
         )
-
-        def join(own: Sequence[Draw]) -> Draw:
-            return as_unread(leaf, claims, own) or assemble(leaf, own)
-
+        join = functools.partial(assemble, leaf)
         changes = any(part.changes for part in parts)
         whole = self.copier.whole(target, draws, join) if changes else None
         return PlannedLeaf(leaf, target.paths, parts, whole, not target.is_parameter)
@@ -96,7 +88,7 @@ class _Planner:
                 )
             action = inner.action
             if isinstance(action, PerParam) and claim.winner:
-                scope = Scope(claim.winner.rule.selector, [], {})
+                scope = ModelView(claim.winner.rule.selector, [], {})
                 return draw_of(action.choose(claim.winner.view(part), scope))
             return draw_of(action)
 

@@ -37,7 +37,7 @@ def _in_draw(draw: Draw, rank: int) -> np.ndarray:
             (slice(end - size, end), _in_draw(block, rank))
             for block, size, end in zip(draw.blocks, draw.sizes, ends, strict=True)
         ]
-        return _compact(_joined(ends[-1], draw.axis, blocks))
+        return _compact(_joined(sum(draw.sizes), draw.axis, blocks))
     if isinstance(draw, Rows):
         rows = [
             (slice(index, index + 1), _in_draw(row, rank - 1)[None])

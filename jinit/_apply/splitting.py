@@ -13,7 +13,7 @@ from jinit._engine.loops import with_loops_merged
 from jinit._engine.stages import Jobs, jobs_for
 from jinit._engine.values import Node, Value, upstream
 from jinit._jax.jaxprs import uses_64_bits
-from jinit._model.tracing import Observed
+from jinit._model.tracing import ObservedModel
 
 
 class NeedsDataError(ValueError):
@@ -28,7 +28,7 @@ def _on_host(sharding: Any) -> Any:
 class Split:
     """The model's own values for some leaves, each cut loose from the forward pass."""
 
-    def __init__(self, observed: Observed, key: Any, wanted: set[int]) -> None:
+    def __init__(self, observed: ObservedModel, key: Any, wanted: set[int]) -> None:
         self._leaves = observed.tree.leaves
         jaxpr, keys = observed.jaxpr, jax.tree.leaves(key)
         self._is_wide = bool(jax.config.jax_enable_x64) or uses_64_bits(jaxpr)

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias, get_args
 
 from jinit._checkpoints.copying import CopyFrom
-from jinit._core.errors import Scalar, bullets, check_choice, warn
+from jinit._core.errors import Scalar, bullets, check_choice
 from jinit._core.geometry import Geometry, without_axes
 from jinit._core.scheme import Action, Scheme, resolve
+from jinit._display.warnings import warn
 from jinit._frameworks.conventions import statistic_start
 from jinit._jax.tracers import is_traced
 from jinit._model.tree import Leaf

@@ -17,8 +17,8 @@ from jinit._checkpoints.resizing import looks_like_a_grid
 from jinit._checkpoints.targets import Target
 from jinit._core.distributions import Constant, Keep
 from jinit._core.draws import Draw
-from jinit._core.errors import warn
 from jinit._core.scheme import Scheme, resolve
+from jinit._display.warnings import warn
 from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
 from jinit._params.spec import positions
 from jinit._random.precision import kind_of

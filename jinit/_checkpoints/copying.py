@@ -25,7 +25,7 @@ class Copy(Draw):
     Both are `Lazy` in a plan, and arrays by the time of sampling.
     """
 
-    own = DETERMINISTIC
+    own_traits = DETERMINISTIC
     values: Any
     mask: Any = None
     rest: Draw | None = None

@@ -18,8 +18,8 @@ def needs_computation(source: object, layers: Iterable[Param]) -> bool:
 
 
 def _flattened_channels(leaf: Param) -> int:
-    sites = spec_of(leaf).sites
-    return sites[0].flattened_channels if sites else 0
+    contexts = spec_of(leaf).contexts
+    return contexts[0].flattened_channels if contexts else 0
 
 
 def _is_bare_square(source: Checkpoint, name: str) -> bool:

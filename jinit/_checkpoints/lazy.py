@@ -156,7 +156,9 @@ class _Transposed(Lazy):
 
     def fill(self, out: np.ndarray, box: Box) -> None:
         back = np.argsort(self.axes)
-        self.inputs[0].fill(out.transpose(back), tuple(box[axis] for axis in back))
+        self.inputs[0].fill(
+            out.transpose(tuple(back)), tuple(box[axis] for axis in back)
+        )
 
     def in_jax(self) -> Any:
         return self.inputs[0].in_jax().transpose(self.axes)

@@ -103,7 +103,7 @@ def tree_source(source: object, root: str, adapts: bool) -> TreeSource:
         if leaf.purpose == STATISTIC or running_statistic(_unboxed(paths[0])):
             statistics.add(_unboxed(paths[0]))
     unboxed = {_unboxed(path): array for path, array in arrays.items()}
-    params = read_params(tree) if adapts and tree.sites else {}
+    params = read_params(tree) if adapts and tree.modules else {}
     heads = {join(root, path): spec_of(each).heads for path, each in params.items()}
     return TreeSource(unboxed | arrays, weights, statistics, heads)
 

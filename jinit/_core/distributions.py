@@ -32,7 +32,7 @@ def broadcast_moments(mean: Any, std: Any) -> Moments:
 
 @draw_type
 class Constant(Draw):
-    own = DETERMINISTIC
+    own_traits = DETERMINISTIC
     value: Any
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
@@ -82,7 +82,7 @@ class SymmetricUniform(Draw):
 
 @draw_type
 class Normal(Draw):
-    own = Traits("fc")
+    own_traits = Traits("fc")
     is_shapeless = True
     mean: Scalar
     std: Scalar
@@ -101,7 +101,7 @@ class Normal(Draw):
 class Disc(Draw):
     """Complex values on a disc: uniform, or a normal cut at a modulus of 2."""
 
-    own = Traits("c")
+    own_traits = Traits("c")
     std: Scalar
     truncated: bool = static()
 
@@ -148,7 +148,7 @@ class Dropped(Draw):
 
 @draw_type
 class Keep(Draw):
-    own = Traits("fci", is_random=False, reads_old=True)
+    own_traits = Traits("fci", is_random=False, reads_old=True)
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         return slot.finish(slot.old)

@@ -70,7 +70,7 @@ class Traits:
 
 class Draw:
     # What the draw itself adds; `traits` counts in those that it is made of.
-    own: ClassVar[Traits] = Traits()
+    own_traits: ClassVar[Traits] = Traits()
     # Given scalars, an entry depends on the key and its flat index, not on the shape.
     is_shapeless: ClassVar[bool] = False
     # The fans that its scale came from. Not a field, so that no program depends on it.
@@ -95,9 +95,9 @@ class Draw:
 
     @property
     def traits(self) -> Traits:
-        every = [self.own, *(child.traits for child in self.children())]
+        every = [self.own_traits, *(child.traits for child in self.children())]
         if len(every) == 1:
-            return self.own
+            return self.own_traits
         return Traits(
             "".join(
                 kind for kind in "fci" if all(kind in each.kinds for each in every)

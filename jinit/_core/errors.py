@@ -1,11 +1,8 @@
-"""Checks and warnings, which say what was given and what to write instead."""
+"""Checks of arguments, which say what was given and what to write instead."""
 
 import difflib
-import inspect
 import math
 import numbers
-import traceback
-import warnings
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -39,16 +36,6 @@ def in_context(error: Exception, context: str) -> Exception:
     kind = TypeError if isinstance(error, TypeError) else ValueError
     label = "" if isinstance(error, kind) else f"{type(error).__name__}: "
     return kind(f"{context}: {label}{error}")
-
-
-def warn(message: str) -> None:
-    """Warns at the line that called jinit, however deep the cause was found."""
-    modules = (
-        frame.f_globals.get("__name__", "")
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
-    ours = [n for n, name in enumerate(modules) if name.partition(".")[0] == "jinit"]
-    warnings.warn(message, stacklevel=ours[-1] + 2)
 
 
 def check_choice(name: str, value: object, options: Collection[str]) -> None:

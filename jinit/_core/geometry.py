@@ -8,7 +8,7 @@ Shape: TypeAlias = tuple[int, ...]
 Fans: TypeAlias = tuple[float, float]
 
 
-def tidy(fan: float) -> float:
+def int_if_whole(fan: float) -> float:
     return int(fan) if fan == int(fan) else fan
 
 
@@ -70,7 +70,7 @@ class Geometry:
         if not size:
             field = self.size_of(self.spatial_axes)
             return inputs * field, outputs * field
-        return tidy(inputs * size / named), tidy(outputs * size / named)
+        return int_if_whole(inputs * size / named), int_if_whole(outputs * size / named)
 
     @property
     def fans(self) -> Fans | None:
@@ -83,7 +83,9 @@ class Geometry:
             return None
         fan_in, fan_out = self.plain_fans
         spacing = (self.transposed_stride or 1) * self.input_dilation
-        return tidy(fan_in / spacing), tidy(fan_out / (self.groups or 1))
+        return int_if_whole(fan_in / spacing), int_if_whole(
+            fan_out / (self.groups or 1)
+        )
 
     @property
     def centre(self) -> Shape:

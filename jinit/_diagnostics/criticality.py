@@ -5,7 +5,8 @@ import math
 
 import jax
 
-from jinit._core.errors import check_number, warn
+from jinit._core.errors import check_number
+from jinit._display.warnings import warn
 from jinit._schemes.gains import Activation, as_activation, mean_square
 
 _VARIANCES = [10 ** (step / 4) for step in range(-40, 17)]

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from jinit._apply.planning import plan_leaves
-from jinit._core.errors import bullets, warn
+from jinit._core.errors import bullets
 from jinit._diagnostics.layers import Layer
 from jinit._diagnostics.measuring import Pooled
 from jinit._diagnostics.model import TracedModel
 from jinit._diagnostics.probing import evaluate
 from jinit._diagnostics.rows import pooled, tap_of
 from jinit._display.progress import Progress
+from jinit._display.warnings import warn
 from jinit._frameworks.adapter import Rngs
 from jinit._params.param import Param, parts, spec_of
 from jinit._rules.actions import keep

@@ -1,1 +1,1 @@
-"""Tables and progress bars."""
+"""Tables, progress bars and warnings."""

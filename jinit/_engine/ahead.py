@@ -1,12 +1,9 @@
-"""Work for an idle core while the model is traced: compiling, and touching memory."""
+"""Compiling the likeliest program on an idle core, while the model is traced."""
 
 import contextlib
 import functools
-import mmap
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -15,15 +12,11 @@ from jinit._core.sharding import current_mesh
 from jinit._engine.compiler import has_compiled, start_compiling
 from jinit._engine.interpreter import interpret, unknown
 from jinit._engine.jobs import Job, Template, default_device
-from jinit._engine.runner import Pool, aligned, workers
+from jinit._engine.runner import Pool, workers
 from jinit._jax.jaxprs import can_replay
-from jinit._random.precision import kind_of
-from jinit._random.sampling import FEW
 
 # A model that is traced sooner is too small to gain.
 _DELAY_SECONDS = 0.03
-# In bytes: the most that wrong guesses can waste, and the most that a draw waits for.
-_MOST_RESERVED, _ONE_TOUCH = 2**31, 2**25
 
 
 def _has_idle_core() -> bool:
@@ -68,39 +61,3 @@ def compiling_ahead(guess: Callable[[], Job] | None) -> Iterator[None]:
     finally:
         timer.cancel()
         timer.join()
-
-
-class Reserve:
-    """Buffers for the leaves to come. A page's first touch costs as much as a draw."""
-
-    def __init__(self, is_wanted: bool) -> None:
-        self._room = _MOST_RESERVED if is_wanted and _has_idle_core() else 0
-        self._buffers: dict[tuple[int, Any], list[np.ndarray]] = defaultdict(list)
-        self._pool = Pool(1, thread_name_prefix="jinit")
-
-    def expect(self, leaf: Any) -> None:
-        if not isinstance(leaf, jax.Array) or kind_of(leaf.dtype) != "f":
-            return
-        size, dtype = leaf.size, leaf.dtype
-        if size <= FEW or size * dtype.itemsize > self._room:
-            return
-        buffer = aligned(size, dtype)
-        self._room -= buffer.nbytes
-        self._buffers[size, dtype].append(buffer)
-        for start in range(0, buffer.nbytes, _ONE_TOUCH):
-            pages = buffer.view(np.uint8)[start : start + _ONE_TOUCH : mmap.PAGESIZE]
-            self._pool.submit(np.copyto, pages, np.uint8(0))
-
-    def for_jobs(self, jobs: Sequence[Job]) -> dict[Job, np.ndarray]:
-        """The buffers that fit a job. The rest are freed before anything is drawn."""
-        found = {}
-        for job in jobs:
-            output = job.outputs[0]
-            if job.chunk and (fitting := self._buffers[output.size, output.dtype]):
-                found[job] = fitting.pop()
-        self.close()
-        return found
-
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-        self._buffers.clear()

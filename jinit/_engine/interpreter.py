@@ -18,7 +18,7 @@ from jinit._engine.shardings import (
 from jinit._engine.values import Node, Value, next_serial
 from jinit._jax.jaxprs import callee, is_literal, opened, scan_counts
 from jinit._random.keys import is_key_dtype, to_host
-from jinit._random.sampling import FEW
+from jinit._random.sampling import SMALL_SIZE
 from jinit._random.threefry import is_partitionable
 
 # These change no value. Placement is settled once, for the finished leaf.
@@ -125,7 +125,7 @@ def _loop_constants(equation: Any) -> int:
 
 def _inlined_fill(value: Value) -> Value:
     """In a loop, XLA works on one element of a fill only if it knows the number."""
-    if value.size <= FEW or value.sharding is not None:
+    if value.size <= SMALL_SIZE or value.sharding is not None:
         return value
     simple = simplified(value)
     is_known = simple.data is not None and not simple.shape

@@ -22,7 +22,7 @@ from jinit._engine.pointwise import (
 )
 from jinit._engine.values import Program, Value, cut, next_serial
 from jinit._random.keys import is_key_dtype
-from jinit._random.sampling import FEW
+from jinit._random.sampling import SMALL_SIZE
 
 # Up to this size, sending an array to a device is quicker than compiling its fill.
 _SMALL = 2**16
@@ -104,7 +104,7 @@ def _joins_across_devices(program: Program, shardings: Sequence[Any]) -> bool:
 
 
 def _chunk_size(size: int) -> int:
-    return _SMALL_CHUNK if size <= FEW else _LARGE_CHUNK
+    return _SMALL_CHUNK if size <= SMALL_SIZE else _LARGE_CHUNK
 
 
 class Template:

@@ -18,7 +18,7 @@ from jinit._engine.ops import (
 )
 from jinit._engine.values import Value, computed
 from jinit._random.keys import is_key_dtype
-from jinit._random.sampling import FEW
+from jinit._random.sampling import SMALL_SIZE
 
 _DEEPEST = 150
 _SCALING = {"add", "clamp", "div", "max", "min", "mul", "neg", "sub"}
@@ -97,7 +97,12 @@ def _key_of(bits: Value) -> Value:
 
 def with_quick_erf_inv(value: Value, steps: int = 16) -> Value:
     """Only where the draw is then just scaled or clipped, so a last bit stays one."""
-    if value.node is None or value.size <= FEW or value.dtype != "float32" or not steps:
+    if (
+        value.node is None
+        or value.size <= SMALL_SIZE
+        or value.dtype != "float32"
+        or not steps
+    ):
         return value
     op, inputs = value.node.op, value.node.inputs
     if op.name == "erf_inv":

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any
 
@@ -79,13 +79,12 @@ def _draw_in_chunks(
     job: Job,
     given: list[Any],
     program: Future[Any],
-    reserved: np.ndarray | None,
     pool: Executor,
     progress: Progress,
 ) -> Callable[[], jax.Array]:
     """Starts filling a host buffer. The result waits for it, and gives the array."""
     (output,) = job.outputs
-    flat = aligned(output.size, output.dtype) if reserved is None else reserved
+    flat = aligned(output.size, output.dtype)
     uses_64_bits = jax.dtypes.canonicalize_dtype(float) == np.float64
 
     def fill(begin: int, end: int) -> None:
@@ -152,23 +151,16 @@ class _Results:
         return jax.random.key_data(array) if is_key_dtype(array.dtype) else array
 
 
-def run(
-    jobs: Sequence[Job],
-    progress: Progress,
-    buffers: Mapping[Job, np.ndarray] | None = None,
-) -> list[list[jax.Array]]:
-    """Each job's arrays. Every process launches its programs in the same order.
-
-    `buffers` has the memory for some of the jobs that are drawn in chunks.
-    """
+def run(jobs: Sequence[Job], progress: Progress) -> list[list[jax.Array]]:
+    """Each job's arrays. Every process launches its programs in the same order."""
     every = _with_earlier_stages(jobs)
     progress.stage("drawing", sum(job.size for job in every))
     results = _Results(every)
     pool = Pool(workers(), thread_name_prefix="jinit")
 
     def start(job: Job) -> Callable[[], jax.Array]:
-        arguments, reserved = results.arguments(job), (buffers or {}).get(job)
-        return _draw_in_chunks(job, arguments, programs[job], reserved, pool, progress)
+        arguments = results.arguments(job)
+        return _draw_in_chunks(job, arguments, programs[job], pool, progress)
 
     def finish(job: Job) -> list[jax.Array]:
         if job.chunk:

@@ -1,4 +1,4 @@
-"""Following the shardings that traced code asks for to the leaves that they reach.
+"""WeightNormPlan the shardings that traced code asks for to the leaves that they reach.
 
 Programs run without those requests, and each finished leaf gets its own.
 """

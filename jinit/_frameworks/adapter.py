@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import jax
 
 from jinit._core.geometry import Shape
-from jinit._frameworks.record import Record
+from jinit._frameworks.record import LayerRecord
 from jinit._frameworks.walk import Builder, Place, Walk
 from jinit._params.spec import Spec
 
@@ -59,13 +59,13 @@ class Adapter:
         """
         return {}
 
-    def recording(self, record: Record) -> Context:
+    def recording(self, record: LayerRecord) -> Context:
         """While it is open, layers note in `record` the parameters that they create."""
         return contextlib.nullcontext()
 
     def look_again(
         self,
-        record: Record,
+        record: LayerRecord,
         model: object,
         shapes: Mapping[str, Shape],
         retrace: Callable[[], Any],

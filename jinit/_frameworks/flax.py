@@ -7,7 +7,7 @@ from typing import Any
 from flax import linen
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jinit._core.geometry import Geometry, Shape, tidy
+from jinit._core.geometry import Geometry, Shape, int_if_whole
 from jinit._params import stock
 from jinit._params.padding import padded, per_axis
 
@@ -23,7 +23,7 @@ def conv_local(module: Any, shape: Shape) -> Geometry:
     """(*positions, inputs * taps, outputs)."""
     window = stock.as_tuple(module.kernel_size)
     spacing = math.prod(per_axis(module.input_dilation, len(window)))
-    fans = (tidy(shape[-2] / spacing), math.prod(window) * shape[-1])
+    fans = (int_if_whole(shape[-2] / spacing), math.prod(window) * shape[-1])
     kernel = stock.dense(shape, batch=len(window))
     kernel = dataclasses.replace(kernel, fixed_fans=fans, window=window)
     return padded(kernel, module.padding, module.kernel_dilation)

@@ -12,7 +12,7 @@ from jinit._core.scheme import (
     Scheme,
     definition_of,
 )
-from jinit._schemes.foreign import as_scheme
+from jinit._schemes import foreign
 
 
 def for_haiku(init: InitializerLike) -> Callable[..., jax.Array]:
@@ -31,7 +31,7 @@ def for_haiku(init: InitializerLike) -> Callable[..., jax.Array]:
         >>> net.init(key, jnp.ones((1, 3)))["linear"]["w"].shape
         (3, 4)
     """
-    return ForHaiku(as_scheme(init))
+    return ForHaiku(foreign.as_scheme(init))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,3 +47,7 @@ class ForHaiku:
 
     def __repr__(self) -> str:
         return f"for_haiku({self.init!r})"
+
+
+# Stored models may hold a pickle that knows the class under this name.
+vars(foreign)["_ForHaiku"] = ForHaiku

@@ -8,9 +8,9 @@ import haiku as hk
 
 from jinit._core.geometry import Shape
 from jinit._frameworks.adapter import Adapter
-from jinit._frameworks.record import Record
+from jinit._frameworks.record import LayerRecord
 from jinit._params import stock
-from jinit._params.infer import Custom
+from jinit._params.infer import CustomParam
 from jinit._params.padding import padded
 from jinit._params.paths import join, path_of
 from jinit._params.spec import ModuleRules, Spec
@@ -74,7 +74,7 @@ def _in_parent(specs: dict[str, Spec], parent: Any, name: str) -> dict[str, Spec
 
 
 class _Recorder:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: LayerRecord) -> None:
         self._record = record
         self._calls: list[Any] = []
         # Both by the prefix that `lift` or `layer_stack` adds, and the module's name.
@@ -132,7 +132,7 @@ class _Recorder:
             if "w" in specs:
                 specs = _in_parent(specs, parent, name)
             for leaf, shape in shapes.items():
-                meaning = specs.get(leaf) or Custom(type(module).__name__)
+                meaning = specs.get(leaf) or CustomParam(type(module).__name__)
                 # The full name serves where dropping "~" would make two paths equal.
                 full_name = join(prefix, module_name, leaf)
                 self._record.seen[full_name] = (shape, meaning)
@@ -141,7 +141,7 @@ class _Recorder:
 
 class Haiku(Adapter):
     @contextlib.contextmanager
-    def recording(self, record: Record) -> Iterator[None]:
+    def recording(self, record: LayerRecord) -> Iterator[None]:
         recorder = _Recorder(record)
         with hk.intercept_methods(recorder.intercept):
             yield

@@ -13,10 +13,10 @@ from jinit._core.geometry import Shape
 from jinit._frameworks import flax
 from jinit._frameworks.adapter import Adapter, Context, Forward, Rngs
 from jinit._frameworks.linen_stacks import AxisProbe, probed_axes
-from jinit._frameworks.record import Record, Sighting
+from jinit._frameworks.record import LayerRecord, SeenParam
 from jinit._frameworks.walk import Builder, Child, Place, Walk
 from jinit._params import stock
-from jinit._params.infer import Custom
+from jinit._params.infer import CustomParam
 from jinit._params.paths import join, path_of
 from jinit._params.spec import ModuleRules, Spec, stacked
 from jinit._params.stock import as_tuple, weighted
@@ -105,7 +105,7 @@ def _is_bridge(module: Any) -> bool:
 
 
 class _Recorder:
-    def __init__(self, record: Record, probed: Collection[str]) -> None:
+    def __init__(self, record: LayerRecord, probed: Collection[str]) -> None:
         self._record = record
         self._probed = probed
         self._parents: dict[str, str | None] = {}
@@ -113,7 +113,7 @@ class _Recorder:
         self._depth = 0
         # One init may run several models, whose paths may be alike.
         self._root: object = None
-        self._in_root: dict[str, Sighting] = {}
+        self._in_root: dict[str, SeenParam] = {}
 
     def __call__(
         self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any
@@ -148,7 +148,7 @@ class _Recorder:
             self._note_arrays(path, module.variables.get("params", {}))
         return result
 
-    def _add(self, path: str, sighting: Sighting) -> None:
+    def _add(self, path: str, sighting: SeenParam) -> None:
         self._record.add(path, *sighting)
         self._in_root.setdefault(path, sighting)
 
@@ -182,12 +182,12 @@ class _Recorder:
             specs = stock.in_flax_parent(specs, self._parents.get(parent), name)
         for name, shape in shapes.items():
             leaf = join(path, name)
-            if self._record.announce and leaf not in self._record.seen:
-                self._record.announce(arrays[name])
             if isinstance(module, nn.WeightNorm):
                 specs[name] = Spec("other", "scale", stock.plain(shape))
                 self._record.feature_axes[leaf] = flax.feature_axes(module)
-            self._add(leaf, (shape, specs.get(name) or Custom(type(module).__name__)))
+            self._add(
+                leaf, (shape, specs.get(name) or CustomParam(type(module).__name__))
+            )
             value = created[name]
             if leaf in self._probed and not isinstance(value, AxisProbe):
                 module.put_variable("params", name, AxisProbe(value, len(shape)))
@@ -222,12 +222,12 @@ class Linen(Adapter):
         one_layer = {name: shape[depth:] for name, shape in shapes.items()}
         return stacked(_layer(module, one_layer, None), shapes)
 
-    def recording(self, record: Record) -> Context:
+    def recording(self, record: LayerRecord) -> Context:
         return nn.intercept_methods(_Recorder(record, ()))
 
     def look_again(
         self,
-        record: Record,
+        record: LayerRecord,
         model: object,
         shapes: Mapping[str, Shape],
         retrace: Callable[[], Any],

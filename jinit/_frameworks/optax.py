@@ -97,7 +97,7 @@ class _Node:
         return self.keys[-1] if self.keys else ""
 
 
-class Search:
+class MomentSearch:
     """Finds the moments in a state, or in a tree that holds one.
 
     Args:

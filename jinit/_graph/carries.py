@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from jinit._graph.layout import Layout, through
 from jinit._graph.nodes import REARRANGING, Node, reachable
 from jinit._graph.uses import Use, Uses
-from jinit._params.site import Carry
+from jinit._params.context import Carry
 
 
 def _is_summing(node: Node, joins: Collection[Node]) -> bool:

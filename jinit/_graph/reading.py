@@ -26,7 +26,7 @@ from jinit._graph.specs import fused_layout, labels_of, other, spec_of_use
 from jinit._graph.time_steps import mark_time_steps
 from jinit._graph.typical import mark_typical
 from jinit._graph.uses import Use, Uses, find_uses
-from jinit._params.site import Site, Source
+from jinit._params.context import LayerContext, Source
 from jinit._params.spec import Spec
 
 
@@ -118,31 +118,33 @@ class Computation:
         """`spec` with the place in the model of each of its layers."""
         uses = self._by_leaf.get(leaf)
         if not uses:
-            return dataclasses.replace(spec, sites=(Site(),))
+            return dataclasses.replace(spec, contexts=(LayerContext(),))
         axes, shape = spec.weight.stack_axes, self._shapes[leaf]
         by_place: dict[tuple[int | None, ...], list[Use]] = {}
         for use in uses:
             by_place.setdefault(tuple(map(use.view.place.get, axes)), []).append(use)
-        sites = {place: self._site(own) for place, own in by_place.items()}
-        first = next(iter(sites))
+        contexts = {place: self._site(own) for place, own in by_place.items()}
+        first = next(iter(contexts))
         # Where the computation takes all of an axis at once, its layers share a site.
         indices = [
             [None] * shape[axis] if index is None else range(shape[axis])
             for axis, index in zip(axes, first, strict=True)
         ]
         places = itertools.product(*indices)
-        located = tuple(sites.get(place, sites[first]) for place in places)
+        located = tuple(contexts.get(place, contexts[first]) for place in places)
         fused = None if spec.gates else fused_layout(by_place[first], axes)
-        return dataclasses.replace(spec, sites=located or (Site(),), fused=fused)
+        return dataclasses.replace(
+            spec, contexts=located or (LayerContext(),), fused=fused
+        )
 
     def is_time_step(self, leaf: int) -> bool:
         return any(use.is_time_step for use in self._by_leaf.get(leaf, ()))
 
-    def _site(self, uses: Sequence[Use]) -> Site:
+    def _site(self, uses: Sequence[Use]) -> LayerContext:
         layers = [use.owner or use for use in uses]
         first = layers[0]
         labels = {label for use in layers for label in labels_of(use)}
-        site = Site(
+        site = LayerContext(
             projection=labels.pop() if len(labels) == 1 else None,
             residual=first.is_residual,
             depth=first.depth,

@@ -1,4 +1,4 @@
-"""Following parameters through what is computed from parameters alone."""
+"""WeightNormPlan parameters through what is computed from parameters alone."""
 
 import dataclasses
 import math

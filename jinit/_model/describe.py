@@ -11,7 +11,7 @@ from jinit._frameworks.walk import is_array
 from jinit._model.calling import ModelCall
 from jinit._model.forward import forward_pass, with_computation
 from jinit._model.reading import read_params
-from jinit._model.tracing import Observed, is_built, run, trace, with_zero_starts
+from jinit._model.tracing import ObservedModel, is_built, run, trace, with_zero_starts
 from jinit._model.tree import Tree
 from jinit._params.param import Param
 from jinit._random.keys import looks_like_key
@@ -24,11 +24,11 @@ def observe(
     args: tuple[Any, ...],
     model_kwargs: Mapping[str, Any] | None,
     rngs: Rngs | None,
-) -> Observed:
+) -> ObservedModel:
     """A model's tree, and what its layers' classes and names say of it."""
     if is_built(model):
         tree = Tree(model)
-        return Observed(tree, read_params(tree))
+        return ObservedModel(tree, read_params(tree))
     key = jax.random.key(0) if rngs is None else rngs
     if isinstance(key, Mapping) and "params" not in key:
         key = {"params": jax.random.key(0), **key}

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,24 +9,23 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jinit._core.collector import paused_collector
 from jinit._core.errors import bullets
 from jinit._core.sharding import current_mesh, with_auto_axes
+from jinit._display.warnings import warn
 from jinit._frameworks.adapter import Forward, Rngs
 from jinit._frameworks.registry import forward_of, is_definition
 from jinit._frameworks.walk import PARAMETER, STATISTIC, is_array
 from jinit._graph.fills import Fills
 from jinit._graph.reading import Computation
 from jinit._jax.tracers import is_traced, is_tracing
-from jinit._model.tracing import Observed
+from jinit._model.tracing import ObservedModel
 from jinit._model.tree import Tree
-from jinit._params.magnitudes import magnitude_spec
+from jinit._params.context import LayerContext
 from jinit._params.param import Param, spec_of, with_spec
-from jinit._params.site import Site
 from jinit._params.spec import Magnitude, Spec
+from jinit._params.weight_norm import magnitude_spec
 from jinit._random.keys import is_key_dtype
 
-_log = logging.getLogger("jinit")
 _SOURCES = {PARAMETER: "parameter", STATISTIC: "statistic"}
 _UNBOUND_AXIS = re.compile(r"unbound axis name: ([\w-]+)")
 
@@ -140,10 +138,6 @@ def trace_forward(tree: Tree, forward: ForwardPass, fills: Fills) -> Computation
     return Computation(jaxpr, sources, fills)
 
 
-def _is_cut_alike(a: Spec, b: Spec) -> bool:
-    return (a.weight, a.gates, a.rows, a.fused) == (b.weight, b.gates, b.rows, b.fused)
-
-
 def _believed(known: Spec, computed: Spec | str | None, is_time_step: bool) -> Spec:
     """A stock layer's class comes first, then the computation, then names."""
     if not isinstance(computed, Spec):
@@ -173,8 +167,6 @@ def read_computation(
             known = spec_of(params[path])
             spec = _believed(known, computed, computation.is_time_step(number))
             spec = computation.located(number, spec)
-            if not _is_cut_alike(spec, known):
-                spec = dataclasses.replace(spec, unread=known)
             found[path] = with_spec(params[path], spec)
             if isinstance(computed, str) and known.inferred:
                 unclear.append(f"{path}: {computed}")
@@ -186,17 +178,19 @@ def _read(
 ) -> dict[str, Param]:
     found, unclear = read_computation(tree, params, computation)
     if unclear:
-        _log.warning(
+        warn(
             "The computation leaves these parameters unclear, so their names decide. "
-            "To correct one, pass param.replace(...) in layers=:%s",
-            bullets(unclear, 10),
+            "To correct one, pass param.replace(...) in layers=:"
+            + bullets(unclear, 10),
         )
     if computation.indirect_magnitudes:
-        _log.warning(
+        warn(
             "These magnitudes of a weight norm pass through a function such as exp, so "
             "a rule on their kernel sets only its direction. To set its size, give "
-            "them a rule of their own:%s",
-            bullets([tree.leaves[n].path for n in computation.indirect_magnitudes], 10),
+            "them a rule of their own:"
+            + bullets(
+                [tree.leaves[n].path for n in computation.indirect_magnitudes], 10
+            ),
         )
     return found | dict(_magnitudes(tree, found, computation))
 
@@ -208,14 +202,13 @@ def _magnitudes(
         magnitude = Magnitude(tree.leaves[norm.kernel].path, norm.axes, norm.factor)
         shape = tree.leaves[number].shape
         spec = magnitude_spec(shape, magnitude, spec_of(params[magnitude.kernel]))
-        spec = dataclasses.replace(spec, sites=(Site(),))
+        spec = dataclasses.replace(spec, contexts=(LayerContext(),))
         for path in tree.leaves[number].paths:
             yield path, with_spec(params[path], spec)
 
 
-@paused_collector()
 def with_computation(
-    observed: Observed, forward: ForwardPass | None
+    observed: ObservedModel, forward: ForwardPass | None
 ) -> dict[str, Param]:
     """The model's layers, with what the forward pass does with each."""
     tree, params = observed.tree, observed.layers
@@ -224,12 +217,10 @@ def with_computation(
     try:
         return _read(tree, params, trace_forward(tree, forward, observed.fills()))
     except Exception as error:  # the user's code may fail in any way
-        _log.warning(
+        warn(
             "The forward pass can't be read, so only classes and names tell what the "
             "parameters are. If the model is not simply called on these inputs, pass "
-            "forward=lambda params, *inputs: .... The cause: %s: %s",
-            type(error).__name__,
-            str(error).partition("\n")[0],
-            exc_info=_log.isEnabledFor(logging.DEBUG),
+            "forward=lambda params, *inputs: .... The cause: "
+            + f"{type(error).__name__}: {error}".partition("\n")[0]
         )
         return dict(params)

@@ -7,13 +7,13 @@ from typing import Any
 
 from jinit._core.errors import bullets
 from jinit._core.geometry import Shape
-from jinit._frameworks.record import Record, Sighting
+from jinit._frameworks.record import LayerRecord, SeenParam
 from jinit._frameworks.registry import adapter_of
 from jinit._frameworks.walk import STATISTIC
-from jinit._model.magnitudes import magnitude_specs
 from jinit._model.tree import Tree
+from jinit._model.weight_norm import magnitude_specs
 from jinit._params import stock
-from jinit._params.infer import Custom, infer
+from jinit._params.infer import CustomParam, infer
 from jinit._params.param import Param, owners_of, spec_of, with_spec
 from jinit._params.paths import ancestors, join
 from jinit._params.spec import ModuleRules, Spec
@@ -23,25 +23,29 @@ def parameter_shapes(tree: Tree) -> dict[str, Shape]:
     return {path: leaf.shape for leaf in tree.parameters for path in leaf.paths}
 
 
-def _from_modules(tree: Tree, shapes: Mapping[str, Shape]) -> dict[str, Spec | Custom]:
+def _from_modules(
+    tree: Tree, shapes: Mapping[str, Shape]
+) -> dict[str, Spec | CustomParam]:
     """What the modules in the tree say of their own leaves."""
     held: dict[str, dict[str, Shape]] = defaultdict(dict)
     for path, shape in shapes.items():
         owner, _, name = path.rpartition("/")
         held[owner][name] = shape
     specs: dict[str, Spec] = {}
-    custom: dict[str, Custom] = {}
-    for path, module, parent in tree.sites:
+    custom: dict[str, CustomParam] = {}
+    for path, module, parent in tree.modules:
         if (own := held.get(path)) and (adapter := adapter_of(module)):
             found = adapter.specs(module, parent, path.rpartition("/")[2], own)
             specs |= {join(path, name): spec for name, spec in found.items()}
-            unknown = Custom(type(module).__name__, outputs_first=adapter.outputs_first)
+            unknown = CustomParam(
+                type(module).__name__, outputs_first=adapter.outputs_first
+            )
             custom |= {join(path, name): unknown for name in own if name not in found}
     custom = {path: each for path, each in custom.items() if path not in specs}
     return {**_with_neighbours_stack(custom, specs, shapes), **specs}
 
 
-def read_module(module: object) -> dict[str, Sighting]:
+def read_module(module: object) -> dict[str, SeenParam]:
     tree = Tree(module)
     shapes = parameter_shapes(tree)
     meanings = _from_modules(tree, shapes)
@@ -49,8 +53,10 @@ def read_module(module: object) -> dict[str, Sighting]:
 
 
 def _with_neighbours_stack(
-    custom: Mapping[str, Custom], specs: Mapping[str, Spec], shapes: Mapping[str, Shape]
-) -> dict[str, Custom]:
+    custom: Mapping[str, CustomParam],
+    specs: Mapping[str, Spec],
+    shapes: Mapping[str, Shape],
+) -> dict[str, CustomParam]:
     """The user's own module records no sizes, but it is stacked if all around it is."""
     stacks: dict[str, set[Shape]] = defaultdict(set)
     children: dict[str, set[str]] = defaultdict(set)
@@ -110,7 +116,9 @@ def with_corrections(
 
 
 def read_params(
-    tree: Tree, layers: Mapping[str, Param] | None = None, record: Record | None = None
+    tree: Tree,
+    layers: Mapping[str, Param] | None = None,
+    record: LayerRecord | None = None,
 ) -> dict[str, Param]:
     shapes = parameter_shapes(tree)
     meanings = _from_modules(tree, shapes)
@@ -118,7 +126,7 @@ def read_params(
         site.path: ModuleRules(
             site.path, type(site.module).__name__, site.module.init_rules()
         )
-        for site in tree.sites
+        for site in tree.modules
         if hasattr(type(site.module), "init_rules")
     }
     if record is not None:
@@ -132,7 +140,9 @@ def read_params(
         }
 
     specs = {path: each for path, each in meanings.items() if isinstance(each, Spec)}
-    custom = {path: each for path, each in meanings.items() if isinstance(each, Custom)}
+    custom = {
+        path: each for path, each in meanings.items() if isinstance(each, CustomParam)
+    }
     unknown = {path: shape for path, shape in shapes.items() if path not in specs}
     statistics = [leaf.path for leaf in tree.leaves if leaf.purpose == STATISTIC]
     specs |= infer(unknown, custom, statistics)

@@ -10,8 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jinit._core.collector import paused_collector
-from jinit._frameworks.record import Record
+from jinit._frameworks.record import LayerRecord
 from jinit._frameworks.registry import adapters, is_module
 from jinit._frameworks.walk import PARAMETER
 from jinit._graph.fills import Fills, fill_of, output_fills
@@ -26,7 +25,7 @@ _log = logging.getLogger("jinit")
 
 
 @dataclasses.dataclass
-class Observed:
+class ObservedModel:
     """A model's tree and layers. If it was traced, its computed leaves are shapes."""
 
     tree: Tree
@@ -48,7 +47,7 @@ class Observed:
 
 
 def with_zero_starts(
-    observed: Observed, params: Mapping[str, Param]
+    observed: ObservedModel, params: Mapping[str, Param]
 ) -> dict[str, Param]:
     """`params`, which note the kernels and scales that the traced init leaves zero."""
     if observed.jaxpr is None:
@@ -69,8 +68,8 @@ def is_built(model: Any) -> bool:
 
 
 def _first_that_works(
-    observe: Callable[[ModelCall], Observed], calls: Iterable[ModelCall]
-) -> Observed:
+    observe: Callable[[ModelCall], ObservedModel], calls: Iterable[ModelCall]
+) -> ObservedModel:
     errors = []
     for call in calls:
         try:
@@ -82,22 +81,21 @@ def _first_that_works(
     raise errors[-1]
 
 
-def trace(call: ModelCall, announce: Callable[[Any], None] | None = None) -> Observed:
+def trace(call: ModelCall) -> ObservedModel:
     plain = list(call.on_each_mesh())
     return _first_that_works(
-        functools.partial(_trace, announce=announce),
+        _trace,
         [*plain, *(each.evaluating_constants() for each in plain)],
     )
 
 
-def run(call: ModelCall) -> Observed:
+def run(call: ModelCall) -> ObservedModel:
     """The init as it is, with everything computed."""
     return _first_that_works(_run, call.on_each_mesh())
 
 
-@paused_collector()
-def _trace(call: ModelCall, announce: Callable[[Any], None] | None) -> Observed:
-    record, trees = Record(read_module, announce), []
+def _trace(call: ModelCall) -> ObservedModel:
+    record, trees = LayerRecord(read_module), []
     outputs: list[int] = []
 
     def flat(key: Any, *stand_ins: Any) -> list[Any]:
@@ -114,32 +112,32 @@ def _trace(call: ModelCall, announce: Callable[[Any], None] | None) -> Observed:
         raise ValueError("The model keeps a computed array outside its leaves.")
     for number, aval in zip(outputs, jaxpr.out_avals, strict=True):
         tree.leaves[number].value = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
-    return Observed(tree, _layers(call, tree, record), jaxpr, tuple(outputs))
+    return ObservedModel(tree, _layers(call, tree, record), jaxpr, tuple(outputs))
 
 
-def _run(call: ModelCall) -> Observed:
-    record = Record(read_module)
+def _run(call: ModelCall) -> ObservedModel:
+    record = LayerRecord(read_module)
     # Only a caller's own trace gets here with shapes, and there zeros drop out.
     zeros = (jnp.zeros(each.shape, each.dtype) for each in call.shape_only)
     tree = _record(call, record, call.key, *zeros)
-    return Observed(tree, _layers(call, tree, record))
+    return ObservedModel(tree, _layers(call, tree, record))
 
 
-def _layers(call: ModelCall, tree: Tree, record: Record) -> dict[str, Param]:
+def _layers(call: ModelCall, tree: Tree, record: LayerRecord) -> dict[str, Param]:
     def retrace() -> Any:
         # A new function each time, or JAX would answer from its cache.
         with jax.check_tracer_leaks(False):
             return jax.eval_shape(lambda *x: call(*x), call.key, *call.shape_only)
 
-    if not tree.sites:
+    if not tree.modules:
         for adapter in adapters():
             adapter.look_again(record, call.model, parameter_shapes(tree), retrace)
     layers = read_params(tree, record=record)
-    tree.sites.clear()
+    tree.modules.clear()
     return layers
 
 
-def _record(call: ModelCall, record: Record, *arguments: Any) -> Tree:
+def _record(call: ModelCall, record: LayerRecord, *arguments: Any) -> Tree:
     # The record holds arrays until the end, also those of the init's inner traces.
     with contextlib.ExitStack() as stack, jax.check_tracer_leaks(False):
         for adapter in adapters():

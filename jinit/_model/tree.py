@@ -54,7 +54,7 @@ class Leaf:
         )
 
 
-class Holder(NamedTuple):
+class ModuleInTree(NamedTuple):
     """A module that holds its parameters, and where it sits."""
 
     path: str
@@ -91,7 +91,7 @@ class _Walk:
 
     def __init__(self, libraries: Collection[str]) -> None:
         self.leaves: list[Leaf] = []
-        self.sites: list[Holder] = []
+        self.modules: list[ModuleInTree] = []
         self.python_leaves: set[Keys] = set()
         self._libraries = libraries
         self._adapters = adapters()
@@ -142,7 +142,7 @@ class _Walk:
         )
 
     def enter(self, module: Any, place: Place) -> Place:
-        self.sites.append(Holder(path_of(place.names), module, place.module))
+        self.modules.append(ModuleInTree(path_of(place.names), module, place.module))
         return place._replace(module=module)
 
     def add(self, array: Any, place: Place, tie: object = None) -> int:
@@ -189,7 +189,7 @@ class Tree:
     def __init__(
         self, root: Any, libraries: Collection[str] = (), *, may_clash: bool = False
     ) -> None:
-        """`libraries` were seen to make `root`, as a `Record` lists them.
+        """`libraries` were seen to make `root`, as a `LayerRecord` lists them.
 
         With `may_clash`, whoever relies on the paths must call `check_paths` first.
         """
@@ -197,7 +197,7 @@ class Tree:
         self.skeleton = Skeleton(walk.visit(root, Place()))
         walk.finish()
         self.leaves = walk.leaves
-        self.sites = walk.sites
+        self.modules = walk.modules
         self.python_leaves = walk.python_leaves  # the addresses of what is no array
         self._assign_paths()
         if not may_clash:

@@ -13,7 +13,7 @@ from jinit._core.errors import (
     is_integer,
 )
 from jinit._core.geometry import Geometry, Shape, without_axes
-from jinit._params.site import Site
+from jinit._params.context import LayerContext
 from jinit._params.spec import LAYERS, PROJECTIONS, ROLES, Spec
 
 Axes: TypeAlias = int | Sequence[int]
@@ -113,9 +113,11 @@ def corrected(spec: Spec, shape: Shape, given: Mapping[str, Any]) -> Spec:
     spec = dataclasses.replace(spec, inferred=False, **plain)
     if given.keys() & _AXES:
         weight = _with_axes(spec.weight, shape, {**given, "layer": spec.layer})
-        sites = spec.sites
+        contexts = spec.contexts
         if weight.stack_axes != spec.weight.stack_axes:
-            sites = sites[:1] * math.prod(shape[axis] for axis in weight.stack_axes)
+            contexts = contexts[:1] * math.prod(
+                shape[axis] for axis in weight.stack_axes
+            )
         # The blocks that were found lay along the former axes.
         spec = Spec(
             spec.layer,
@@ -124,7 +126,7 @@ def corrected(spec: Spec, shape: Shape, given: Mapping[str, Any]) -> Spec:
             norm=spec.norm,
             projection=spec.projection,
             offset=spec.offset,
-            sites=sites,
+            contexts=contexts,
         )
     spec = dataclasses.replace(spec, weight=_as_role(spec.weight, spec.role))
     if "groups" in given:
@@ -132,6 +134,8 @@ def corrected(spec: Spec, shape: Shape, given: Mapping[str, Any]) -> Spec:
     if "projection" in given:
         spec = dataclasses.replace(spec, projection=None, fused=None)
     if changes := {name: given[name] for name in _OF_SITE if name in given}:
-        sites = tuple(dataclasses.replace(s, **changes) for s in spec.sites or [Site()])
-        spec = dataclasses.replace(spec, sites=sites)
+        contexts = tuple(
+            dataclasses.replace(s, **changes) for s in spec.contexts or [LayerContext()]
+        )
+        spec = dataclasses.replace(spec, contexts=contexts)
     return spec

@@ -35,7 +35,7 @@ _FUSED_CELLS = {
 }
 
 
-class Custom(NamedTuple):
+class CustomParam(NamedTuple):
     """What is known of a parameter that the user's own module holds."""
 
     class_name: str
@@ -204,7 +204,7 @@ def _linear(module: _Module) -> dict[str, Spec]:
     return {each: spec.with_weight(stack_axes=stack) for each, spec in specs.items()}
 
 
-def _lone_layer(name: str, shape: Shape, custom: Custom | None) -> Spec:
+def _lone_layer(name: str, shape: Shape, custom: CustomParam | None) -> Spec:
     if len(shape) != 2:
         if name in _BIASES or (len(shape) == 1 and name.endswith("bias")):
             return Spec("other", "bias", stock.plain(shape))
@@ -220,7 +220,7 @@ def _lone_layer(name: str, shape: Shape, custom: Custom | None) -> Spec:
     return Spec("other", "other", matrix)
 
 
-def _lone(name: str, shape: Shape, custom: Custom | None) -> Spec:
+def _lone(name: str, shape: Shape, custom: CustomParam | None) -> Spec:
     """A parameter that no sibling explains."""
     stack = custom.stack_axes if custom else ()
     is_table = name in ("embedding", "embeddings") and shape[:1] != (1,)
@@ -231,7 +231,7 @@ def _lone(name: str, shape: Shape, custom: Custom | None) -> Spec:
 
 
 def _custom(
-    shapes: Mapping[str, Shape], custom: Mapping[str, Custom]
+    shapes: Mapping[str, Shape], custom: Mapping[str, CustomParam]
 ) -> dict[str, Spec]:
     """Names alone say little in the user's own module, so only plain cases count."""
     layer = {
@@ -259,7 +259,7 @@ def _custom(
 
 def infer(
     shapes: Mapping[str, Shape],
-    custom: Mapping[str, Custom],
+    custom: Mapping[str, CustomParam],
     statistics: Collection[str],
 ) -> dict[str, Spec]:
     """A spec for every path, marked as inferred."""

@@ -6,8 +6,8 @@ from types import EllipsisType
 from typing import Any
 
 from jinit._core.geometry import Shape
+from jinit._params.context import LayerContext
 from jinit._params.correction import Axes, corrected
-from jinit._params.site import Site
 from jinit._params.spec import Layer, ModuleRules, Projection, Role, Spec, split
 
 
@@ -129,12 +129,12 @@ class Param:
     @property
     def _fans(self) -> tuple[float | None, float | None]:
         fans = {each.weight.fans for each in split(self._spec)}
-        if self._spec.fused and (self._spec.is_drawn_whole or len(fans) > 1):
+        if self._spec.fused and len(fans) > 1:
             return self._spec.weight.fans or (None, None)
         return split(self._spec)[0].weight.fans or (None, None)
 
     def _in_every_layer(self, field: str) -> Any:
-        values = {getattr(site, field) for site in self._spec.sites}
+        values = {getattr(site, field) for site in self._spec.contexts}
         return values.pop() if len(values) == 1 else None
 
     @property
@@ -201,9 +201,9 @@ def with_spec(param: Param, spec: Spec) -> Param:
     return dataclasses.replace(param, _spec=spec)
 
 
-def site_of(param: Param) -> Site | None:
+def context_of(param: Param) -> LayerContext | None:
     """Where a part sits in the computation, or None if that was not read."""
-    return next(iter(param._spec.sites), None)
+    return next(iter(param._spec.contexts), None)
 
 
 def owners_of(param: Param) -> tuple[ModuleRules, ...]:
@@ -230,17 +230,10 @@ def parts(leaf: Param) -> list[Param]:
     found = []
     for index in indices:
         for spec in specs:
-            if len(spec.sites) > 1:
-                spec = dataclasses.replace(spec, sites=(spec.sites[index or 0],))
+            if len(spec.contexts) > 1:
+                spec = dataclasses.replace(spec, contexts=(spec.contexts[index or 0],))
             shape = spec.weight.shape
             found.append(
                 Param(leaf.path, shape, leaf.dtype, spec, index, stack, leaf._owners)
             )
     return found
-
-
-def uncut(part: Param, leaf: Param) -> Param:
-    """A fused projection with the shape and fans of its whole layer."""
-    site = dataclasses.replace(site_of(part) or Site(), projection=part.projection)
-    spec = dataclasses.replace(leaf._spec, fused=None, sites=(site,))
-    return dataclasses.replace(part, shape=spec.weight.shape, _spec=spec)

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from jinit._core.geometry import Geometry, Shape, tidy, with_size, without_axes
-from jinit._params.site import Site
+from jinit._core.geometry import Geometry, Shape, int_if_whole, with_size, without_axes
+from jinit._params.context import LayerContext
 
 Layer: TypeAlias = Literal[
     "dense",
@@ -100,18 +100,11 @@ class Spec:
     corner: Shape = ()  # where a part starts in its layer's weight
     offset: float = 0.0  # what the model adds to the stored value
     # One for each layer of a stack, and none if the computation was not read.
-    sites: tuple[Site, ...] = ()
+    contexts: tuple[LayerContext, ...] = ()
     fused: Fused | None = None
     share: int | None = None  # which of the fused projections a part is
-    # The reading without the computation, where that cuts or arranges it otherwise.
-    unread: "Spec | None" = None
     magnitude: Magnitude | None = None  # if it is one
     starts_at_zero: bool = dataclasses.field(default=False, compare=False)
-
-    @property
-    def is_drawn_whole(self) -> bool:
-        """Whether it is fused in a stock layer, which only rules may take apart."""
-        return bool(self.fused and self.unread and not self.unread.inferred)
 
     def with_weight(self, **changes: Any) -> "Spec":
         weight = dataclasses.replace(self.weight, **changes)
@@ -135,7 +128,7 @@ def _cut(spec: Spec, axis: int, start: int, size: int, **changes: Any) -> Spec:
 def _share(spec: Spec, fused: Fused, share: int) -> Spec:
     weight = spec.weight.resized(fused.axis, fused.repeats * fused.sizes[share])
     if weight.kernel is not None and (fans := weight.kernel.fans):
-        fan_out = tidy(fans[1] * fused.sizes[share] / sum(fused.sizes))
+        fan_out = int_if_whole(fans[1] * fused.sizes[share] / sum(fused.sizes))
         kernel = dataclasses.replace(weight.kernel, fixed_fans=(fans[0], fan_out))
         weight = dataclasses.replace(weight, kernel=kernel)
     return dataclasses.replace(spec, weight=weight, share=share)

@@ -15,7 +15,7 @@ from jinit._random.threefry import unrolled
 
 SQRT2 = math.sqrt(2)
 # Up to so many entries a quicker `erf_inv` saves nothing, so JAX's last bits are kept.
-FEW = 2**17
+SMALL_SIZE = 2**17
 
 # Within this many sigmas, erfinv(x) / x is a ratio of these polynomials in 1 - x², so
 # it needs neither a logarithm nor a tail branch. They are a minimax fit of the
@@ -94,7 +94,7 @@ def erf_inv(x: jax.Array, *, central: bool = False) -> jax.Array:
 
     `central` promises |result|·√2 ≤ CENTRAL_LIMIT.
     """
-    gains = central or (x.size > FEW and jax.default_backend() == "cpu")
+    gains = central or (x.size > SMALL_SIZE and jax.default_backend() == "cpu")
     if x.dtype != np.float32 or not gains:
         return lax.erf_inv(x)
     if central:

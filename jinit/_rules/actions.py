@@ -36,7 +36,7 @@ def keep() -> Resolver:
 
 @draw_type
 class Blend(Draw):
-    own = Traits("fc", is_random=False, reads_old=True)
+    own_traits = Traits("fc", is_random=False, reads_old=True)
     inner: Draw
     shrink: Scalar
     perturb: Scalar
@@ -91,7 +91,7 @@ class Explained(Action):
     reason: str
 
 
-class Scope:
+class ModelView:
     """The model as one rule sees it, for an action that depends on more than a part."""
 
     def __init__(
@@ -101,7 +101,7 @@ class Scope:
         leaves: Mapping[str, Param],
     ) -> None:
         self._selector, self._unread = selector, parts
-        self._surveys: dict[Callable[[Scope], object], object] = {}
+        self._surveys: dict[Callable[[ModelView], object], object] = {}
         self.leaves = leaves  # as `describe` gives them
 
     @functools.cached_property
@@ -112,7 +112,7 @@ class Scope:
     def matched(self) -> list[Param]:
         return list(filter(self._selector, self.parts))
 
-    def surveyed(self, survey: Callable[["Scope"], object]) -> object:
+    def surveyed(self, survey: Callable[["ModelView"], object]) -> object:
         if survey not in self._surveys:
             self._surveys[survey] = survey(self)
         return self._surveys[survey]
@@ -128,9 +128,9 @@ class PerParam(Action):
     function: Callable[..., ActionLike]
     text: str | None = None
     arguments: tuple[object, ...] = ()
-    survey: Callable[[Scope], object] | None = None
+    survey: Callable[[ModelView], object] | None = None
 
-    def choose(self, part: Param, scope: Scope) -> ActionLike:
+    def choose(self, part: Param, scope: ModelView) -> ActionLike:
         surveyed = [scope.surveyed(self.survey)] if self.survey else []
         action = as_action(self.function(part, *self.arguments, *surveyed))
         return action.choose(part, scope) if isinstance(action, PerParam) else action

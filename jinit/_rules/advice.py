@@ -5,7 +5,7 @@ import heapq
 import re
 from collections.abc import Iterable, Sequence
 
-from jinit._params.param import Param, site_of
+from jinit._params.param import Param, context_of
 from jinit._rules.globs import compile_glob
 from jinit._rules.selectors import Selector, globs_in
 
@@ -62,7 +62,7 @@ def advice(selector: Selector, parts: Sequence[Param], state: Sequence[str]) -> 
     if not missing:
         kinds = sorted({f"{part.layer} {part.role}" for part in parts})
         found = f"The tree has: {', '.join(kinds)}; at paths such as {paths[0]!r}."
-        if any(map(site_of, parts)):
+        if any(map(context_of, parts)):
             return found
         return f"{found} The model's computation would tell more. {HOW_TO_READ}"
     for guess in _respellings(missing[0]):

@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from jinit._core.errors import bullets, warn
+from jinit._core.errors import bullets
+from jinit._display.warnings import warn
 from jinit._params.param import Param, spec_of
 from jinit._rules.advice import HOW_TO_READ
 from jinit._rules.planned import PlannedLeaf, PlannedPart
@@ -12,7 +13,7 @@ from jinit._rules.selectors import Selector
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Computed(Selector):
+class NeedsComputation(Selector):
     """A recipe's selector that is an error where no computation was read."""
 
     selector: Selector
@@ -51,7 +52,7 @@ def warn_of_unplaced(rules: Sequence[Rule], plans: Iterable[PlannedLeaf]) -> Non
     if not leaves:
         return
     advice = HOW_TO_READ
-    if any(spec_of(leaf).sites for leaf in leaves):
+    if any(spec_of(leaf).contexts for leaf in leaves):
         advice = "To say what one is, pass param.replace(...) in layers=."
     warn(
         f"recipes.{recipe.__name__} can't tell what these parameters are, and leaves "

@@ -5,19 +5,19 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jinit._core.errors import bullets, in_context
-from jinit._params.param import Param, owners_of, parts, site_of, spec_of, uncut
+from jinit._params.param import Param, context_of, owners_of, parts
 from jinit._params.paths import ancestors
 from jinit._params.spec import ModuleRules
 from jinit._rules.actions import (
     ActionLike,
     Explained,
+    ModelView,
     PerParam,
-    Scope,
     as_effective,
     keep,
 )
 from jinit._rules.advice import HOW_TO_READ, advice
-from jinit._rules.for_recipes import Computed
+from jinit._rules.for_recipes import NeedsComputation
 from jinit._rules.rules import Rule, as_rules, origin_of
 from jinit._rules.selectors import Required, Selector, places_in
 
@@ -93,8 +93,8 @@ class Matcher:
         self._fallback = [each for each in ranked if not each.is_ordinary]
         owners = {owner: None for leaf in leaves.values() for owner in owners_of(leaf)}
         self._modules = {owner: _ranked_rules_of(owner) for owner in owners}
-        self._scopes: dict[RankedRule, Scope] = {}
-        if leaves and not any(map(site_of, leaves.values())):
+        self._scopes: dict[RankedRule, ModelView] = {}
+        if leaves and not any(map(context_of, leaves.values())):
             self._check_needs_no_computation()
 
     def _check_needs_no_computation(self) -> None:
@@ -102,7 +102,7 @@ class Matcher:
         for ranked in (*self._ordinary, *own, *self._fallback):
             origin, selector = origin_of(ranked.rule), ranked.rule.selector
             # A recipe says for itself what it can do without.
-            if origin and isinstance(selector, Computed):
+            if origin and isinstance(selector, NeedsComputation):
                 raise ValueError(selector.complaint(origin.recipe.__name__))
             if not origin and (fields := places_in(selector)):
                 raise ValueError(
@@ -115,24 +115,8 @@ class Matcher:
         return tuple(by_path[each] for each in ancestors(path) if each in by_path)
 
     def claims(self, paths: Sequence[str]) -> list[Claim]:
-        """A claim for each part of the leaf with these paths: several, for a tie.
-
-        A stock layer's fused projections are first shown with the whole layer's shape,
-        and their claims stay so unless the rules tell them apart.
-        """
-        leaf, views = self._leaves[paths[0]], [self._parts[path] for path in paths]
-        if spec_of(leaf).is_drawn_whole:
-            whole = [uncut(part, leaf) for part in views[0]]
-            claims = self._claims(
-                [[dataclasses.replace(p, path=path) for p in whole] for path in paths]
-            )
-            firsts = {claim.part.index: claim for claim in reversed(claims)}
-            if all(c.action == firsts[c.part.index].action for c in claims):
-                return claims
-        return self._claims(views)
-
-    def _claims(self, views: Sequence[list[Param]]) -> list[Claim]:
-        first, *others = views
+        """A claim for each part of the leaf with these paths: several, for a tie."""
+        first, *others = (self._parts[path] for path in paths)
         for number, view in enumerate(others):
             # A tie's paths can be compared part by part only if they cut it alike.
             if [part.shape for part in view] != [part.shape for part in first]:
@@ -190,14 +174,14 @@ class Matcher:
             if ranked.owner is None or ranked.owner in owners_of(own[0]):
                 yield from own
 
-    def _scope(self, ranked: RankedRule) -> Scope:
+    def _scope(self, ranked: RankedRule) -> ModelView:
         if ranked not in self._scopes:
             seen = map(ranked.view, self._within_reach(ranked))
             leaves = self._leaves
             if ranked.root:
                 inside = (p for p in leaves.values() if p.path.startswith(ranked.root))
                 leaves = {leaf.path: leaf for leaf in map(ranked.view, inside)}
-            self._scopes[ranked] = Scope(ranked.rule.selector, seen, leaves)
+            self._scopes[ranked] = ModelView(ranked.rule.selector, seen, leaves)
         return self._scopes[ranked]
 
     def check_all_used(self) -> None:

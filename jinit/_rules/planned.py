@@ -77,7 +77,7 @@ def draw_of(part: PlannedPart) -> Draw:
     return part._draw
 
 
-class Following(NamedTuple):
+class WeightNormPlan(NamedTuple):
     """How a weight norm's magnitude follows its kernel. The masks have its shape."""
 
     kernel: str
@@ -95,4 +95,4 @@ class PlannedLeaf:
     parts: tuple[PlannedPart, ...]
     draw: Draw | None  # None: it stays as it is
     is_statistic: bool = False
-    following: Following | None = None
+    following: WeightNormPlan | None = None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jinit._core.arguments import show
 from jinit._display.folding import fold_paths, folded, natural, pattern_of, ranges
 from jinit._display.table import Table, figure
-from jinit._params.param import site_of, spec_of
+from jinit._params.param import context_of, spec_of
 from jinit._rules.planned import PlannedLeaf, PlannedPart
 
 _LONG_DECIMAL = re.compile(r"\d+\.\d{5,}(e-?\d+)?")
@@ -62,7 +62,7 @@ def _leaf_rows(planned: PlannedLeaf) -> list[_Row]:
 
 def _uses(parts: Sequence[PlannedPart]) -> list[str]:
     """What the computation does with these parts, besides their depth."""
-    params = [part.param for part in parts if site_of(part.param)]
+    params = [part.param for part in parts if context_of(part.param)]
     words = [param.projection for param in params]
     words += ["residual" for param in params if param.residual]
     words += ["head" for param in params if param.head]

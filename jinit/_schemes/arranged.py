@@ -17,7 +17,7 @@ from jinit._core.geometry import Geometry, Shape
 class Arranged(Draw):
     """Draws `inner` at `shape`, once for each batch entry, and moves it into place."""
 
-    own = DETERMINISTIC
+    own_traits = DETERMINISTIC
     inner: Draw
     shape: Shape = static()
     order: Shape = static()  # the stored axes, in the order in which they are drawn

@@ -34,7 +34,7 @@ from jinit._schemes.foreign import as_scheme, checked
 
 @draw_type
 class Scaled(Draw):
-    own = Traits("fc", is_random=False)
+    own_traits = Traits("fc", is_random=False)
     inner: Draw
     factor: Scalar
 
@@ -90,7 +90,7 @@ def _fold_in(key: Any, number: int) -> Any:
 
 @draw_type
 class Blocks(Draw):
-    own = DETERMINISTIC
+    own_traits = DETERMINISTIC
     blocks: tuple[Draw, ...]
     axis: int = static()
     sizes: Shape = static()
@@ -198,7 +198,7 @@ def blocks(
 
 @draw_type
 class Rows(Draw):
-    own = DETERMINISTIC
+    own_traits = DETERMINISTIC
     base: Draw
     rows: tuple[Draw, ...]
     indices: Shape = static()

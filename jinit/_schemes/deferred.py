@@ -13,7 +13,7 @@ from jinit._core.scheme import Action
 class Deferred(Draw):
     """Stands for an action until a plan knows the parameter that it acts on."""
 
-    own = Traits("fci", is_random=False, reads_old=True)
+    own_traits = Traits("fci", is_random=False, reads_old=True)
     action: Action = static()
     shape: Shape = static()
 

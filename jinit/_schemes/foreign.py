@@ -42,7 +42,7 @@ class _Call:
 
 @draw_type
 class Foreign(Draw):
-    own = Traits("fci")
+    own_traits = Traits("fci")
     traced_options: dict[str, Any]
     call: _Call = static()
 

@@ -47,7 +47,7 @@ def _haar(key: jax.Array, rows: int, columns: int, dtype: DType) -> jax.Array:
 class Orthogonal(Draw):
     """For (*spatial, inputs, outputs): all taps as one matrix, or only `centre`."""
 
-    own = Traits("fc", couples_elements=True)
+    own_traits = Traits("fc", couples_elements=True)
     scale: Scalar
     shape: Shape = static()
     groups: int = static()

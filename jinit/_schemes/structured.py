@@ -20,10 +20,11 @@ from jinit._core.draws import (
     draw_type,
     static,
 )
-from jinit._core.errors import Scalar, check_number, warn
+from jinit._core.errors import Scalar, check_number
 from jinit._core.factory import factory
 from jinit._core.geometry import Geometry, Shape
 from jinit._core.scheme import Resolver
+from jinit._display.warnings import warn
 from jinit._jax.tracers import is_traced
 from jinit._random import sampling
 from jinit._random.precision import DType
@@ -35,7 +36,7 @@ from jinit._schemes.basic import constant_draw
 class Diagonal(Draw):
     """For (*spatial, inputs, outputs): `taps` from each input to its own output."""
 
-    own = DETERMINISTIC
+    own_traits = DETERMINISTIC
     taps: Any
     shape: Shape = static()
     groups: int = static()
@@ -168,7 +169,7 @@ def bilinear(
 class UnitBall(Draw):
     """Positive weights that sum to 1 over `axes`, which hold `inputs` of them."""
 
-    own = Traits(couples_elements=True)
+    own_traits = Traits(couples_elements=True)
     inputs: int = static()
     axes: Shape = static()
 
@@ -223,7 +224,7 @@ def positive_unitball(
 class Sparse(Draw):
     """A normal with `zeros` of each output unit's inputs set to zero."""
 
-    own = Traits(couples_elements=True)
+    own_traits = Traits(couples_elements=True)
     std: Scalar
     zeros: Scalar
     inputs: int = static()

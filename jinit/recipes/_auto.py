@@ -1,16 +1,16 @@
 """A start for any model, chosen layer by layer from its computation."""
 
-import logging
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from jinit._core.scheme import Scheme
+from jinit._display.warnings import warn
+from jinit._params.context import Carry
 from jinit._params.param import Param, spec_of
-from jinit._params.site import Carry
 from jinit._rules.actions import Explained, PerParam, effective, keep
-from jinit._rules.for_recipes import Computed
+from jinit._rules.for_recipes import NeedsComputation
 from jinit._rules.selectors import where
 from jinit._schemes.arranged import flax_shape
 from jinit._schemes.basic import constant, normal, ones, zeros
@@ -31,7 +31,6 @@ from jinit.recipes._auto_survey import (
 )
 from jinit.recipes._recipe import Pairs, recipe
 
-_log = logging.getLogger("jinit")
 _ATTENTION_SIZE = 0.5  # the std of the first attention logits
 
 
@@ -55,10 +54,9 @@ def _input_size(part: Param, model: Survey) -> float:
     size = size_after(before, model.source_sizes(part), model.reading(part))
     if 0 < size < math.inf:
         return size
-    _log.warning(
-        "recipes.auto() takes the input of %r to have size 1, since the function "
-        "before it has no finite, nonzero size on normal values.",
-        part.path,
+    warn(
+        f"recipes.auto() takes the input of {part.path!r} to have size 1, since the "
+        "function before it has no finite, nonzero size on normal values."
     )
     return 1.0
 
@@ -234,4 +232,4 @@ def auto() -> Pairs:
     known = where(role=("kernel", "recurrent_kernel", "embedding", "bias"))
     chosen = (known | where(role="scale", layer="norm")) & ~where(layer="lora")
     action = PerParam(_choose, "chosen from the computation", survey=checked_survey)
-    return [(Computed(chosen, "what each layer does"), action)]
+    return [(NeedsComputation(chosen, "what each layer does"), action)]

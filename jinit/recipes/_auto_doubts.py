@@ -1,15 +1,14 @@
 """The plain stacks for which `auto` has no good start, so that it can say so."""
 
-import logging
 import operator
 from collections.abc import Callable
 
+from jinit._display.warnings import warn
 from jinit._params.param import Param
-from jinit._rules.actions import Scope
+from jinit._rules.actions import ModelView
 from jinit.recipes._auto_gains import degree
 from jinit.recipes._auto_survey import DEEP, Survey, site
 
-_log = logging.getLogger("jinit")
 _MOST_DEGREE = 6  # two squares in a row train, and three do not
 
 
@@ -43,7 +42,7 @@ def _first_over(
     return None
 
 
-def checked_survey(scope: Scope) -> Survey:
+def checked_survey(scope: ModelView) -> Survey:
     model = Survey(scope)
 
     def power(part: Param) -> float:
@@ -53,18 +52,17 @@ def checked_survey(scope: Scope) -> Survey:
         return is_unread(part) and len(site(part).feeders) == 1
 
     if part := _first_over(model, _MOST_DEGREE, power, operator.mul):
-        _log.warning(
-            "recipes.auto() has no stable start for the layers up to %r. Their "
-            "activations grow faster than their inputs, so training will likely "
-            "diverge. Add norms or residual branches, or give gates a bias.",
-            part.path,
+        warn(
+            f"recipes.auto() has no stable start for the layers up to {part.path!r}. "
+            "Their activations grow faster than their inputs, so training will likely "
+            "diverge. Add norms or residual branches, or give gates a bias."
         )
     if part := _first_over(model, DEEP, guesses, operator.add):
-        _log.warning(
-            "recipes.auto() can't evaluate the activations of the layers up to %r, so "
+        warn(
+            "recipes.auto() can't evaluate the activations of the layers up to "
+            f"{part.path!r}, so "
             "their signal may fade or grow. It can for an elementwise function whose "
             "parameters each start at one number. Check the start with "
-            "jinit.diagnose, or set it from data with jinit.lsuv.",
-            part.path,
+            "jinit.diagnose, or set it from data with jinit.lsuv."
         )
     return model

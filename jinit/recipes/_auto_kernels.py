@@ -38,7 +38,7 @@ def _factory(build: Callable[_P, Resolver]) -> Callable[_P, Scheme]:
 class Mirrored(Draw):
     """Along `axes`, each entry of `inner` and then its negative."""
 
-    own = Traits("fc", is_random=False, couples_elements=True)
+    own_traits = Traits("fc", is_random=False, couples_elements=True)
     inner: Draw
     half: Shape = static()
     axes: Shape = static()
@@ -94,7 +94,7 @@ def mirrored(init: Scheme, inputs: bool = True, outputs: bool = True) -> Resolve
 class ZeroSum(Draw):
     """`inner`, less its mean over the inputs."""
 
-    own = Traits("fc", is_random=False, couples_elements=True)
+    own_traits = Traits("fc", is_random=False, couples_elements=True)
     inner: Draw
     inputs: int = static()
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jinit._core.geometry import Shape
-from jinit._params.param import Param, site_of, spec_of
-from jinit._params.site import Site
-from jinit._rules.actions import Scope
+from jinit._params.context import LayerContext
+from jinit._params.param import Param, context_of, spec_of
+from jinit._rules.actions import ModelView
 from jinit._schemes.arranged import flax_shape
 from jinit.recipes._auto_gains import (
     Function,
@@ -31,8 +31,8 @@ _GATED_DEEP = 4  # a product of two signals squares every change of size
 _FEWEST_UNITS = 4  # that can spare half of themselves, or their mean
 
 
-def site(part: Param) -> Site:
-    return site_of(part) or Site()
+def site(part: Param) -> LayerContext:
+    return context_of(part) or LayerContext()
 
 
 def is_stacked(part: Param) -> bool:
@@ -85,7 +85,7 @@ class _Unit(NamedTuple):
 class Survey:
     """The model's plain stacks, its branches, and the size of its stream."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: ModelView) -> None:
         parts = sorted(scope.parts, key=lambda part: site(part).order)
         self._kernels = {
             site(part).order: part

@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from jinit._params.param import Param, site_of
-from jinit._rules.actions import Scope
+from jinit._params.param import Param, context_of
+from jinit._rules.actions import ModelView
 from jinit.recipes._recipe import RESIDUAL_KERNELS
 
 _NUMBERED = re.compile(r"(.*?)(\d*)")
@@ -15,11 +15,11 @@ _SET_APART = re.compile(r"(?:^|[/_.-])(\d+)/")
 _WAY_OUT = "Put your own rule first, with jinit.per_param."
 
 
-def branch_count(scope: Scope) -> int:
+def branch_count(scope: ModelView) -> int:
     """How many branches write to the stream. A shared one counts each time it runs."""
     turns = {}
     for part in filter(RESIDUAL_KERNELS, scope.parts):
-        if part.depth is not None and (site := site_of(part)):
+        if part.depth is not None and (site := context_of(part)):
             turns[part.depth] = site.turns
     return sum(turns.values())
 
@@ -63,7 +63,7 @@ def stack_of(part: Param, leaf: Param) -> list[int]:
     raise AssertionError(f"{part} is no part of {leaf}")
 
 
-def depth_finder(scope: Scope) -> Callable[[Param], int]:
+def depth_finder(scope: ModelView) -> Callable[[Param], int]:
     """Finds each part's layer number in its path or its stack, or else as it runs."""
     if any(part.depth is None for part in scope.matched):
         return _written_numbers(scope)
@@ -76,7 +76,7 @@ def depth_finder(scope: Scope) -> Callable[[Param], int]:
     return written
 
 
-def _written_numbers(scope: Scope) -> Callable[[Param], int]:
+def _written_numbers(scope: ModelView) -> Callable[[Param], int]:
     parts = {part.path: part for part in scope.matched}
     numbers = _loop_numbers(list(parts.values()))
     stacks = {

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from jinit._core.errors import Scalar, bullets, check_number
 from jinit._core.scheme import Scheme
-from jinit._params.param import Param, site_of, spec_of
-from jinit._rules.actions import PerParam, Scope
-from jinit._rules.for_recipes import Computed
+from jinit._params.param import Param, context_of, spec_of
+from jinit._rules.actions import ModelView, PerParam
+from jinit._rules.for_recipes import NeedsComputation
 from jinit._rules.selectors import SelectorLike, where
 from jinit._schemes.basic import uniform, zeros
 from jinit._schemes.orthogonal import orthogonal
@@ -34,7 +34,7 @@ _POLICY, _VALUE, _TRUNK = orthogonal(0.01), orthogonal(1.0), orthogonal(math.sqr
 _CELLS = where(layer=("lstm", "gru", "rnn"))
 
 
-def _head_widths(scope: Scope) -> dict[str, int]:
+def _head_widths(scope: ModelView) -> dict[str, int]:
     return {part.path: width_of(part) for part in scope.matched if part.head}
 
 
@@ -75,24 +75,26 @@ def ppo(
         orthogonal(scale=0.01)
     """
     if policy is None and value is None:
-        every = Computed(KERNELS, "the heads", "policy= and value=")
+        every = NeedsComputation(KERNELS, "the heads", "policy= and value=")
         text = "orthogonal: √2, policy 0.01, value and cells 1"
         return [(every, PerParam(_by_head, text, survey=_head_widths)), *DEFAULTS]
     given: Pairs = []
     found: Pairs = []
     for name, own, draw in (("policy", policy, _POLICY), ("value", value, _VALUE)):
         if own is None:
-            found.append((Computed(HEAD_KERNELS, f"the {name} head", f"{name}="), draw))
+            found.append(
+                (NeedsComputation(HEAD_KERNELS, f"the {name} head", f"{name}="), draw)
+            )
         else:
             given.append((chosen(name, own, KERNELS), draw))
     return [*given, *found, (KERNELS & _CELLS, _VALUE), (KERNELS, _TRUNK), *DEFAULTS]
 
 
-def _branch_factors(scope: Scope) -> dict[int | None, float]:
+def _branch_factors(scope: ModelView) -> dict[int | None, float]:
     """For each branch of m kernels, the factor B^(-1/(m - 1)) on their variance."""
     kernels: dict[int | None, set[object]] = defaultdict(set)
     for part in filter(KERNELS, scope.parts):
-        if part.depth is not None and (site := site_of(part)):
+        if part.depth is not None and (site := context_of(part)):
             # The experts of one leaf are at one level, and so count once.
             kernels[part.depth].add((part.path, spec_of(part).share, site.level))
     count = max(branch_count(scope), 1)
@@ -130,7 +132,12 @@ def fixup() -> Pairs:
     """
     scaled = PerParam(_inside_branch, "He/B^(1/(2m - 2))", survey=_branch_factors)
     return [
-        (Computed(RESIDUAL_KERNELS | HEAD_KERNELS, "the branches and the head"), zeros),
+        (
+            NeedsComputation(
+                RESIDUAL_KERNELS | HEAD_KERNELS, "the branches and the head"
+            ),
+            zeros,
+        ),
         (KERNELS & is_in_a_branch, scaled),
         (WEIGHTS, he_normal(truncated=False)),
         *DEFAULTS,
@@ -138,7 +145,7 @@ def fixup() -> Pairs:
 
 
 def _sine_kernel(part: Param, omega: Scalar) -> Scheme:
-    inputs, site = max(fans_of(part)[0], 1), site_of(part)
+    inputs, site = max(fans_of(part)[0], 1), context_of(part)
     is_first = site is not None and site.level == 1
     bound = 1 / inputs if is_first else math.sqrt(6 / inputs) / omega
     return uniform(low=-bound, high=bound)
@@ -176,7 +183,7 @@ def siren(omega: Scalar = 30) -> Pairs:
     check_number("omega", omega, above=0)
     kernel = PerParam(_sine_kernel, "U(±√(6/fan_in)/ω), first U(±1/fan_in)", (omega,))
     return [
-        (Computed(KERNELS, "which layer is the first"), kernel),
+        (NeedsComputation(KERNELS, "which layer is the first"), kernel),
         (is_a_kernels_bias, PerParam(_sine_bias, "U(±1/√fan_in)")),
         *DEFAULTS,
     ]

@@ -9,7 +9,7 @@ from jinit._core.scheme import Scheme
 from jinit._params.param import Param
 from jinit._rules.actions import ActionLike, PerParam
 from jinit._rules.advice import HOW_TO_READ
-from jinit._rules.for_recipes import Computed
+from jinit._rules.for_recipes import NeedsComputation
 from jinit._rules.selectors import Selector, SelectorLike, where
 from jinit._schemes.basic import normal, truncated_normal, zeros
 from jinit._schemes.presets import he_normal
@@ -53,7 +53,7 @@ def bert(stddev: Scalar = 0.02, truncated: bool = False) -> Pairs:
 
 def _residual(given: SelectorLike | None) -> Selector:
     if given is None:
-        return Computed(RESIDUAL_KERNELS, "the residual kernels", "residual=")
+        return NeedsComputation(RESIDUAL_KERNELS, "the residual kernels", "residual=")
     return chosen("residual", given, KERNELS)
 
 
@@ -147,7 +147,9 @@ def llama(
     """
     heads: Selector = EMBEDDINGS & where(head=True)
     if head is ...:
-        heads = Computed(WEIGHTS & where(head=True), "the head", "head=, or head=None")
+        heads = NeedsComputation(
+            WEIGHTS & where(head=True), "the head", "head=, or head=None"
+        )
     elif head is not None:
         heads = chosen("head", head, WEIGHTS)
     return [

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from jinit._core.geometry import Shape
 from jinit._core.scheme import Scheme
 from jinit._params.param import Param
-from jinit._rules.actions import PerParam, Scope
-from jinit._rules.for_recipes import Computed
+from jinit._rules.actions import ModelView, PerParam
+from jinit._rules.for_recipes import NeedsComputation
 from jinit._rules.selectors import SelectorLike
 from jinit._schemes.basic import normal
 from jinit.recipes._mup_base import Pairing, base_shapes
@@ -23,7 +23,7 @@ from jinit.recipes._recipe import (
     recipe,
 )
 
-UNTOLD_KERNELS = Computed(KERNELS, "which kernel is the readout", "readout=")
+UNTOLD_KERNELS = NeedsComputation(KERNELS, "which kernel is the readout", "readout=")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Base:
     def __hash__(self) -> int:
         return len(self.shapes)
 
-    def __call__(self, scope: Scope) -> Pairing:
+    def __call__(self, scope: ModelView) -> Pairing:
         return Pairing(scope.leaves, self.shapes)
 
 

@@ -10,7 +10,7 @@ from jinit._core.errors import is_integer
 from jinit._core.geometry import Shape
 from jinit._model.reading import parameter_shapes
 from jinit._model.tree import Tree
-from jinit._params.param import Param, site_of, spec_of, stack_axes_of
+from jinit._params.param import Param, context_of, spec_of, stack_axes_of
 
 _NUMBER = re.compile(r"[/_.-]?(\d+)")
 
@@ -37,7 +37,7 @@ def base_shapes(base: object) -> dict[str, Shape]:
 
 def is_read(leaves: Mapping[str, Param]) -> bool:
     """Whether the model's computation was."""
-    return any(map(site_of, leaves.values()))
+    return any(map(context_of, leaves.values()))
 
 
 def family_of(path: str) -> str:

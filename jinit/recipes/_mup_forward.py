@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from jinit._core.geometry import Shape
-from jinit._params.param import Param, parts, site_of, spec_of, stack_axes_of
+from jinit._params.param import Param, context_of, parts, spec_of, stack_axes_of
 from jinit.recipes._mup_base import Growth, Pairing, family_of, is_read
 from jinit.recipes._recipe import KERNELS
 
@@ -33,7 +33,7 @@ def _query(leaf: Param) -> Param | None:
 
 def _head_size(leaf: Param | None) -> int | None:
     query = leaf and _query(leaf)
-    site = query and site_of(query)
+    site = query and context_of(query)
     return site.head_size if site else None
 
 
@@ -77,8 +77,8 @@ def attention_factor(
 
 
 def _depths(leaves: Iterable[Param]) -> set[int]:
-    sites = (site for leaf in leaves for site in spec_of(leaf).sites)
-    return {site.depth for site in sites if site.depth is not None}
+    contexts = (site for leaf in leaves for site in spec_of(leaf).contexts)
+    return {site.depth for site in contexts if site.depth is not None}
 
 
 def _layer_counts(

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from jinit._core.errors import bullets, check_choice, in_context, warn
+from jinit._core.errors import bullets, check_choice, in_context
+from jinit._display.warnings import warn
 from jinit._model.reading import parameter_shapes, read_params
 from jinit._model.tree import Tree
-from jinit._params.param import Param, parts, site_of, spec_of
+from jinit._params.param import Param, context_of, parts, spec_of
 from jinit._rules.advice import HOW_TO_READ
 from jinit._rules.selectors import SelectorLike, as_selector
 from jinit.recipes._mup import UNTOLD_KERNELS
@@ -18,8 +19,6 @@ from jinit.recipes._mup_forward import (
     branch_factor,
 )
 from jinit.recipes._recipe import KERNELS, WEIGHTS, fans_of
-
-_NOT_SAVED = Unknown("An earlier release saved these multipliers. Make them anew.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -36,8 +35,8 @@ class Multipliers:
     learning_rate: Any
     readout: float
     _by_path: Mapping[str, float]
-    _attention: float | Unknown | None = _NOT_SAVED
-    _branch: float | Unknown = _NOT_SAVED
+    _attention: float | Unknown | None
+    _branch: float | Unknown
 
     @property
     def attention(self) -> float | None:
@@ -88,7 +87,7 @@ def _described(model: object) -> dict[str, Param]:
 
 def _tells_more(like: Param, leaf: Param) -> bool:
     """Whether the base's computation adds to what is known of the model's leaf."""
-    if site_of(leaf) or not site_of(like) or len(like.shape) != len(leaf.shape):
+    if context_of(leaf) or not context_of(like) or len(like.shape) != len(leaf.shape):
         return False
     agrees = (like.role, like.in_axis) == (leaf.role, leaf.in_axis)
     return agrees or spec_of(leaf).inferred
@@ -150,7 +149,7 @@ def _is_hidden_matrix(growth: Growth) -> bool:
 def _is_unplaced(growth: Growth) -> bool:
     leaf = growth.param
     is_matrix = len(leaf.shape) - len(leaf.batch_axis) > 1
-    is_open = not site_of(leaf) or len(growth.axes) > 1
+    is_open = not context_of(leaf) or len(growth.axes) > 1
     is_other = leaf.role == "other" and leaf.layer != "lora"
     return is_other and is_matrix and is_open and bool(growth.axes)
 
@@ -172,8 +171,8 @@ def _rate(growth: Growth, optimizer: str, branch: float | Unknown) -> float:
     if optimizer == "adam":
         return 1 / inputs
     # The factor on a branch shrinks its gradients, which only Adam undoes by itself.
-    sites = spec_of(growth.param).sites
-    is_outside = sites and all(site.depth is None for site in sites)
+    contexts = spec_of(growth.param).contexts
+    is_outside = contexts and all(site.depth is None for site in contexts)
     return outputs / inputs / (1 if is_outside else _known(branch))
 
 

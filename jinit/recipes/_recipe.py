@@ -13,7 +13,7 @@ from jinit._core.errors import in_context
 from jinit._core.geometry import Fans, Geometry
 from jinit._core.scheme import Scheme
 from jinit._params.param import Param
-from jinit._rules.actions import ActionLike, Scope
+from jinit._rules.actions import ActionLike, ModelView
 from jinit._rules.rules import Origin, Rule
 from jinit._rules.selectors import Required, Selector, SelectorLike, as_selector, where
 from jinit._schemes.basic import ones, uniform, zeros
@@ -51,7 +51,7 @@ def within_inverse_root(size: float) -> Scheme:
     return uniform(low=-bound, high=bound)
 
 
-def whole_leaves(scope: Scope) -> Mapping[str, Param]:
+def whole_leaves(scope: ModelView) -> Mapping[str, Param]:
     return scope.leaves
 
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from jinit._core.scheme import Scheme
-from jinit._params.param import Param, parts, site_of
-from jinit._rules.actions import PerParam, Scope
+from jinit._params.param import Param, context_of, parts
+from jinit._rules.actions import ModelView, PerParam
 from jinit._rules.advice import HOW_TO_READ
-from jinit._rules.for_recipes import Computed
+from jinit._rules.for_recipes import NeedsComputation
 from jinit._rules.selectors import where
 from jinit._schemes.basic import normal, zeros
 from jinit._schemes.presets import glorot_uniform, lecun_normal
@@ -61,7 +61,7 @@ def vit() -> Pairs:
     """
     xavier = PerParam(_own_xavier, "Xavier uniform", survey=whole_leaves)
     return [
-        (Computed(HEAD_KERNELS, "the head, the blocks and the tokens"), zeros),
+        (NeedsComputation(HEAD_KERNELS, "the head, the blocks and the tokens"), zeros),
         (KERNELS & (_ATTENTION | _FEED_FORWARD), xavier),
         (KERNELS, lecun_normal()),
         (EMBEDDINGS & is_one_token, zeros),
@@ -72,18 +72,18 @@ def vit() -> Pairs:
 
 
 def _head_size(query: Param) -> int:
-    if (site := site_of(query)) and site.head_size:
+    if (site := context_of(query)) and site.head_size:
         return site.head_size
     if query.layer == "attention" and query.out_axis and len(query.out_axis) == 2:
         return query.shape[query.out_axis[-1]]
     raise ValueError(f"The size of an attention head is not known. {HOW_TO_READ}")
 
 
-def _widths_by_heads(scope: Scope) -> dict[float, float]:
+def _widths_by_heads(scope: ModelView) -> dict[float, float]:
     """The width of the model, for each number of heads that its attention has."""
     leaves = [leaf for leaf in scope.leaves.values() if leaf.role == "kernel"]
     queries = [part for leaf in leaves for part in parts(leaf) if _QUERIES(part)]
-    if not queries and not any(map(site_of, scope.leaves.values())):
+    if not queries and not any(map(context_of, scope.leaves.values())):
         raise ValueError(
             f"Only the model's computation tells the queries here. {HOW_TO_READ}"
         )
@@ -97,7 +97,7 @@ def _t5_kernel(part: Param, _: object) -> Scheme:
 
 def _logit_factor(head: Param) -> float:
     """What the model multiplies a head's input and output by, together."""
-    site, small = site_of(head), np.array([-1e-3, 1e-3])
+    site, small = context_of(head), np.array([-1e-3, 1e-3])
     if site is None or site.before is None or site.after is None:
         return 1.0
     low, high = site.after(site.before(*[small] * len(site.sources)))

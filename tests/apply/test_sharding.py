@@ -313,8 +313,7 @@ def test_shardings_with_entries_for_python_leaves(key):
 
 
 @pytest.mark.slow
-@pytest.mark.runs_as_is
-def test_linen_on_explicit_axes_when_it_cannot_be_split(unsharded, key, caplog):
+def test_linen_on_explicit_axes_when_it_cannot_be_split(unsharded, key):
     def init(key):
         jax.debug.callback(lambda: None)
         return Partitioned().init(key, X)
@@ -324,7 +323,7 @@ def test_linen_on_explicit_axes_when_it_cannot_be_split(unsharded, key, caplog):
         nn.logical_axis_rules([("hidden", "b")]),
     ):
         assert jinit.describe(Partitioned(), X)["plain/kernel"].fan_in == 16
-        variables = jinit.init(key, init)
+        with pytest.warns(UserWarning, match="init as it is"):
+            variables = jinit.init(key, init)
     assert specs(variables)["plain/kernel"] == P("a", "b")
-    assert caplog.records[-1].levelname == "WARNING"
     chex.assert_trees_all_close(by_path(variables), unsharded[0], atol=1e-6)

@@ -57,12 +57,8 @@ def test_a_built_model_shows_its_zeros():
     assert "fills them" not in str(jinit.plan(placeholders, RECIPE))
 
 
-@pytest.mark.runs_as_is
-def test_init_warns_with_a_rule_that_keeps_it(key, caplog):
-    jinit.init(key, Adapted(), X, rules=RECIPE)
-    (record,) = caplog.records
-    assert record.levelname == "WARNING"
-    assert "('b/kernel', jinit.keep)" in record.getMessage()
+def test_init_warns_with_a_rule_that_keeps_it(key):
+    with pytest.warns(UserWarning, match=r"\('b/kernel', jinit.keep\)"):
+        jinit.init(key, Adapted(), X, rules=RECIPE)
     kept = jinit.init(key, Adapted(), X, rules=[("b/kernel", jinit.keep), *RECIPE])
     assert not kept["params"]["b"]["kernel"].any()
-    assert len(caplog.records) == 1

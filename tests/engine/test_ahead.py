@@ -1,16 +1,8 @@
 import pathlib
 import subprocess
 import sys
-import threading
 
-import jax
-import numpy as np
 import pytest
-from flax import linen as nn
-
-import jinit
-from jinit._engine import ahead, runner
-from tests.helpers import assert_same_tree
 
 SCRIPT = """
 import threading, jax, numpy
@@ -46,29 +38,3 @@ def test_the_likeliest_kernel_is_compiled_while_the_model_is_traced(rules):
     root = pathlib.Path(__file__).parents[2]
     script = on_cpu + SCRIPT.replace("RULES", rules)
     subprocess.run([sys.executable, "-c", script], cwd=root, check=True)
-
-
-def test_large_leaves_are_drawn_into_memory_that_was_touched_ahead(key, monkeypatch):
-    class Net(nn.Module):
-        @nn.compact
-        def __call__(self, x):
-            x = nn.Dense(400, False, name="drawn")(x)
-            return nn.Dense(500, False, kernel_init=nn.initializers.ones)(x)
-
-    reserved = {}
-
-    def aligned(size, dtype):
-        reserved[size] = runner.aligned(size, dtype)
-        reserved[size][:] = np.nan
-        return reserved[size]
-
-    monkeypatch.setattr(ahead, "aligned", aligned)
-    monkeypatch.setattr(ahead, "workers", lambda: 2)
-    x = np.ones((1, 400), "f4")
-    with jax.default_device(jax.devices("cpu")[0]):
-        ours = jinit.init(key, Net(), x)
-    assert_same_tree(ours, Net().init(key, x))
-    drawn = ours["params"]["drawn"]["kernel"]
-    assert drawn.unsafe_buffer_pointer() == reserved[400 * 400].ctypes.data
-    assert np.isnan(reserved[400 * 500][1]), "a fill needs no reserve"
-    assert not [each for each in threading.enumerate() if "jinit" in each.name]

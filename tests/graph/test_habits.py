@@ -20,15 +20,14 @@ def test_blocks_side_by_side_count_as_two_branches():
     assert plan["5"][0].std == pytest.approx(0.02 / 2**0.5)
 
 
-@pytest.mark.runs_as_is
 @pytest.mark.parametrize("function", [jnp.exp, jax.nn.softplus, lambda g: 1 + g])
-def test_a_magnitude_behind_a_function_is_said(function, caplog):
+def test_a_magnitude_behind_a_function_is_said(function):
     def forward(p, x):
         return x @ (function(p["g"]) * p["v"] / jnp.linalg.norm(p["v"], axis=0))
 
     params = {"g": jnp.zeros(3), "v": jnp.ones((8, 3))}
-    layers = jinit.describe(params, X, forward=forward)
-    assert "sets only its direction" in caplog.text
+    with pytest.warns(UserWarning, match="sets only its direction"):
+        layers = jinit.describe(params, X, forward=forward)
     assert (layers["g"].role, layers["v"].role) == ("other", "kernel")
 
 
@@ -78,11 +77,10 @@ def test_jaxs_fan_in_schemes_keep_their_values_on_a_fused_kernel(key):
     assert (read["kernel"] == jinit.reinit(key, params, rules)["kernel"]).all()
 
 
-@pytest.mark.runs_as_is
-def test_experts_stacked_along_their_inputs_are_said(caplog):
-    jinit.describe(
-        [jnp.ones((32, 3))],
-        X,
-        forward=lambda w, x: x[None].repeat(4, 0) @ w[0].reshape(4, 8, 3),
-    )
-    assert "or experts" in caplog.text
+def test_experts_stacked_along_their_inputs_are_said():
+    with pytest.warns(UserWarning, match="or experts"):
+        jinit.describe(
+            [jnp.ones((32, 3))],
+            X,
+            forward=lambda w, x: x[None].repeat(4, 0) @ w[0].reshape(4, 8, 3),
+        )

@@ -1,6 +1,5 @@
 """What `init`, `reinit` and `plan` make of the reading."""
 
-import logging
 import pickle
 
 import flax.linen as nn
@@ -13,7 +12,7 @@ from flax import nnx
 import jinit
 from jinit import where
 from tests.graph import zoo
-from tests.helpers import NnxTransformer, assert_orthonormal, assert_same_tree, by_path
+from tests.helpers import NnxTransformer, assert_orthonormal, by_path
 
 X, TOKENS = zoo.VECTORS, zoo.TOKENS
 D = zoo.D
@@ -62,23 +61,6 @@ def test_a_rule_reaches_one_projection_of_a_fused_kernel(heads_first, key):
     np.testing.assert_array_equal(v, own_v)
 
 
-@pytest.mark.parametrize(
-    "action",
-    [
-        jinit.xavier_uniform(),
-        jinit.orthogonal(),
-        jinit.blocks([jinit.zeros, jinit.normal(), jinit.ones]),
-        jinit.per_param(lambda param: jinit.normal(param.fan_out**-0.5)),
-    ],
-    ids=["xavier", "orthogonal", "blocks", "per_param"],
-)
-def test_a_stock_fused_kernel_is_drawn_whole_unless_rules_tell_apart(action, key):
-    net = FusedAttention()
-    rules = [(lambda param: param.shape == (D, 3 * D), action)]
-    unread = jinit.reinit(key, net.init(key, X), rules)
-    assert_same_tree(jinit.init(key, net, X, rules=rules)["params"], unread["params"])
-
-
 def test_projections_that_are_told_apart_have_their_own_fans(key):
     net = FusedAttention()
     rules = [(where(projection="query", role="kernel"), jinit.orthogonal())]
@@ -91,16 +73,6 @@ def test_projections_that_are_told_apart_have_their_own_fans(key):
         ("value", D, False),
     ]
     assert "qkv/kernel [key,value]" in str(plan)
-
-
-@pytest.mark.parametrize("name", ["gemma", "scanned", "vit"])
-@pytest.mark.parametrize(
-    "action", [jinit.normal(0.1), nn.initializers.normal(0.1)], ids=["ours", "jax"]
-)
-def test_reading_changes_no_value_of_a_scheme_without_fans(name, action, key):
-    net, inputs, _, _ = zoo.built(name)
-    ours = jinit.init(key, net, *inputs, rules={"**": action})
-    assert_same_tree(ours, jinit.reinit(key, ours, {"**": action}))
 
 
 def test_true_fans_keep_a_signal_through_hand_written_layers(key):
@@ -191,16 +163,15 @@ def test_bad_arguments(key):
         where(residual="yes")
 
 
-@pytest.mark.runs_as_is
-def test_a_forward_pass_that_cannot_be_traced_leaves_the_names(caplog):
+def test_a_forward_pass_that_cannot_be_traced_leaves_the_names():
     params = {"kernel": jnp.ones((D, 2))}
-    layers = jinit.describe(params, X, forward=lambda p, x: np.asarray(x) @ p["kernel"])
+    with pytest.warns(UserWarning, match="TracerArrayConversionError"):
+        layers = jinit.describe(
+            params, X, forward=lambda p, x: np.asarray(x) @ p["kernel"]
+        )
     assert layers == jinit.describe(params)
-    assert caplog.records[0].levelno == logging.WARNING
-    assert "TracerArrayConversionError" in caplog.text
 
 
-@pytest.mark.runs_as_is
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
@@ -209,11 +180,10 @@ def test_a_forward_pass_that_cannot_be_traced_leaves_the_names(caplog):
         (lambda w, x: (x[..., None] * jnp.ones(2) * w).sum(-2), "can't follow"),
     ],
 )
-def test_an_unclear_parameter_is_said(forward, reason, caplog):
+def test_an_unclear_parameter_is_said(forward, reason):
     params = {"w": jnp.ones((D, 2))}
-    layers = jinit.describe(params, X, forward=lambda p, x: forward(p["w"], x))
-    assert "w: it is" in caplog.text
-    assert reason in caplog.text
+    with pytest.warns(UserWarning, match=f"w: it is.*{reason}"):
+        layers = jinit.describe(params, X, forward=lambda p, x: forward(p["w"], x))
     assert "Inferred" in str(jinit.plan(params, {"w": jinit.zeros}, layers=layers))
 
 

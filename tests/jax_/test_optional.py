@@ -54,7 +54,7 @@ def values():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
-def test_only_the_speed_is_lost_and_the_logger_says_so(change, tmp_path):
+def test_only_the_speed_is_lost_and_a_warning_says_so(change, tmp_path):
     script = f"""
 import sys, jax, numpy
 {CHANGES[change]}

@@ -1,5 +1,3 @@
-import gc
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -20,22 +18,3 @@ def test_describe_says_when_it_runs_the_init(caplog):
 def test_describe_on_shapes_says_that_arrays_would_do():
     with pytest.raises(jax.errors.ConcretizationTypeError, match="With arrays in"):
         jinit.describe(untraceable, jax.ShapeDtypeStruct((3,), jnp.float32))
-
-
-@pytest.mark.parametrize("is_on", [True, False])
-def test_the_cycle_collector_rests_during_a_trace_and_is_left_as_found(is_on, key):
-    during = []
-
-    def init(key):
-        during.append(gc.isenabled())
-        return jax.random.normal(key, (2,))
-
-    gc.enable() if is_on else gc.disable()
-    try:
-        jinit.init(key, init)
-        assert (during, gc.isenabled()) == ([False], is_on)
-        with pytest.raises(ZeroDivisionError):
-            jinit.init(key, lambda key, x: 1 / 0, jax.ShapeDtypeStruct((), "f4"))
-        assert gc.isenabled() == is_on
-    finally:
-        gc.enable()

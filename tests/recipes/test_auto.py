@@ -358,13 +358,12 @@ def test_the_plan_says_why():
     assert all(map(str.__contains__, lines[2:5], reasons))
 
 
-@pytest.mark.runs_as_is
-def test_a_function_without_a_size_is_said(caplog):
+def test_a_function_without_a_size_is_said():
     def forward(p, x):
         return jnp.log(x @ p["a"]) @ p["b"]
 
-    plan = planned(forward, dict.fromkeys("ab", (4, 4)), noise(4))
-    assert "takes the input of 'b' to have size 1" in caplog.text
+    with pytest.warns(UserWarning, match="input of 'b' to have size 1"):
+        plan = planned(forward, dict.fromkeys("ab", (4, 4)), noise(4))
     assert math.isfinite(plan["b"][0].std)
 
 

@@ -120,7 +120,6 @@ def test_a_deep_stack_may_end_in_a_vector():
     assert plan["v"][0].std == pytest.approx(0.35 * (2 / 8) ** 0.5, rel=1e-4)
 
 
-@pytest.mark.runs_as_is
 @pytest.mark.parametrize(
     ("activation", "depth", "options", "said"),
     [
@@ -129,14 +128,14 @@ def test_a_deep_stack_may_end_in_a_vector():
         (prelu, 8, {"slope": np.linspace(0, 1, 32)}, "can't evaluate"),
     ],
 )
-def test_a_stack_without_a_good_start_is_said(activation, depth, options, said, caplog):
-    plain_stack(activation, depth, **options)
-    (message,) = caplog.messages
-    assert said in message
+def test_a_stack_without_a_good_start_is_said(activation, depth, options, said):
+    with pytest.warns(UserWarning, match=said) as caught:
+        plain_stack(activation, depth, **options)
+    assert len(caught) == 1
 
 
-def test_a_stack_that_trains_gets_no_warning(caplog):
+def test_a_stack_that_trains_gets_no_warning(recwarn):
     plain_stack(lambda x: nn.relu(x) ** 2, 2)
     plain_stack(nn.gelu, 8)
     plain_stack(prelu, 8, slope=0.25)
-    assert not caplog.messages
+    assert not recwarn.list

@@ -68,7 +68,6 @@ def test_what_the_computation_reads_as_the_authors_own_is_no_doubt(key):
     }
 
 
-@pytest.mark.runs_as_is
 @pytest.mark.parametrize(
     "use", [lambda x, w: x @ jnp.tanh(w), lambda x, w: x * w.sum()]
 )
@@ -80,6 +79,9 @@ def test_what_the_computation_leaves_unclear(use, key):
         return use(x, params["mixed"])
 
     x = jnp.ones((1, 3))
-    with pytest.warns(UserWarning, match=r"(?s)mixed.*unused.*replace") as caught:
+    with (
+        pytest.warns(UserWarning, match="leaves these parameters unclear"),
+        pytest.warns(UserWarning, match=r"(?s)mixed.*unused.*replace") as caught,
+    ):
         jinit.init(key, build, inputs=(x,), forward=forward, rules=recipes.bert())
-    assert [each.filename for each in caught] == [__file__]
+    assert [each.filename for each in caught] == [__file__] * 2

@@ -84,19 +84,6 @@ OTHER_INITIALIZERS = [
     "constant(np.arange(12.0), dtype='bfloat16')",
     "for_haiku(he_normal())",
 ]
-RULES = [
-    "Rule('**/kernel', 'he_normal', optional=True)",
-    "Rule(where('head/*', role='bias') | re.compile('bn'), ones, fallback=True)",
-    "Rule(~where(layer='norm') & is_matrix, per_param(by_fan_in))",
-]
-
-
-def is_matrix(param):
-    return len(param.shape) == 2
-
-
-def by_fan_in(param):
-    return jinit.normal(param.fan_in**-0.5)
 
 
 class Block(nnx.Module):
@@ -127,10 +114,6 @@ class Agent(nn.Module):
         x += nn.MultiHeadAttention(2, name="attn")(nn.LayerNorm()(x))
         x += nn.Dense(8, name="down")(nn.gelu(nn.Dense(16, name="up")(x)))
         return nn.Dense(5, name="policy")(x), nn.Dense(1, name="value")(x)
-
-
-def described():
-    return jinit.describe(nn.Conv(8, (3,), feature_group_count=2), np.ones((1, 5, 4)))
 
 
 def build(source):

@@ -1,9 +1,7 @@
 """`auto` needs a computation, so it is pinned on a model that runs."""
 
-import base64
 import json
 import pathlib
-import pickle
 
 import jax
 import numpy as np
@@ -37,9 +35,6 @@ def values(rules):
     return {path: summary(array)[-1] for path, array in drawn.items()}
 
 
-@pytest.mark.parametrize("is_loaded", [False, True])
-def test_values(is_loaded):
-    pinned = json.loads(PINNED.read_text())
-    loaded = pickle.loads(base64.b64decode(pinned["pickle"]))
-    rules = loaded if is_loaded else jinit.recipes.auto()
-    assert values(rules) == pytest.approx(pinned["values"], abs=2e-5)
+def test_values():
+    pinned = json.loads(PINNED.read_text())["values"]
+    assert values(jinit.recipes.auto()) == pytest.approx(pinned, abs=2e-5)

@@ -1,8 +1,6 @@
-"""What a key gives, and what pickles hold, for recipes that read the computation."""
+"""What a key gives for recipes that read the computation."""
 
-import base64
 import json
-import pickle
 
 import jax
 import pytest
@@ -11,7 +9,6 @@ import jinit
 from tests.helpers import by_path
 from tests.released import catalogue
 from tests.released.test_golden import GOLDEN, summary
-from tests.released.test_pickles import PICKLES
 
 
 def values(rules):
@@ -22,9 +19,7 @@ def values(rules):
 
 
 @pytest.mark.parametrize("source", catalogue.COMPUTED_RECIPES)
-def test_values_and_pickles(source):
+def test_values(source):
     rules = catalogue.build(source)
     expected = json.loads(GOLDEN.read_text())["computed recipes"][source]
     assert values(rules) == pytest.approx(expected, abs=3e-6)
-    loaded = pickle.loads(base64.b64decode(PICKLES[source]))
-    assert values(loaded) == pytest.approx(expected, abs=3e-6)

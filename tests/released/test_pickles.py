@@ -1,4 +1,4 @@
-"""Pickles that a release wrote, by the source of what they hold."""
+"""Schemes that a release pickled, by the source of what they hold."""
 
 import base64
 import json
@@ -7,9 +7,7 @@ import pickle
 import subprocess
 import sys
 
-import jax
 import pytest
-from flax import nnx
 
 import jinit
 from tests.released import catalogue
@@ -28,38 +26,18 @@ def load(source):
         *schemes.SOURCES,
         *catalogue.PRESETS,
         *catalogue.OTHER_INITIALIZERS,
-        *catalogue.RULES,
     ],
 )
-def test_initializers_and_rules(source):
+def test_initializers(source):
     build = schemes.build if source in schemes.SOURCES else catalogue.build
     assert load(source) == build(source)
-
-
-@pytest.mark.parametrize("source", catalogue.RECIPES)
-def test_recipes(source):
-    model = nnx.eval_shape(lambda: catalogue.EveryLayer(jax.random.key(0)))
-    loaded, built = (
-        {path: [part.std for part in parts] for path, parts in plan.items()}
-        for plan in (
-            jinit.plan(model, rules)
-            for rules in (load(source), catalogue.build(source))
-        )
-    )
-    assert loaded == built
-
-
-def test_params():
-    for path, param in load("described()").items():
-        # The release read no computation, and so knew no head.
-        assert repr(param) == repr(catalogue.described()[path].replace(head=False))
 
 
 def test_loading_needs_no_import_first():
     script = "import pickle, sys; print(pickle.loads(sys.stdin.buffer.read()))"
     printed = subprocess.check_output(
         [sys.executable, "-c", script],
-        input=base64.b64decode(PICKLES[catalogue.RULES[0]]),
+        input=base64.b64decode(PICKLES["for_haiku(he_normal())"]),
         cwd=pathlib.Path(jinit.__file__).parents[1],
     )
-    assert printed.strip() == b"Rule('**/kernel', he_normal(), optional=True)"
+    assert printed.strip() == b"for_haiku(he_normal())"

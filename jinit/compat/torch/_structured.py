@@ -5,10 +5,11 @@ import math
 
 from jinit._core.axes import Axes, Layout
 from jinit._core.draws import Draw
-from jinit._core.errors import Scalar, check_number, warn
+from jinit._core.errors import Scalar, check_number
 from jinit._core.factory import factory
 from jinit._core.geometry import Geometry
 from jinit._core.scheme import Resolver, resolve
+from jinit._display.warnings import warn
 from jinit._jax.tracers import is_traced
 from jinit._random.precision import DType
 from jinit._schemes import orthogonal as haar

@@ -21,7 +21,7 @@ class Carry(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class LayerContext:
     projection: str | None = None
     residual: bool = False
     depth: int | None = None

@@ -6,16 +6,16 @@ from jinit._core.geometry import Shape
 from jinit._frameworks.conventions import normalized_kernels
 from jinit._frameworks.registry import adapter_of
 from jinit._model.tree import Tree
-from jinit._params.magnitudes import stock_magnitude
 from jinit._params.paths import join
 from jinit._params.spec import Spec
+from jinit._params.weight_norm import stock_magnitude
 
 
 def _pairs(
     tree: Tree, feature_axes: Mapping[str, Shape]
 ) -> Iterator[tuple[str, str, Shape | None]]:
     """Each magnitude, where its kernel may be, and the feature axes if known."""
-    for path, module, _ in tree.sites:
+    for path, module, _ in tree.modules:
         if adapter := adapter_of(module):
             for own, (kernel, axes) in adapter.magnitudes(module).items():
                 yield join(path, own), join(path, kernel), axes

@@ -16,7 +16,7 @@ from jinit._core.scheme import Action
 from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
 from jinit._params.spec import Magnitude
 from jinit._rules.matching import Claim
-from jinit._rules.planned import Following, PlannedLeaf, PlannedPart, draw_of
+from jinit._rules.planned import PlannedLeaf, PlannedPart, WeightNormPlan, draw_of
 from jinit._rules.rules import origin_of
 
 
@@ -32,12 +32,12 @@ _KERNEL_NORM = _KernelNorm()
 class _Pending(Draw):
     """Holds a magnitude's place until its kernel is drawn."""
 
-    own = DETERMINISTIC
+    own_traits = DETERMINISTIC
     keeps_old: bool = static()
 
     @property
     def traits(self) -> Traits:
-        return dataclasses.replace(self.own, reads_old=self.keeps_old)
+        return dataclasses.replace(self.own_traits, reads_old=self.keeps_old)
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         return slot.finish(slot.old if self.keeps_old else jnp.zeros(()))
@@ -61,7 +61,7 @@ def _redrawn(kernel: PlannedLeaf, leaf: Param, magnitude: Magnitude) -> np.ndarr
     """For each entry of the magnitude, whether its share of the kernel changes."""
     changed = changed_entries(kernel)
     spanned = magnitude.spanned(changed.ndim)
-    own = changed.any(spanned).transpose(np.argsort(magnitude.order))
+    own = changed.any(spanned).transpose(np.argsort(magnitude.order).tolist())
     ones = tuple(n for n, axis in enumerate(magnitude.axes) if axis is None)
     return np.broadcast_to(np.expand_dims(own, ones), leaf.shape)
 
@@ -103,5 +103,5 @@ def plan_magnitude(
             parts[number] = PlannedPart(part, cause.rule, _KERNEL_NORM, pending)
             taken[_region(leaf, part)] = True
     draw = assemble(leaf, [*map(draw_of, parts)]) if any(follows) else planned.draw
-    following = Following(kernel.param.path, magnitude, redrawn, taken)
+    following = WeightNormPlan(kernel.param.path, magnitude, redrawn, taken)
     return PlannedLeaf(leaf, planned.paths, tuple(parts), draw, following=following)
