@@ -1,4 +1,10 @@
-"""A spec as the user corrects it."""
+"""The work of `Param.replace`: a spec with the user's corrections.
+
+The user numbers axes in the stored leaf, which may be a stack of layers. A spec numbers
+them in one layer's weight. Most of this file translates between the two, and decides
+what becomes of the axes that the user didn't name. Throughout, `changes` holds the
+arguments that were passed to `replace`, and `shape` is the stored leaf's.
+"""
 
 import dataclasses
 import math
@@ -16,126 +22,138 @@ from jinit._core.geometry import Geometry, Shape, without_axes
 from jinit._params.context import LayerContext
 from jinit._params.spec import LAYERS, PROJECTIONS, ROLES, Spec
 
-Axes: TypeAlias = int | Sequence[int]
-_AXES = ("in_axis", "out_axis", "batch_axis")
-_OF_SITE = ("projection", "residual", "depth", "head")
+AxisOrAxes: TypeAlias = int | Sequence[int]
+_SPEC_FIELDS = ("role", "layer", "offset")
+_AXIS_FIELDS = ("in_axis", "out_axis", "batch_axis")
+_CONTEXT_FIELDS = ("projection", "residual", "depth", "head")
 
 
-def _check(given: Mapping[str, Any]) -> None:
-    for name, choices in {"role": ROLES, "layer": LAYERS}.items():
-        check_choice(name, given.get(name, "other"), choices)
-    if given.get("projection") is not None:
-        check_choice("projection", given["projection"], PROJECTIONS)
-    depth = given.get("depth")
+def corrected(spec: Spec, shape: Shape, changes: Mapping[str, Any]) -> Spec:
+    """`spec` with the changes made. It no longer counts as a guess."""
+    _check(changes)
+    spec = dataclasses.replace(spec, inferred=False, **_only(_SPEC_FIELDS, changes))
+    if changes.keys() & _AXIS_FIELDS:
+        spec = _with_axes(spec, shape, changes)
+    spec = dataclasses.replace(spec, weight=_with_fans_for(spec.role, spec.weight))
+    if "groups" in changes:
+        spec = spec.with_kernel(groups=changes["groups"])
+    if "projection" in changes:
+        # The new one goes into the contexts, which these two would override.
+        spec = dataclasses.replace(spec, projection=None, fused=None)
+    place = _only(_CONTEXT_FIELDS, changes)
+    if place:
+        contexts = spec.contexts or (LayerContext(),)
+        contexts = tuple(dataclasses.replace(context, **place) for context in contexts)
+        spec = dataclasses.replace(spec, contexts=contexts)
+    return spec
+
+
+def _only(names: Sequence[str], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The changes to the fields with these names."""
+    return {name: changes[name] for name in names if name in changes}
+
+
+def _check(changes: Mapping[str, Any]) -> None:
+    """Raises for a value that its field can't have. Axes are checked when read."""
+    check_choice("role", changes.get("role", "other"), ROLES)
+    check_choice("layer", changes.get("layer", "other"), LAYERS)
+    if changes.get("projection") is not None:
+        check_choice("projection", changes["projection"], PROJECTIONS)
+    depth = changes.get("depth")
     if depth is not None and not (is_integer(depth) and depth >= 0):
         raise ValueError(f"depth={depth!r} must be a branch's number, from 0, or None.")
-    check_flag("residual", given.get("residual", False))
-    check_flag("head", given.get("head", False))
-    check_count("groups", given.get("groups", 1))
-    check_number("offset", given.get("offset", 0))
+    check_flag("residual", changes.get("residual", False))
+    check_flag("head", changes.get("head", False))
+    check_count("groups", changes.get("groups", 1))
+    check_number("offset", changes.get("offset", 0))
 
 
-def _axes(name: str, given: Axes, shape: Shape) -> set[int]:
+def _with_axes(spec: Spec, shape: Shape, changes: Mapping[str, Any]) -> Spec:
+    """`spec` with new input, output and batch axes, and the fans that follow."""
+    inputs, outputs, batch = _assign_axes(spec, shape, changes)
+    stack = tuple(axis for axis in spec.weight.stack_axes if axis in batch)
+    layer_axes = without_axes(tuple(range(len(shape))), stack)
+
+    def in_one_layer(axes: set[int]) -> Shape:
+        return tuple(number for number, axis in enumerate(layer_axes) if axis in axes)
+
+    is_matrix = bool(inputs) and bool(outputs)
+    weight = dataclasses.replace(
+        spec.weight,
+        shape=without_axes(shape, stack),
+        in_axes=in_one_layer(inputs) if is_matrix else None,
+        out_axes=in_one_layer(outputs) if is_matrix else None,
+        batch_axes=in_one_layer(batch),
+        stack_axes=stack,
+        groups=spec.weight.groups or 1,
+        kernel=None if is_matrix else spec.weight.kernel,
+        fixed_fans=None,
+        is_lookup=False,
+    )
+    contexts = spec.contexts
+    if stack != spec.weight.stack_axes:
+        contexts = contexts[:1] * math.prod(shape[axis] for axis in stack)
+    # Gates and fused projections lay along the old axes, so the new spec has none.
+    return Spec(
+        spec.layer,
+        spec.role,
+        weight,
+        norm=spec.norm,
+        projection=spec.projection,
+        offset=spec.offset,
+        contexts=contexts,
+    )
+
+
+def _assign_axes(
+    spec: Spec, shape: Shape, changes: Mapping[str, Any]
+) -> tuple[set[int], set[int], set[int]]:
+    """The leaf's input, output and batch axes: as named, or else as they were."""
+    weight = spec.weight
+    named = {
+        name: _parse_axes(name, axes, shape)
+        for name, axes in _only(_AXIS_FIELDS, changes).items()
+    }
+    taken = set().union(*named.values())
+    if len(taken) < sum(map(len, named.values())):
+        raise ValueError(f"An axis is named twice in {' and '.join(named)}.")
+    layer_axes = without_axes(tuple(range(len(shape))), weight.stack_axes)
+
+    def still_free(old_axes: Shape | None) -> set[int]:
+        return {layer_axes[axis] for axis in old_axes or ()} - taken
+
+    stack = set(weight.stack_axes) - taken
+    batch = named.get("batch_axis", still_free(weight.batch_axes) | stack)
+    inputs = named.get("in_axis", still_free(weight.in_axes))
+    outputs = named.get("out_axis", still_free(weight.out_axes))
+    if "conv" in spec.layer and inputs and outputs:
+        return inputs, outputs, batch  # the remaining axes are its window
+
+    # Axes that are left over join the side that wasn't named.
+    left_over = set(range(len(shape))) - batch - inputs - outputs
+    if weight.has_axes:
+        left_over -= still_free(weight.spatial_axes)
+    if "out_axis" not in named and inputs:
+        outputs |= left_over
+    elif "in_axis" not in named and outputs:
+        inputs |= left_over
+    return inputs, outputs, batch
+
+
+def _parse_axes(name: str, given: AxisOrAxes, shape: Shape) -> set[int]:
+    """The argument `name`, checked, as axes that count from 0."""
     axes: list[Any] = [*given] if isinstance(given, list | tuple | range) else [given]
     rank = len(shape)
-    if not all(is_integer(axis) and axis in range(-rank, rank) for axis in axes):
+    if not all(is_integer(axis) and -rank <= axis < rank for axis in axes):
         raise ValueError(f"{name}={given!r} must name axes of the shape {shape}.")
     return {int(axis) % rank for axis in axes}
 
 
-def _divided(
-    weight: Geometry, shape: Shape, given: Mapping[str, Any]
-) -> tuple[set[int], set[int], set[int]]:
-    """The leaf's input, output and batch axes: as named, or else as they were."""
-    named = {name: _axes(name, given[name], shape) for name in _AXES if name in given}
-    taken = set().union(*named.values())
-    if len(taken) < sum(map(len, named.values())):
-        raise ValueError(f"An axis is named twice in {' and '.join(named)}.")
-    stored = without_axes(tuple(range(len(shape))), weight.stack_axes)
-
-    def kept(axes: Shape | None) -> set[int]:
-        return {stored[axis] for axis in axes or ()} - taken
-
-    stack = set(weight.stack_axes) - taken
-    batch = named.get("batch_axis", kept(weight.batch_axes) | stack)
-    inputs = named.get("in_axis", kept(weight.in_axes))
-    outputs = named.get("out_axis", kept(weight.out_axes))
-    if "conv" in given["layer"] and inputs and outputs:
-        return inputs, outputs, batch  # the rest is its window
-    # Axes that are left over join the side that wasn't named.
-    rest = set(range(len(shape))) - batch - inputs - outputs
-    if weight.has_axes:
-        rest -= kept(weight.spatial_axes)
-    if "out_axis" not in named and inputs:
-        outputs |= rest
-    elif "in_axis" not in named and outputs:
-        inputs |= rest
-    return inputs, outputs, batch
-
-
-def _with_axes(weight: Geometry, shape: Shape, given: Mapping[str, Any]) -> Geometry:
-    inputs, outputs, batch = _divided(weight, shape, given)
-    stack = tuple(axis for axis in weight.stack_axes if axis in batch)
-    own = without_axes(tuple(range(len(shape))), stack)
-
-    def within(axes: set[int]) -> Shape:
-        return tuple(n for n, axis in enumerate(own) if axis in axes)
-
-    has_axes = bool(inputs and outputs)
-    return dataclasses.replace(
-        weight,
-        shape=without_axes(shape, stack),
-        in_axes=within(inputs) if has_axes else None,
-        out_axes=within(outputs) if has_axes else None,
-        batch_axes=within(batch),
-        stack_axes=stack,
-        groups=weight.groups or 1,
-        kernel=None if has_axes else weight.kernel,
-        fixed_fans=None,
-        is_lookup=False,
-    )
-
-
-def _as_role(weight: Geometry, role: str) -> Geometry:
-    """A table's fans are its width, and a kernel's come from its axes."""
+def _with_fans_for(role: str, weight: Geometry) -> Geometry:
+    """An embedding's fans are both its width. Any other role's follow from the axes."""
     if role == "embedding" and weight.has_axes:
         width = weight.size_of(weight.out_axes)
         return dataclasses.replace(weight, fixed_fans=(width, width), is_lookup=True)
     if weight.is_lookup:
         return dataclasses.replace(weight, fixed_fans=None, is_lookup=False)
     return weight
-
-
-def corrected(spec: Spec, shape: Shape, given: Mapping[str, Any]) -> Spec:
-    """`given` has the arguments of `Param.replace`, and `shape` is the leaf's."""
-    _check(given)
-    plain = {name: given[name] for name in ("role", "layer", "offset") if name in given}
-    spec = dataclasses.replace(spec, inferred=False, **plain)
-    if given.keys() & _AXES:
-        weight = _with_axes(spec.weight, shape, {**given, "layer": spec.layer})
-        contexts = spec.contexts
-        if weight.stack_axes != spec.weight.stack_axes:
-            contexts = contexts[:1] * math.prod(
-                shape[axis] for axis in weight.stack_axes
-            )
-        # The blocks that were found lay along the former axes.
-        spec = Spec(
-            spec.layer,
-            spec.role,
-            weight,
-            norm=spec.norm,
-            projection=spec.projection,
-            offset=spec.offset,
-            contexts=contexts,
-        )
-    spec = dataclasses.replace(spec, weight=_as_role(spec.weight, spec.role))
-    if "groups" in given:
-        spec = spec.with_kernel(groups=given["groups"])
-    if "projection" in given:
-        spec = dataclasses.replace(spec, projection=None, fused=None)
-    if changes := {name: given[name] for name in _OF_SITE if name in given}:
-        contexts = tuple(
-            dataclasses.replace(s, **changes) for s in spec.contexts or [LayerContext()]
-        )
-        spec = dataclasses.replace(spec, contexts=contexts)
-    return spec

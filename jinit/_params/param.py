@@ -1,13 +1,19 @@
-"""`Param`: what selectors and `per_param` see of a parameter."""
+"""`Param`: what selectors, `per_param` and recipes see of a parameter.
+
+It is the public face of a `Spec`, which the adapters and the reader fill in. The
+functions at the end of this file give the rest of jinit what users don't see.
+"""
 
 import dataclasses
 import math
 from types import EllipsisType
 from typing import Any
 
-from jinit._core.geometry import Shape
+import numpy as np
+
+from jinit._core.geometry import Shape, without_axes
 from jinit._params.context import LayerContext
-from jinit._params.correction import Axes, corrected
+from jinit._params.correction import AxisOrAxes, corrected
 from jinit._params.spec import Layer, ModuleRules, Projection, Role, Spec, split
 
 
@@ -15,11 +21,11 @@ from jinit._params.spec import Layer, ModuleRules, Projection, Role, Spec, split
 class Param:
     """A parameter, or a part of one: a layer of a stack, a gate, a fused projection.
 
-    `describe` gives whole leaves. Rules see parts, whose shape and axes are those of
-    the part alone. Fans always count one part.
+    `describe` gives whole leaves. Rules see their `parts`, whose shape and axes are
+    those of the part alone. Fans always count one part.
 
-    `residual`, `depth` and `head` come from the model's computation. Where that was
-    not read, or a leaf's parts differ in one of them, it is False or None.
+    `residual`, `depth`, `head` and `level` come from the model's computation. Where
+    that was not read, or a leaf's parts differ in one of them, it is False or None.
 
     Attributes:
         path: Slash-joined, as in "blocks/3/attn/query/kernel".
@@ -36,6 +42,8 @@ class Param:
     _stack: Shape = ()  # the sizes of the stack that a part belongs to
     _owners: tuple[ModuleRules, ...] = dataclasses.field(default=(), compare=False)
 
+    # What it is.
+
     @property
     def layer(self) -> str:
         """The kind of layer, by one of the names that `where` lists."""
@@ -49,21 +57,46 @@ class Param:
     @property
     def gate(self) -> str | None:
         """input, forget, cell or output; reset, update or new. None if not one gate."""
-        return self._spec.gates[0] if len(self._spec.gates) == 1 else None
+        gates = self._spec.gates
+        return gates[0] if len(gates) == 1 else None
 
     @property
     def projection(self) -> str | None:
         """query, key, value or output in attention; up or down in a feed-forward
         block; else None."""
         spec = self._spec
+        if spec.fused and spec.share is not None:
+            return spec.fused.labels[spec.share]
         if spec.fused:
-            own = spec.fused.labels
-            labels = set(own) if spec.share is None else {own[spec.share]}
+            labels = set(spec.fused.labels)
             return labels.pop() if len(labels) == 1 else None
-        if spec.projection is not None:
-            return "output" if spec.projection == "out" else spec.projection
-        found: str | None = self._in_every_layer("projection")
-        return found
+        if spec.projection == "out":
+            return "output"
+        projection: str | None = spec.projection or self._in_every_layer("projection")
+        return projection
+
+    @property
+    def norm(self) -> str | None:
+        """The kind of norm: batch, layer, group, instance or rms. Else None."""
+        return self._spec.norm
+
+    @property
+    def stock_block(self) -> bool:
+        """Whether it is in a library's own attention layer or recurrent cell, as
+        opposed to one that is written by hand."""
+        return self._spec.projection is not None or self._spec.cell is not None
+
+    @property
+    def guessed(self) -> bool:
+        """Whether its role and axes rest on its name and shape alone."""
+        return self._spec.inferred
+
+    # Its place in the model.
+
+    @property
+    def traced(self) -> bool:
+        """Whether the model's computation was read, or `replace` gave its place."""
+        return bool(self._spec.contexts)
 
     @property
     def residual(self) -> bool:
@@ -74,8 +107,8 @@ class Param:
     @property
     def depth(self) -> int | None:
         """The number of the branch that it is in, from 0 in running order, or None."""
-        found: int | None = self._in_every_layer("depth")
-        return found
+        depth: int | None = self._in_every_layer("depth")
+        return depth
 
     @property
     def head(self) -> bool:
@@ -83,32 +116,69 @@ class Param:
         return bool(self._in_every_layer("head"))
 
     @property
+    def level(self) -> int | None:
+        """How many kernels lie on the longest way from the input to its layer's
+        output, or None. It is 1 for a kernel that no other comes before."""
+        return self._in_every_layer("level") or None
+
+    @property
+    def calls(self) -> int:
+        """How many times its layer runs, one after the other. 1 if not known."""
+        return self._in_every_layer("turns") or 1
+
+    # What the model does to its value.
+
+    @property
     def offset(self) -> float:
         """What the model adds to the stored value: 1 for `1 + scale`."""
         cell = self._spec.cell
-        is_forget_bias = self.role == "bias" and self.gate == "forget"
-        return cell.forget_offset if cell and is_forget_bias else self._spec.offset
+        if cell and self.role == "bias" and self.gate == "forget":
+            return cell.forget_offset
+        return self._spec.offset
 
     @property
-    def norm(self) -> str | None:
-        """The kind of norm: batch, layer, group, instance or rms. Else None."""
-        return self._spec.norm
+    def bias_count(self) -> int:
+        """How many stored biases add up in each gate of its cell. 1 outside a cell."""
+        cell = self._spec.cell
+        return cell.biases if cell else 1
+
+    @property
+    def output_multiplier(self) -> float:
+        """For a head, the size of the fixed numbers that multiply its input and its
+        output, together. Else 1."""
+        context = context_of(self)
+        if not self.head or context is None:
+            return 1.0
+        if context.before is None or context.after is None:
+            return 1.0
+        # The slope at 0 of what surrounds the head, which may include a soft cap.
+        step = 1e-3
+        inputs = [np.array([-step, step])] * len(context.sources)
+        low, high = context.after(context.before(*inputs))
+        return abs(float(high - low)) / (2 * step)
+
+    # Its axes and sizes.
 
     @property
     def in_axis(self) -> Shape | None:
         """The input axes, or None for a vector or an ambiguous shape."""
-        return self._stored(self._spec.weight.in_axes)
+        return self._as_stored(self._spec.weight.in_axes)
 
     @property
     def out_axis(self) -> Shape | None:
         """The output axes, or None for a vector or an ambiguous shape."""
-        return self._stored(self._spec.weight.out_axes)
+        return self._as_stored(self._spec.weight.out_axes)
 
     @property
     def batch_axis(self) -> Shape:
         """The axes that hold independent weights, those of a stack included."""
-        own = self._stored(self._spec.weight.batch_axes) or ()
-        return tuple(sorted((*self._stack_axes, *own)))
+        in_one_layer = self._as_stored(self._spec.weight.batch_axes) or ()
+        return tuple(sorted(self.stack_axis + in_one_layer))
+
+    @property
+    def stack_axis(self) -> Shape:
+        """The axes along which a leaf stacks layers. A part has none."""
+        return self._spec.weight.stack_axes if self.index is None else ()
 
     @property
     def groups(self) -> int:
@@ -127,32 +197,68 @@ class Param:
         return self._fans[1]
 
     @property
-    def _fans(self) -> tuple[float | None, float | None]:
-        fans = {each.weight.fans for each in split(self._spec)}
-        if self._spec.fused and len(fans) > 1:
-            return self._spec.weight.fans or (None, None)
-        return split(self._spec)[0].weight.fans or (None, None)
-
-    def _in_every_layer(self, field: str) -> Any:
-        values = {getattr(site, field) for site in self._spec.contexts}
-        return values.pop() if len(values) == 1 else None
+    def head_size(self) -> int | None:
+        """For a query or a key, the size of one attention head. None if not known."""
+        size: int | None = self._in_every_layer("head_size")
+        if size:
+            return size
+        # Flax's attention stores these kernels as (features, heads, head size).
+        is_query_or_key = self._spec.projection in ("query", "key")
+        if is_query_or_key and self.out_axis and len(self.out_axis) == 2:
+            return self.shape[self.out_axis[-1]]
+        return None
 
     @property
-    def _stack_axes(self) -> Shape:
-        return self._spec.weight.stack_axes if self.index is None else ()
+    def parts(self) -> tuple["Param", ...]:
+        """What rules see of a leaf: layer by layer, its gates or fused projections.
 
-    def _stored(self, axes: Shape | None) -> Shape | None:
-        own = [axis for axis in range(len(self.shape)) if axis not in self._stack_axes]
-        return None if axes is None else tuple(own[axis] for axis in axes)
+        Most leaves are their own single part.
+        """
+        stack = tuple(self.shape[axis] for axis in self.stack_axis)
+        specs = split(self._spec)
+        if not stack and len(specs) == 1:
+            return (self,)
+        # An empty stack still gets a part, so that rules can match it.
+        indices = range(max(math.prod(stack), 1)) if stack else [None]
+        path, dtype, owners = self.path, self.dtype, self._owners
+        pieces = []
+        for index in indices:
+            for spec in specs:
+                if len(spec.contexts) > 1:
+                    context = spec.contexts[index or 0]
+                    spec = dataclasses.replace(spec, contexts=(context,))
+                shape = spec.weight.shape
+                pieces.append(Param(path, shape, dtype, spec, index, stack, owners))
+        return tuple(pieces)
+
+    @property
+    def _fans(self) -> tuple[float | None, float | None]:
+        """The fans of one part, or of the whole layer if fused projections differ."""
+        part_fans = [spec.weight.fans for spec in split(self._spec)]
+        if self._spec.fused and len(set(part_fans)) > 1:
+            return self._spec.weight.fans or (None, None)
+        return part_fans[0] or (None, None)
+
+    def _in_every_layer(self, field: str) -> Any:
+        """This field of `LayerContext`, if all layers of the stack agree. Else None."""
+        values = {getattr(context, field) for context in self._spec.contexts}
+        return values.pop() if len(values) == 1 else None
+
+    def _as_stored(self, layer_axes: Shape | None) -> Shape | None:
+        """Axes of one layer's weight, renumbered to count the stack's axes too."""
+        if layer_axes is None:
+            return None
+        stored_axes = without_axes(tuple(range(len(self.shape))), self.stack_axis)
+        return tuple(stored_axes[axis] for axis in layer_axes)
 
     def replace(
         self,
         *,
         role: Role | EllipsisType = ...,
         layer: Layer | EllipsisType = ...,
-        in_axis: Axes | EllipsisType = ...,
-        out_axis: Axes | EllipsisType = ...,
-        batch_axis: Axes | EllipsisType = ...,
+        in_axis: AxisOrAxes | EllipsisType = ...,
+        out_axis: AxisOrAxes | EllipsisType = ...,
+        batch_axis: AxisOrAxes | EllipsisType = ...,
         groups: int | EllipsisType = ...,
         projection: Projection | EllipsisType | None = ...,
         residual: bool | EllipsisType = ...,
@@ -174,30 +280,30 @@ class Param:
             >>> experts.replace(role="kernel", in_axis=1, batch_axis=0).fan_in
             8
         """
-        given = {name: v for name, v in locals().items() if v is not ...}
-        del given["self"]
+        changes = {name: value for name, value in locals().items() if value is not ...}
+        del changes["self"]
         if self.index is not None or self._spec.corner or self._spec.share is not None:
             raise ValueError("Only a whole leaf, as describe gives it, can be changed.")
-        return with_spec(self, corrected(self._spec, self.shape, given))
+        return with_spec(self, corrected(self._spec, self.shape, changes))
 
     def __repr__(self) -> str:
         shown = [f"{self.path!r}", f"shape={self.shape}", f"dtype={self.dtype}"]
-        for name in ("layer", "role", "fan_in", "fan_out", "index", "gate"):
-            if (value := getattr(self, name)) is not None:
-                shown.append(f"{name}={value!r}")
-        if self.depth is not None:
-            shown.append(f"depth={self.depth}")
+        for name in ("layer", "role", "fan_in", "fan_out", "index", "gate", "depth"):
+            if getattr(self, name) is not None:
+                shown.append(f"{name}={getattr(self, name)!r}")
         for name in ("projection", "residual", "head", "offset"):
-            if value := getattr(self, name):
-                shown.append(f"{name}={value!r}")
+            if getattr(self, name):
+                shown.append(f"{name}={getattr(self, name)!r}")
         return f"Param({', '.join(shown)})"
 
 
 def spec_of(param: Param) -> Spec:
+    """All that jinit knows of a parameter."""
     return param._spec
 
 
 def with_spec(param: Param, spec: Spec) -> Param:
+    """The same parameter, described by another spec."""
     return dataclasses.replace(param, _spec=spec)
 
 
@@ -211,29 +317,14 @@ def owners_of(param: Param) -> tuple[ModuleRules, ...]:
     return param._owners
 
 
-def stack_axes_of(leaf: Param) -> Shape:
-    return leaf._stack_axes
-
-
 def stack_sizes(param: Param) -> Shape:
     """The sizes of the stack that a leaf is, or that a part belongs to."""
-    return param._stack or tuple(param.shape[axis] for axis in param._stack_axes)
+    return param._stack or tuple(param.shape[axis] for axis in param.stack_axis)
+
+
+def stack_axes_of(leaf: Param) -> Shape:
+    return leaf.stack_axis
 
 
 def parts(leaf: Param) -> list[Param]:
-    """A leaf's parts: layer by layer, and within a layer block by block."""
-    stack = tuple(leaf.shape[axis] for axis in leaf._stack_axes)
-    specs = split(leaf._spec)
-    if not stack and len(specs) == 1:
-        return [leaf]
-    indices = range(max(math.prod(stack), 1)) if stack else [None]
-    found = []
-    for index in indices:
-        for spec in specs:
-            if len(spec.contexts) > 1:
-                spec = dataclasses.replace(spec, contexts=(spec.contexts[index or 0],))
-            shape = spec.weight.shape
-            found.append(
-                Param(leaf.path, shape, leaf.dtype, spec, index, stack, leaf._owners)
-            )
-    return found
+    return list(leaf.parts)
