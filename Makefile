@@ -2,18 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
+PYTEST := $(RUN) -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test test-slow lint docs install-check bench gpu on-gpu notebooks torch examples pretrained
+.PHONY: install demo test test-slow lint docs install-check bench gpu on-gpu notebooks torch examples pretrained
 .PRECIOUS: $(VENV)/.%
 
 demo: $(VENV)/.demo
 	$(RUN) examples/digits.py
 
 test: $(VENV)/.test
-	$(RUN) -m pytest -q -n auto --maxprocesses 8 -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.test
-	$(RUN) -m pytest -q -n auto --maxprocesses 8 -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(RUN) -m ruff check .
@@ -57,6 +58,11 @@ pretrained: $(VENV)/.examples $(VENV)/.test torch
 # Optional: with PyTorch, the tests and the benchmark also compare against it.
 torch: $(RUN)
 	$(RUN) -m pip install --quiet torch==2.13.0
+
+# Several extras in one go: make install EXTRAS=test,lint
+install: $(RUN)
+	$(RUN) -m pip install --quiet --editable ".[$(EXTRAS)]"
+	@for extra in $$(echo $(EXTRAS) | tr , ' '); do touch $(VENV)/.$$extra; done
 
 $(RUN):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jinit needs Python 3.11 or later. Name one: make PYTHON=python3.12")'

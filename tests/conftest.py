@@ -1,5 +1,6 @@
 import logging
 import os
+import pathlib
 
 import hypothesis
 import jax
@@ -18,6 +19,12 @@ os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 jax.config.update("jax_default_matmul_precision", "highest")
 # Or the count of compilations in a worker's first test would depend on the clock.
 ahead._DELAY_SECONDS = 3600
+# Most of the tests' time is compiling. Workers, their children and later runs share it.
+CACHE = str(pathlib.Path(__file__).parents[1] / ".jax_cache")
+CACHE = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", CACHE)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", CACHE)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None
 )
@@ -31,7 +38,7 @@ def key():
 
 @pytest.fixture(autouse=True)
 def _no_silent_slow_path(request, caplog):
-    """`init` falls back to the plain way on any trouble, which would hide a fault."""
+    """`init` falls back to the plain way if it can't trace, which would hide a fault."""
     caplog.set_level(logging.INFO, "jinit")
     yield
     fallbacks = [

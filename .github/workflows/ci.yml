@@ -12,11 +12,13 @@ jobs:
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.12", "3.13"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: |
-            3.11
-            3.12
-      - run: .ci/run
+          python-version: ${{ matrix.python }}
+      - run: .ci/run ${{ matrix.python }}
