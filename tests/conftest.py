@@ -38,7 +38,7 @@ def key():
 
 @pytest.fixture(autouse=True)
 def _no_silent_slow_path(request, caplog):
-    """`init` falls back to the plain way if it can't trace, which would hide a fault."""
+    """`init` runs what it can't trace as it is, which could hide a fault."""
     caplog.set_level(logging.INFO, "jinit")
     yield
     fallbacks = [
