@@ -8,18 +8,24 @@ from collections.abc import Sequence
 from jinit._checkpoints.cells import CellLeaf
 from jinit._checkpoints.names import Run, run_of
 from jinit._frameworks.conventions import running_statistic
+from jinit._params import aliases
 from jinit._params.param import Param, spec_of
 from jinit._rules.matching import Claim
 
-_KERNELS = ("weight", "kernel", "w")
+
+def _weight_first(names: Run) -> Run:
+    """Most checkpoints come from PyTorch, so its name is tried first."""
+    return tuple(sorted(names, key=lambda name: name != "weight"))
+
+
 _NAMES = {
-    "kernel": _KERNELS,
-    "recurrent_kernel": _KERNELS,
-    "bias": ("bias", "b", "beta", "offset"),
-    "scale": ("weight", "scale", "gamma"),
-    "embedding": ("weight", "embedding", "embeddings"),
-    "mean": ("running_mean", "mean", "moving_mean"),
-    "var": ("running_var", "var", "moving_variance"),
+    "kernel": _weight_first(aliases.KERNEL),
+    "recurrent_kernel": _weight_first(aliases.KERNEL),
+    "bias": tuple(dict.fromkeys(aliases.BIAS + aliases.OFFSET)),
+    "scale": _weight_first(aliases.SCALE),
+    "embedding": _weight_first(aliases.EMBEDDING),
+    "mean": aliases.MEAN,
+    "var": aliases.VARIANCE,
 }
 LEAF_NAMES = frozenset(itertools.chain(*_NAMES.values()))
 # What the wrappers that run a cell over time add to its path.
@@ -103,7 +109,7 @@ class Names:
         if view.role in _NAMES:
             is_alone = sum(each.role == view.role for each in beside) == 1
             return _NAMES[view.role] if is_alone or name in LEAF_NAMES else ()
-        is_weight = len(beside) == 1 or name in (*_KERNELS, *_NAMES["scale"])
+        is_weight = len(beside) == 1 or name in aliases.KERNEL + aliases.SCALE
         return ("weight",) if is_weight else ()
 
     def attention_layers(self, view: Param, projection: str | None) -> list[Run]:
@@ -142,7 +148,9 @@ class Names:
     def _cell_path(self, view: Param) -> str:
         """A cell holds its leaves itself, or in a layer for each matrix."""
         module = _owner(view.path)
-        is_layer = any(_name(each.path) in _KERNELS for each in self._beside[module])
+        is_layer = any(
+            _name(each.path) in aliases.KERNEL for each in self._beside[module]
+        )
         return _owner(module) if is_layer else module
 
     def cells(self, view: Param) -> list[Run]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jinit._core.sharding import current_mesh, is_explicit, with_auto_axes
 from jinit._jax.tracers import is_tracing
@@ -17,15 +17,9 @@ _KEY_FIRST = (
 )
 
 
-def _on_auto_axes(value: Any) -> Any:
-    if not is_explicit(getattr(value, "sharding", None)):
-        return value
-    if isinstance(value, jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct(value.shape, value.dtype)
-    return jax.device_put(value, with_auto_axes(value.sharding))
-
-
 class ModelCall:
+    """The call `model.init(key, *args, **kwargs)`, or `model(key, ...)` without one."""
+
     def __init__(
         self,
         model: Any,
@@ -40,8 +34,8 @@ class ModelCall:
         self.key = key
         self._init: Callable[..., Any] = getattr(model, "init", model)
         self._arguments = (args, dict(kwargs or {}))
-        self._mesh: Any = None
-        self._evaluates_constants = False
+        self._mesh: Mesh | None = None
+        self._context: Callable[[], Any] = contextlib.nullcontext
 
     @property
     def model(self) -> object:
@@ -50,53 +44,77 @@ class ModelCall:
 
     @property
     def shape_only(self) -> list[jax.ShapeDtypeStruct]:
-        """Only these are traced, so that the model may still branch on real arrays."""
-        leaves = jax.tree.leaves(self._arguments)
-        return [leaf for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
+        """The arguments that were given as shapes.
+
+        Only these and the key are traced, so the model may still branch on real arrays.
+        """
+        return [leaf for leaf in jax.tree.leaves(self._arguments) if _is_shape(leaf)]
 
     def __call__(self, key: Any, *stand_ins: Any) -> Any:
+        """Runs the init, with one of `stand_ins` for each argument in `shape_only`."""
         args, kwargs = self._arguments
         if stand_ins:
-            supply = iter(stand_ins)
+            arrays = iter(stand_ins)
             args, kwargs = jax.tree.map(
-                lambda x: next(supply) if isinstance(x, jax.ShapeDtypeStruct) else x,
-                self._arguments,
+                lambda leaf: next(arrays) if _is_shape(leaf) else leaf, self._arguments
             )
-        with (
-            jax.ensure_compile_time_eval()
-            if self._evaluates_constants
-            else contextlib.nullcontext()
-        ):
-            try:
+        try:
+            with self._context():
                 return self._init(key, *args, **kwargs)
-            except (AttributeError, TypeError) as error:
-                if isinstance(self._init, type):
-                    error.add_note(_KEY_FIRST.format(self._init.__name__))
-                raise
+        except (AttributeError, TypeError) as error:
+            if isinstance(self._init, type):
+                error.add_note(_KEY_FIRST.format(self._init.__name__))
+            raise
 
     def mesh_context(self) -> contextlib.AbstractContextManager[Any]:
-        return (
-            contextlib.nullcontext() if self._mesh is None else jax.set_mesh(self._mesh)
-        )
+        """Sets the mesh of this call, if it is not the one in force."""
+        if self._mesh is None:
+            return contextlib.nullcontext()
+        return jax.set_mesh(self._mesh)
 
     def on_each_mesh(self) -> Iterator[Self]:
-        """Linen applies its metadata as a constraint, which Explicit axes refuse."""
+        """This call, and under a mesh with Explicit axes the same call on Auto axes.
+
+        Linen applies its metadata as a sharding constraint, which Explicit axes refuse.
+        """
         yield self
-        mesh = current_mesh()
-        if (
-            mesh is not None
-            and AxisType.Explicit in mesh.axis_types
-            and not is_tracing()
-        ):
+        mesh = mesh_with_auto_axes()
+        if mesh is not None:
             auto = copy.copy(self)
-            auto._mesh = with_auto_axes(NamedSharding(mesh, PartitionSpec())).mesh
-            auto.key, auto._arguments = jax.tree.map(
-                _on_auto_axes, (self.key, self._arguments)
-            )
+            auto._mesh = mesh
+            auto.key = jax.tree.map(_move_to_auto_axes, self.key)
+            auto._arguments = jax.tree.map(_move_to_auto_axes, self._arguments)
             yield auto
 
     def evaluating_constants(self) -> Self:
-        """For a model that turns constants into Python numbers, or keeps them aside."""
+        """This call, but computing at once whatever depends on no traced value.
+
+        That suits a model that turns constants into Python numbers, or stores them.
+        """
         eager = copy.copy(self)
-        eager._evaluates_constants = True
+        eager._context = jax.ensure_compile_time_eval
         return eager
+
+
+def mesh_with_auto_axes() -> Mesh | None:
+    """The mesh in force, with its Explicit axes made Auto.
+
+    None if it has no such axis, or under a transformation, where no mesh can be set.
+    """
+    mesh = current_mesh()
+    if mesh is None or AxisType.Explicit not in mesh.axis_types or is_tracing():
+        return None
+    auto_mesh: Mesh = with_auto_axes(NamedSharding(mesh, PartitionSpec())).mesh
+    return auto_mesh
+
+
+def _is_shape(value: object) -> bool:
+    return isinstance(value, jax.ShapeDtypeStruct)
+
+
+def _move_to_auto_axes(value: Any) -> Any:
+    if not is_explicit(getattr(value, "sharding", None)):
+        return value
+    if _is_shape(value):
+        return jax.ShapeDtypeStruct(value.shape, value.dtype)
+    return jax.device_put(value, with_auto_axes(value.sharding))

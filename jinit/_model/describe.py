@@ -1,6 +1,5 @@
 """`describe`: what each parameter of a model is."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +10,10 @@ from jinit._frameworks.walk import is_array
 from jinit._model.calling import ModelCall
 from jinit._model.forward import forward_pass, with_computation
 from jinit._model.reading import read_params
-from jinit._model.tracing import ObservedModel, is_built, run, trace, with_zero_starts
+from jinit._model.tracing import ObservedModel, is_built, trace_or_run, with_zero_starts
 from jinit._model.tree import Tree
 from jinit._params.param import Param
 from jinit._random.keys import looks_like_key
-
-_log = logging.getLogger("jinit")
 
 
 def observe(
@@ -32,16 +29,7 @@ def observe(
     key = jax.random.key(0) if rngs is None else rngs
     if isinstance(key, Mapping) and "params" not in key:
         key = {"params": jax.random.key(0), **key}
-    call = ModelCall(model, key, args, model_kwargs)
-    try:
-        return trace(call)
-    except Exception as error:
-        if call.shape_only:
-            error.add_note("With arrays in place of shapes, the init needs no trace.")
-            raise
-        _log.info("Running the model's init as it is: %r", error)
-    # What can't be traced may still run. A fault of the model's own recurs here.
-    return run(call)
+    return trace_or_run(ModelCall(model, key, args, model_kwargs))
 
 
 def describe(
@@ -86,7 +74,7 @@ def describe(
     if is_array(model):
         given = "a key" if looks_like_key(model) else "an array"
         raise TypeError(f"The first argument is {given}. Write describe(model, x).")
-    how = forward_pass(
+    model_forward = forward_pass(
         model,
         args,
         model_kwargs,
@@ -97,5 +85,5 @@ def describe(
     )
     observed = observe(model, args, model_kwargs, rngs)
     observed.tree.check_paths()
-    params = with_computation(observed, how)
+    params = with_computation(observed, model_forward)
     return with_zero_starts(observed, params)

@@ -1,4 +1,9 @@
-"""A model's forward pass: tracing it, and adding what it shows to the `Param`s."""
+"""Tracing a model's forward pass, and adding what it shows to the `Param`s.
+
+Classes and names give each parameter a first `Spec`. The forward pass is then traced on
+shapes alone, and `_graph` reads from the jaxpr how each parameter is used. This file
+makes that trace, and decides which of the two readings to believe.
+"""
 
 import contextlib
 import dataclasses
@@ -7,17 +12,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jinit._core.errors import bullets
-from jinit._core.sharding import current_mesh, with_auto_axes
 from jinit._display.warnings import warn
 from jinit._frameworks.adapter import Forward, Rngs
 from jinit._frameworks.registry import forward_of, is_definition
 from jinit._frameworks.walk import PARAMETER, STATISTIC, is_array
-from jinit._graph.fills import Fills
 from jinit._graph.reading import Computation
-from jinit._jax.tracers import is_traced, is_tracing
+from jinit._jax.tracers import is_traced
+from jinit._model.calling import mesh_with_auto_axes
 from jinit._model.tracing import ObservedModel
 from jinit._model.tree import Tree
 from jinit._params.context import LayerContext
@@ -45,6 +48,10 @@ class ForwardPass:
         return function(model, *inputs, **kwargs)
 
 
+class _ForwardPassError(Exception):
+    """The user's forward pass failed while it was traced."""
+
+
 def forward_pass(
     model: Any,
     args: tuple[Any, ...],
@@ -60,167 +67,171 @@ def forward_pass(
         raise TypeError("inputs= must be a tuple of the model's inputs: inputs=(x,).")
     if forward is not None and not callable(forward):
         raise TypeError("forward= must be a function: forward(params, *inputs).")
-    given = args if inputs is None else tuple(inputs)
-    if getattr(model, "__name__", None) == "init":
-        model = getattr(model, "__self__", model)
+    model_inputs = args if inputs is None else tuple(inputs)
     keywords = dict(kwargs or {})
     if forward is not None:
         # Unless the model is built, the keywords are for what builds it.
-        return ForwardPass(forward, given, keywords if is_built else {})
-    if is_definition(model) or (is_built and (given or keywords)):
-        return ForwardPass(forward_of(model, rngs), given, keywords)
-    return None if inputs is None else ForwardPass(None, given)
+        return ForwardPass(forward, model_inputs, keywords if is_built else {})
+
+    # The user may pass `net.init` in place of `net`.
+    if getattr(model, "__name__", None) == "init":
+        model = getattr(model, "__self__", model)
+    if is_definition(model) or (is_built and (model_inputs or keywords)):
+        return ForwardPass(forward_of(model, rngs), model_inputs, keywords)
+    if inputs is not None:
+        return ForwardPass(None, model_inputs)
+    return None
 
 
-def _abstract(array: Any) -> jax.ShapeDtypeStruct:
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(array.shape, dtype)
-
-
-@contextlib.contextmanager
-def _on_auto_axes() -> Iterator[None]:
-    """Explicit axes would ask for shardings, which mean nothing here."""
-    mesh = current_mesh()
-    if mesh is None or AxisType.Explicit not in mesh.axis_types or is_tracing():
-        yield
-    else:
-        with jax.set_mesh(with_auto_axes(NamedSharding(mesh, PartitionSpec())).mesh):
-            yield
-
-
-def _traced_in(output: Any, seen: set[int]) -> Iterator[Any]:
-    """Its traced arrays, also in objects that are no pytrees, as distributions are."""
-    for leaf in jax.tree.leaves(output):
-        if is_traced(leaf):
-            yield leaf
-        elif id(leaf) not in seen and not callable(leaf):
-            seen.add(id(leaf))
-            yield from _traced_in(list(getattr(leaf, "__dict__", {}).values()), seen)
-
-
-def _jaxpr_of(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Traces it as the only member of each named axis that it asks for.
-
-    A synchronized batch norm names an axis in its forward pass, but not in its init.
-    """
-    names: set[str] = set()
-    while True:
-        try:
-            return jax.make_jaxpr(function)(*arguments)
-        except NameError as error:
-            unbound = _UNBOUND_AXIS.search(str(error))
-            if unbound is None or unbound[1] in names:
-                raise
-            names.add(unbound[1])
-            function = jax.vmap(function, None, None, unbound[1], axis_size=1)
-
-
-def trace_forward(tree: Tree, forward: ForwardPass, fills: Fills) -> Computation:
-    """The computation, whose first arguments are the leaves of `tree`."""
-    given, structure = jax.tree.flatten((forward.inputs, dict(forward.kwargs)))
-    arrays = {n: each for n, each in enumerate(given) if is_array(each)}
-
-    def flat(values: list[Any], stand_ins: dict[int, Any]) -> list[Any]:
-        filled = [stand_ins.get(n, each) for n, each in enumerate(given)]
-        inputs, kwargs = jax.tree.unflatten(structure, filled)
-        output = forward(tree.skeleton.fill(values), inputs, kwargs)
-        if traced := list(_traced_in(output, set())):
-            return traced
-        raise TypeError(f"It returns a {type(output).__name__}, and no arrays.")
-
-    values = [_abstract(leaf.value) for leaf in tree.leaves]
-    with jax.check_tracer_leaks(False), jax.disable_jit(False), _on_auto_axes():
-        jaxpr = _jaxpr_of(flat, values, jax.tree.map(_abstract, arrays))
-    sources = [_SOURCES.get(leaf.purpose, "constant") for leaf in tree.leaves]
-    sources += [
-        "constant" if is_key_dtype(x.dtype) else "input" for x in arrays.values()
-    ]
-    return Computation(jaxpr, sources, fills)
-
-
-def _believed(known: Spec, computed: Spec | str | None, is_time_step: bool) -> Spec:
-    """A stock layer's class comes first, then the computation, then names."""
-    if not isinstance(computed, Spec):
-        return known
-    if not known.inferred:
-        if is_time_step:  # no class knows this of its bias
-            return dataclasses.replace(known, role="other")
-        is_same = computed.role == known.role
-        return dataclasses.replace(known, offset=computed.offset) if is_same else known
-    # Gates and adapters are what names add to a reading that they agree with.
-    agrees = known.weight.in_axes == computed.weight.in_axes
-    if (agrees and known.cell) or known.layer == "lora":
-        return known
-    return computed
-
-
-def read_computation(
-    tree: Tree, params: Mapping[str, Param], computation: Computation
-) -> tuple[dict[str, Param], list[str]]:
-    """`params` with what the computation says, and why it leaves some unclear."""
-    found, unclear = dict(params), []
-    for number, leaf in enumerate(tree.leaves):
-        if leaf.purpose != PARAMETER:
-            continue
-        computed = computation.read(number)
-        for path in leaf.paths:
-            known = spec_of(params[path])
-            spec = _believed(known, computed, computation.is_time_step(number))
-            spec = computation.located(number, spec)
-            found[path] = with_spec(params[path], spec)
-            if isinstance(computed, str) and known.inferred:
-                unclear.append(f"{path}: {computed}")
-    return found, unclear
-
-
-def _read(
-    tree: Tree, params: Mapping[str, Param], computation: Computation
+def with_computation(
+    observed: ObservedModel, forward: ForwardPass | None
 ) -> dict[str, Param]:
-    found, unclear = read_computation(tree, params, computation)
+    """The model's `Param`s, with what the forward pass does with each of them."""
+    tree, params = observed.tree, observed.layers
+    if forward is None or not params:
+        return dict(params)
+    try:
+        jaxpr, sources = _trace_forward(tree, forward)
+    except _ForwardPassError as error:
+        first_line = str(error).partition("\n")[0]
+        warn(
+            "The forward pass can't be read, so only classes and names tell what the "
+            "parameters are. If the model is not simply called on these inputs, pass "
+            f"forward=lambda params, *inputs: .... The cause: {first_line}"
+        )
+        return dict(params)
+
+    computation = Computation(jaxpr, sources, observed.fills())
+    params, unclear = read_computation(tree, params, computation)
     if unclear:
         warn(
             "The computation leaves these parameters unclear, so their names decide. "
             "To correct one, pass param.replace(...) in layers=:"
             + bullets(unclear, 10),
         )
-    if computation.indirect_magnitudes:
+    indirect = [tree.leaves[number].path for number in computation.indirect_magnitudes]
+    if indirect:
         warn(
             "These magnitudes of a weight norm pass through a function such as exp, so "
             "a rule on their kernel sets only its direction. To set its size, give "
-            "them a rule of their own:"
-            + bullets(
-                [tree.leaves[n].path for n in computation.indirect_magnitudes], 10
-            ),
+            "them a rule of their own:" + bullets(indirect, 10),
         )
-    return found | dict(_magnitudes(tree, found, computation))
+    return params | _weight_norm_magnitudes(tree, params, computation)
 
 
-def _magnitudes(
+def _trace_forward(tree: Tree, forward: ForwardPass) -> tuple[Any, list[str]]:
+    """The jaxpr of the forward pass, and what each of its arguments is.
+
+    It takes the leaves of `tree`, and then the arrays among the inputs. Other inputs,
+    such as `train=False`, stay Python values.
+    """
+    inputs, structure = jax.tree.flatten((forward.inputs, dict(forward.kwargs)))
+    leaf_shapes = [_shape_and_dtype(leaf.value) for leaf in tree.leaves]
+    input_shapes = [_shape_and_dtype(value) for value in inputs if is_array(value)]
+
+    def flat_forward(leaves: list[Any], input_arrays: list[Any]) -> list[Any]:
+        tracers = iter(input_arrays)
+        values = [next(tracers) if is_array(value) else value for value in inputs]
+        args, kwargs = jax.tree.unflatten(structure, values)
+        model = tree.skeleton.fill(leaves)
+        output = forward(model, args, kwargs)
+        output_arrays = list(_tracers_in(output, set()))
+        if not output_arrays:
+            raise TypeError(f"It returns a {type(output).__name__}, and no arrays.")
+        return output_arrays
+
+    # Explicit axes would ask for shardings, which mean nothing here.
+    mesh = mesh_with_auto_axes()
+    on_auto_axes = contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
+    with on_auto_axes, jax.check_tracer_leaks(False), jax.disable_jit(False):
+        jaxpr = _make_jaxpr(flat_forward, leaf_shapes, input_shapes)
+
+    sources = [_SOURCES.get(leaf.purpose, "constant") for leaf in tree.leaves]
+    for array in input_shapes:
+        sources.append("constant" if is_key_dtype(array.dtype) else "input")
+    return jaxpr, sources
+
+
+def _make_jaxpr(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Traces the user's function, as the only member of each axis that it names.
+
+    A synchronized batch norm names an axis in its forward pass, but not in its init.
+    """
+    bound_axes: set[str] = set()
+    while True:
+        try:
+            return jax.make_jaxpr(function)(*arguments)
+        except Exception as error:  # The user's code may fail in any way.
+            unbound = _UNBOUND_AXIS.search(str(error))
+            if unbound is None or unbound[1] in bound_axes:
+                raise _ForwardPassError(f"{type(error).__name__}: {error}") from error
+        axis = unbound[1]
+        bound_axes.add(axis)
+        function = jax.vmap(function, None, None, axis_name=axis, axis_size=1)
+
+
+def _shape_and_dtype(array: Any) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(array.shape, dtype)
+
+
+def _tracers_in(output: Any, seen_ids: set[int]) -> Iterator[Any]:
+    """An output's traced arrays, also inside what is no pytree, as a distribution."""
+    for leaf in jax.tree.leaves(output):
+        if is_traced(leaf):
+            yield leaf
+        elif id(leaf) not in seen_ids and not callable(leaf):
+            seen_ids.add(id(leaf))
+            attributes = list(getattr(leaf, "__dict__", {}).values())
+            yield from _tracers_in(attributes, seen_ids)
+
+
+def read_computation(
     tree: Tree, params: Mapping[str, Param], computation: Computation
-) -> Iterator[tuple[str, Param]]:
-    for number, norm in computation.weight_norms.items():
-        magnitude = Magnitude(tree.leaves[norm.kernel].path, norm.axes, norm.factor)
-        shape = tree.leaves[number].shape
-        spec = magnitude_spec(shape, magnitude, spec_of(params[magnitude.kernel]))
-        spec = dataclasses.replace(spec, contexts=(LayerContext(),))
-        for path in tree.leaves[number].paths:
-            yield path, with_spec(params[path], spec)
+) -> tuple[dict[str, Param], list[str]]:
+    """`params` with what the computation says, and why it leaves some unclear."""
+    updated, unclear = dict(params), []
+    for number, leaf in enumerate(tree.leaves):
+        if leaf.purpose != PARAMETER:
+            continue
+        computed = computation.read(number)
+        for path in leaf.paths:
+            spec = spec_of(params[path])
+            if isinstance(computed, Spec):
+                spec = _choose_spec(spec, computed, computation.is_time_step(number))
+            elif isinstance(computed, str) and spec.inferred:
+                unclear.append(f"{path}: {computed}")
+            updated[path] = with_spec(params[path], computation.located(number, spec))
+    return updated, unclear
 
 
-def with_computation(
-    observed: ObservedModel, forward: ForwardPass | None
+def _choose_spec(known: Spec, computed: Spec, is_time_step: bool) -> Spec:
+    """Believes a stock layer's class first, then the computation, and names last."""
+    if known.inferred:
+        # Names show gates and LoRA factors, which the computation doesn't.
+        has_same_inputs = known.weight.in_axes == computed.weight.in_axes
+        if (known.cell and has_same_inputs) or known.layer == "lora":
+            return known
+        return computed
+    # A class can't know what the model does with its layer's parameters: that a bias
+    # holds the time steps of a state space model, or that 1 is added to a scale.
+    if is_time_step:
+        return dataclasses.replace(known, role="other")
+    if computed.role == known.role:
+        return dataclasses.replace(known, offset=computed.offset)
+    return known
+
+
+def _weight_norm_magnitudes(
+    tree: Tree, params: Mapping[str, Param], computation: Computation
 ) -> dict[str, Param]:
-    """The model's layers, with what the forward pass does with each."""
-    tree, params = observed.tree, observed.layers
-    if forward is None or not params:
-        return dict(params)
-    try:
-        return _read(tree, params, trace_forward(tree, forward, observed.fills()))
-    except Exception as error:  # the user's code may fail in any way
-        warn(
-            "The forward pass can't be read, so only classes and names tell what the "
-            "parameters are. If the model is not simply called on these inputs, pass "
-            "forward=lambda params, *inputs: .... The cause: "
-            + f"{type(error).__name__}: {error}".partition("\n")[0]
-        )
-        return dict(params)
+    """A `Param` for each leaf that the computation uses as a kernel's magnitude."""
+    magnitudes = {}
+    for number, norm in computation.weight_norms.items():
+        leaf, kernel_path = tree.leaves[number], tree.leaves[norm.kernel].path
+        magnitude = Magnitude(kernel_path, norm.axes, norm.factor)
+        spec = magnitude_spec(leaf.shape, magnitude, spec_of(params[kernel_path]))
+        spec = dataclasses.replace(spec, contexts=(LayerContext(),))
+        for path in leaf.paths:
+            magnitudes[path] = with_spec(params[path], spec)
+    return magnitudes

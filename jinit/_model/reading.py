@@ -115,6 +115,15 @@ def with_corrections(
     return {**params, **given}
 
 
+def rules_of_modules(tree: Tree) -> list[ModuleRules]:
+    """What `init_rules()` returns, for each module in the tree that defines it."""
+    return [
+        ModuleRules(path, type(module).__name__, module.init_rules())
+        for path, module, _ in tree.modules
+        if hasattr(type(module), "init_rules")
+    ]
+
+
 def read_params(
     tree: Tree,
     layers: Mapping[str, Param] | None = None,
@@ -122,16 +131,11 @@ def read_params(
 ) -> dict[str, Param]:
     shapes = parameter_shapes(tree)
     meanings = _from_modules(tree, shapes)
-    given = {
-        site.path: ModuleRules(
-            site.path, type(site.module).__name__, site.module.init_rules()
-        )
-        for site in tree.modules
-        if hasattr(type(site.module), "init_rules")
-    }
-    if record is not None:
+    if record is None:
+        given = {rules.path: rules for rules in rules_of_modules(tree)}
+    else:
         meanings = record.meanings(shapes) | meanings
-        given = {each.path: each for each in record.rules} | given
+        given = {rules.path: rules for rules in record.rules}
     if layers is not None:
         _check_layers(layers, shapes)
         meanings |= {path: spec_of(layers[path]) for path in shapes if path in layers}

@@ -1,11 +1,17 @@
-"""Running a model's init, abstractly where possible, while its layers are recorded."""
+"""Observing a model's init: what it returns, and which layers made that.
+
+The init is traced to a jaxpr, so nothing is allocated. Meanwhile each library's adapter
+records the layers that create parameters. Some inits can be traced only in another way
+(see `ModelCall`), so the ways are tried in turn. An init that can't be traced at all
+can be run instead, with the same recording.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +23,12 @@ from jinit._graph.fills import Fills, fill_of, output_fills
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.calling import ModelCall
 from jinit._model.leaks import holds_tracer
-from jinit._model.reading import parameter_shapes, read_module, read_params
+from jinit._model.reading import (
+    parameter_shapes,
+    read_module,
+    read_params,
+    rules_of_modules,
+)
 from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of, with_spec
 
@@ -30,36 +41,33 @@ class ObservedModel:
 
     tree: Tree
     layers: dict[str, Param]
-    jaxpr: Any = None  # from the key's leaves, then the shape-only arguments
-    outputs: tuple[int, ...] = ()  # the leaves that the jaxpr computes
+    jaxpr: Any = None  # takes the key's leaves, then the shape-only arguments
+    outputs: tuple[int, ...] = ()  # the numbers of the leaves that the jaxpr computes
 
     def fills(self) -> Fills:
-        """The one number that a leaf holds or will hold, by the leaf's place."""
-        places = {number: output for output, number in enumerate(self.outputs)}
-        made = functools.cache(lambda: output_fills(self.jaxpr))
+        """Maps a leaf's number to the constant that fills the leaf, or to None."""
+        positions = {number: position for position, number in enumerate(self.outputs)}
 
         def fill(number: int) -> float | None:
-            if number in places:
-                return made()(places[number])
+            if number in positions:
+                return self._output_fills(positions[number])
             return fill_of(self.tree.leaves[number].value)
 
         return fill
 
+    @functools.cached_property
+    def _output_fills(self) -> Fills:
+        return output_fills(self.jaxpr)
 
-def with_zero_starts(
-    observed: ObservedModel, params: Mapping[str, Param]
-) -> dict[str, Param]:
-    """`params`, which note the kernels and scales that the traced init leaves zero."""
-    if observed.jaxpr is None:
-        return dict(params)
-    found, fill = dict(params), observed.fills()
-    for number in observed.outputs:
-        leaf = observed.tree.leaves[number]
-        for path in leaf.paths if leaf.purpose == PARAMETER else ():
-            if params[path].role != "bias" and fill(number) == 0:
-                spec = dataclasses.replace(spec_of(params[path]), starts_at_zero=True)
-                found[path] = with_spec(params[path], spec)
-    return found
+
+class _RecordedInit(NamedTuple):
+    """What one successful call of the user's init has left, before it is read."""
+
+    call: ModelCall
+    tree: Tree
+    record: LayerRecord
+    jaxpr: Any = None
+    outputs: tuple[int, ...] = ()
 
 
 def is_built(model: Any) -> bool:
@@ -67,77 +75,104 @@ def is_built(model: Any) -> bool:
     return is_module(model) or not (callable(model) or hasattr(model, "init"))
 
 
+def trace(call: ModelCall) -> ObservedModel:
+    """Observes the init with nothing computed, or raises what its tracing raised."""
+    return _read(_trace_in_any_way(call))
+
+
+def run(call: ModelCall) -> ObservedModel:
+    """Observes the init as it is, with everything computed."""
+    return _read(_first_that_works(_run_once, call.on_each_mesh()))
+
+
+def trace_or_run(call: ModelCall) -> ObservedModel:
+    """Traces the init. If that fails, and all its arguments are real, runs it."""
+    try:
+        recorded = _trace_in_any_way(call)
+    except Exception as error:  # The user's code may fail in any way.
+        if call.shape_only:
+            error.add_note("With arrays in place of shapes, the init needs no trace.")
+            raise
+        _log.info("Running the model's init as it is: %r", error)
+    else:
+        return _read(recorded)
+    # If the model itself is at fault, and not the tracing, the error recurs here.
+    return run(call)
+
+
+def with_zero_starts(
+    observed: ObservedModel, params: Mapping[str, Param]
+) -> dict[str, Param]:
+    """`params`, with a mark on each kernel and scale that the traced init zeroes."""
+    marked, fill = dict(params), observed.fills()
+    for number in observed.outputs:
+        leaf = observed.tree.leaves[number]
+        if leaf.purpose != PARAMETER:
+            continue
+        for path in leaf.paths:
+            if params[path].role != "bias" and fill(number) == 0:
+                spec = dataclasses.replace(spec_of(params[path]), starts_at_zero=True)
+                marked[path] = with_spec(params[path], spec)
+    return marked
+
+
+def _trace_in_any_way(call: ModelCall) -> _RecordedInit:
+    plain_calls = list(call.on_each_mesh())
+    eager_calls = [plain.evaluating_constants() for plain in plain_calls]
+    return _first_that_works(_trace_once, plain_calls + eager_calls)
+
+
 def _first_that_works(
-    observe: Callable[[ModelCall], ObservedModel], calls: Iterable[ModelCall]
-) -> ObservedModel:
+    attempt: Callable[[ModelCall], _RecordedInit], calls: Iterable[ModelCall]
+) -> _RecordedInit:
+    """Tries each way of calling the user's init. If all fail, raises the last error."""
     errors = []
     for call in calls:
         try:
             with call.mesh_context():
-                return observe(call)
-        except Exception as error:
+                recorded = attempt(call)
+                # These are the user's code too, and may need the init's constants.
+                recorded.record.rules += rules_of_modules(recorded.tree)
+            return recorded
+        except Exception as error:  # The user's code may fail in any way.
             _log.debug("One way of calling the init failed: %r", error)
             errors.append(error)
     raise errors[-1]
 
 
-def trace(call: ModelCall) -> ObservedModel:
-    plain = list(call.on_each_mesh())
-    return _first_that_works(
-        _trace,
-        [*plain, *(each.evaluating_constants() for each in plain)],
-    )
-
-
-def run(call: ModelCall) -> ObservedModel:
-    """The init as it is, with everything computed."""
-    return _first_that_works(_run, call.on_each_mesh())
-
-
-def _trace(call: ModelCall) -> ObservedModel:
-    record, trees = LayerRecord(read_module), []
+def _trace_once(call: ModelCall) -> _RecordedInit:
+    """Traces the init to a jaxpr whose results are the leaves that it computes."""
+    traced: list[tuple[Tree, LayerRecord]] = []
     outputs: list[int] = []
 
-    def flat(key: Any, *stand_ins: Any) -> list[Any]:
-        tree = _record(call, record, key, *stand_ins)
-        trees.append(tree)
-        outputs.extend(n for n, leaf in enumerate(tree.leaves) if is_traced(leaf.value))
+    def flat_init(key: Any, *stand_ins: Any) -> list[Any]:
+        tree, record = _call_and_record(call, key, *stand_ins)
+        traced.append((tree, record))
+        for number, leaf in enumerate(tree.leaves):
+            if is_traced(leaf.value):
+                outputs.append(number)
         return [tree.leaves[number].value for number in outputs]
 
     # The tree holds its tracers for a moment longer, which JAX would call a leak.
     with jax.check_tracer_leaks(False):
-        jaxpr = jax.make_jaxpr(flat)(call.key, *call.shape_only)
-    (tree,) = trees
+        jaxpr = jax.make_jaxpr(flat_init)(call.key, *call.shape_only)
+    tree, record = traced[0]
     if not is_tracing() and holds_tracer(tree.skeleton):
         raise ValueError("The model keeps a computed array outside its leaves.")
     for number, aval in zip(outputs, jaxpr.out_avals, strict=True):
         tree.leaves[number].value = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
-    return ObservedModel(tree, _layers(call, tree, record), jaxpr, tuple(outputs))
+    return _RecordedInit(call, tree, record, jaxpr, tuple(outputs))
 
 
-def _run(call: ModelCall) -> ObservedModel:
+def _run_once(call: ModelCall) -> _RecordedInit:
+    # Shapes get here only under the caller's own trace, which drops the unused zeros.
+    zeros = [jnp.zeros(shape.shape, shape.dtype) for shape in call.shape_only]
+    return _RecordedInit(call, *_call_and_record(call, call.key, *zeros))
+
+
+def _call_and_record(call: ModelCall, *arguments: Any) -> tuple[Tree, LayerRecord]:
+    """Calls the init while every library's adapter watches its layers."""
     record = LayerRecord(read_module)
-    # Only a caller's own trace gets here with shapes, and there zeros drop out.
-    zeros = (jnp.zeros(each.shape, each.dtype) for each in call.shape_only)
-    tree = _record(call, record, call.key, *zeros)
-    return ObservedModel(tree, _layers(call, tree, record))
-
-
-def _layers(call: ModelCall, tree: Tree, record: LayerRecord) -> dict[str, Param]:
-    def retrace() -> Any:
-        # A new function each time, or JAX would answer from its cache.
-        with jax.check_tracer_leaks(False):
-            return jax.eval_shape(lambda *x: call(*x), call.key, *call.shape_only)
-
-    if not tree.modules:
-        for adapter in adapters():
-            adapter.look_again(record, call.model, parameter_shapes(tree), retrace)
-    layers = read_params(tree, record=record)
-    tree.modules.clear()
-    return layers
-
-
-def _record(call: ModelCall, record: LayerRecord, *arguments: Any) -> Tree:
     # The record holds arrays until the end, also those of the init's inner traces.
     with contextlib.ExitStack() as stack, jax.check_tracer_leaks(False):
         for adapter in adapters():
@@ -145,4 +180,21 @@ def _record(call: ModelCall, record: LayerRecord, *arguments: Any) -> Tree:
         result = call(*arguments)
     tree = Tree(result, record.libraries, may_clash=True)
     record.follow((path, leaf.value) for leaf in tree.parameters for path in leaf.paths)
-    return tree
+    return tree, record
+
+
+def _read(recorded: _RecordedInit) -> ObservedModel:
+    """Makes a `Param` for each parameter of a recorded init."""
+    call, tree, record, jaxpr, outputs = recorded
+
+    def retrace() -> Any:
+        # The lambda is a new function each time, or JAX would answer from its cache.
+        with call.mesh_context(), jax.check_tracer_leaks(False):
+            return jax.eval_shape(lambda *args: call(*args), call.key, *call.shape_only)
+
+    if not tree.modules:
+        for adapter in adapters():
+            adapter.look_again(record, call.model, parameter_shapes(tree), retrace)
+    layers = read_params(tree, record=record)
+    tree.modules.clear()  # They hold the trace's tracers.
+    return ObservedModel(tree, layers, jaxpr, outputs)

@@ -18,3 +18,30 @@ def test_describe_says_when_it_runs_the_init(caplog):
 def test_describe_on_shapes_says_that_arrays_would_do():
     with pytest.raises(jax.errors.ConcretizationTypeError, match="With arrays in"):
         jinit.describe(untraceable, jax.ShapeDtypeStruct((3,), jnp.float32))
+
+
+def build(key):
+    return {"kernel": jax.random.normal(key, (3, 2))}
+
+
+def multiply(params, x):
+    return x @ params["kernel"]
+
+
+def test_a_forward_pass_that_fails_is_the_users_fault():
+    with pytest.warns(UserWarning, match="can't be read.*The cause: TypeError"):
+        layers = jinit.describe(build, inputs=(jnp.ones(5),), forward=multiply)
+    assert layers["kernel"].fan_in == 3
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["jinit._graph.reading.Computation.__init__", "jinit._model.tracing.read_params"],
+)
+def test_a_fault_of_ours_is_raised_as_it_is(step, monkeypatch):
+    def broken(*args, **kwargs):
+        raise IndexError("ours")
+
+    monkeypatch.setattr(step, broken)
+    with pytest.raises(IndexError, match=r"^ours$"):
+        jinit.describe(build, inputs=(jnp.ones(3),), forward=multiply)
