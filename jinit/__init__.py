@@ -41,10 +41,11 @@ from jinit._schemes.presets import (
     kaiming_uniform,
     lecun_normal,
     lecun_uniform,
+    ones_init,
     xavier_normal,
     xavier_uniform,
+    zeros_init,
 )
-from jinit._schemes.presets.flax import ones_init, zeros_init
 from jinit._schemes.scaling import variance_scaling
 from jinit._schemes.structured import bilinear, identity, positive_unitball, sparse
 

@@ -27,14 +27,15 @@ def freeze(value: Any) -> Any:
 
 
 def fingerprint(value: Any) -> Hashable:
-    """Equal for equal frozen values."""
+    """A hashable stand-in for a frozen value. Equal values get equal stand-ins."""
     if is_traced(value):
         raise TypeError(
             "An initializer with a traced argument cannot be hashed or compared. "
             "Build it inside the traced function that uses it."
         )
     if isinstance(value, np.ndarray):
-        # As nested tuples, an array equals the list that a rules file holds.
+        # As nested tuples, an array equals the list that a rule file holds. For a
+        # large array that would be too slow.
         if value.size <= 2**18:
             return fingerprint(freeze(value.tolist()))
         return (value.shape, value.dtype, value.tobytes())
@@ -43,22 +44,27 @@ def fingerprint(value: Any) -> Hashable:
     if isinstance(value, dict):
         return frozenset((name, fingerprint(item)) for name, item in value.items())
     if isinstance(value, float) and math.isnan(value):
-        return (float, "nan")
+        return (float, "nan")  # NaN itself equals nothing
     return value if isinstance(value, Hashable) else id(value)
 
 
 def show(value: Any) -> str:
+    """A frozen value as a user would type it. A long array shows only its shape."""
     if isinstance(value, np.dtype):
         return repr(value.name)
     if isinstance(value, np.ndarray):
-        small = value.size <= 16
-        return repr(value.tolist()) if small else f"<{value.dtype} array {value.shape}>"
+        is_small = value.size <= 16
+        return (
+            repr(value.tolist()) if is_small else f"<{value.dtype} array {value.shape}>"
+        )
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
     if isinstance(value, tuple):
-        return f"({', '.join(map(show, value))}{',' * (len(value) == 1)})"
+        items = ", ".join(map(show, value))
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{k!r}: {show(v)}" for k, v in value.items()) + "}"
+        items = ", ".join(f"{key!r}: {show(item)}" for key, item in value.items())
+        return "{" + items + "}"
     if callable(value) and hasattr(value, "__qualname__"):
         return str(value.__qualname__).replace(".<locals>", "")
     return repr(value)
@@ -67,17 +73,22 @@ def show(value: Any) -> str:
 def non_default(
     signature: inspect.Signature, arguments: Mapping[str, Any]
 ) -> dict[str, Any]:
-    def is_default(name: str, value: Any) -> bool:
+    """The arguments that differ from their defaults in `signature`."""
+    changed = {}
+    for name, value in arguments.items():
         default = signature.parameters[name].default
-        comparable = isinstance(value, int | float | str | tuple | None)
-        return value is default or (comparable and bool(value == default))
-
-    return {name: v for name, v in arguments.items() if not is_default(name, v)}
+        # An array or a tracer has no plain answer to ==, so it counts as changed.
+        is_plain = isinstance(value, int | float | str | tuple | None)
+        is_default = value is default or (is_plain and value == default)
+        if not is_default:
+            changed[name] = value
+    return changed
 
 
 def show_call(
     name: str, signature: inspect.Signature, arguments: Mapping[str, Any]
 ) -> str:
+    """A call as text, without defaults. Required arguments go by position."""
     shown = []
     for label, value in non_default(signature, arguments).items():
         parameter = signature.parameters[label]

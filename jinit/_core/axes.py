@@ -1,4 +1,15 @@
-"""The axes and layouts that users name, applied to a weight."""
+"""Which axes of a weight are its inputs and its outputs.
+
+There are three sources, in this order:
+
+1. The scheme's arguments, such as `in_axis=` or `layout=`, which `Axes` holds.
+2. What is known about the weight's layer, which its `Geometry` holds.
+3. JAX's default, the last two axes. A leaf of a tree gets this default only if the
+   scheme names some axis. Otherwise its unknown axes are an error.
+
+A leaf that stacks several layers is drawn one layer at a time, so its `Geometry`
+describes one layer. A user may number the axes for the layer or for the whole leaf.
+"""
 
 import dataclasses
 import operator
@@ -19,6 +30,7 @@ class UnknownAxesError(ValueError):
 
 
 def as_shape(shape: Any) -> Shape:
+    """A user's shape as a tuple of ints."""
     sizes = (shape,) if is_integer(shape) else shape
     try:
         result = tuple(operator.index(size) for size in sizes)
@@ -32,32 +44,35 @@ def as_shape(shape: Any) -> Shape:
     return result
 
 
-def _listed(axis: Any) -> Shape:
+def _as_tuple(axis: Any) -> Shape:
+    """An axis argument as a tuple of axis numbers."""
     if axis is None:
         return ()
     return (axis,) if is_integer(axis) else tuple(axis)
 
 
-def check_axis(name: str, axis: object) -> None:
-    is_sequence = isinstance(axis, Sequence) and all(map(is_integer, axis))
-    if not (axis is None or is_integer(axis) or is_sequence):
-        raise TypeError(f"{name}={axis!r} must be an axis number, or a tuple of them.")
-
-
 def locate(name: str, axis: Axis, shape: Shape) -> Shape:
     """An axis argument as non-negative positions in `shape`."""
     rank = len(shape)
-    if not all(-rank <= each < rank for each in _listed(axis)):
+    if not all(-rank <= number < rank for number in _as_tuple(axis)):
         valid = f"Use axes from {-rank} to {rank - 1}." if rank else "It has no axes."
         raise ValueError(f"{name}={axis} is out of range for shape {shape}. {valid}")
-    positions = tuple(each % rank for each in _listed(axis))
+    positions = tuple(number % rank for number in _as_tuple(axis))
     if len(set(positions)) < len(positions):
         raise ValueError(f"{name}={axis} names an axis twice. List each one once.")
     return positions
 
 
+def _positions(axes: Shape | None, rank: int) -> set[int]:
+    """Axis numbers, which may be negative, as positions counted from 0."""
+    return {axis % rank for axis in axes or ()}
+
+
 def _layout_axes(layout: str, axes: Shape) -> tuple[Shape | None, Shape | None]:
-    """The input and output axes that a layout picks among `axes`."""
+    """The input and output axes that a layout picks among `axes`.
+
+    Both are None if the layout has no reading for so few axes.
+    """
     if len(axes) >= 2:
         if layout == "flax" or (layout == "paddle" and len(axes) == 2):
             return axes[-2:-1], axes[-1:]
@@ -79,7 +94,12 @@ class Axes:
 
     def __post_init__(self) -> None:
         for name in ("in_axis", "out_axis", "batch_axis"):
-            check_axis(name, getattr(self, name))
+            axis = getattr(self, name)
+            is_sequence = isinstance(axis, Sequence) and all(map(is_integer, axis))
+            if not (axis is None or is_integer(axis) or is_sequence):
+                raise TypeError(
+                    f"{name}={axis!r} must be an axis number, or a tuple of them."
+                )
         if self.groups is not None:
             check_count("groups", self.groups)
         if self.layout is not None:
@@ -97,94 +117,101 @@ class Axes:
 
     def apply(self, weight: Geometry) -> Geometry:
         """`weight` with its input and output axes settled, or an error."""
-        if self._means_whole_stack(weight):
-            return self._without_stack(weight).apply(
-                dataclasses.replace(weight, stack_axes=())
-            )
-        shape = weight.shape
+        if self._numbers_whole_leaf(weight):
+            layer = dataclasses.replace(weight, stack_axes=())
+            return self._renumbered_for_layer(weight).apply(layer)
         batch = weight.batch_axes
         if self.batch_axis is not None:
-            batch = locate("batch_axis", self.batch_axis, shape)
-        groups = self.groups or weight.groups
+            batch = locate("batch_axis", self.batch_axis, weight.shape)
         if weight.has_axes and not self.overrides:
-            found = dataclasses.replace(weight, batch_axes=batch, groups=groups)
+            groups = self.groups or weight.groups
+            settled = dataclasses.replace(weight, batch_axes=batch, groups=groups)
         elif weight.in_tree and not self.overrides and self.batch_axis is None:
             raise _unknown_axes(weight)
         else:
-            found = self._from_arguments(weight, batch)
-        outputs = found.size_of(found.out_axes)
-        if outputs % (found.groups or 1):
+            settled = self._from_arguments(weight, batch)
+        outputs = settled.size_of(settled.out_axes)
+        if outputs % (settled.groups or 1):
             raise ValueError(
-                f"groups={found.groups} does not divide the {outputs} outputs of shape "
-                f"{shape}. Give the layer's feature_group_count."
+                f"groups={settled.groups} does not divide the {outputs} outputs of "
+                f"shape {weight.shape}. Give the layer's feature_group_count."
             )
-        return found
+        return settled
 
     def fans(self, weight: Geometry) -> Fans:
-        borrows = weight.kernel is not None and not self.overrides
-        found = weight.fans if borrows else self.apply(weight).fans
-        assert found is not None
-        return found
+        """The weight's fans. A bias has its kernel's, unless the user named axes."""
+        if weight.kernel is None or self.overrides:
+            weight = self.apply(weight)
+        assert weight.fans is not None
+        return weight.fans
 
     def _from_arguments(self, weight: Geometry, batch: Shape) -> Geometry:
+        """A geometry with the axes that the user named, and defaults for the rest."""
         shape = weight.shape
-        every = tuple(range(len(shape)))
-        free = tuple(axis for axis in every if axis not in batch)
+        all_axes = tuple(range(len(shape)))
+        unbatched = tuple(axis for axis in all_axes if axis not in batch)
         if self.layout is not None:
-            inputs, outputs = _layout_axes(self.layout, free)
+            inputs, outputs = _layout_axes(self.layout, unbatched)
         elif weight.has_axes:
             inputs, outputs = weight.in_axes, weight.out_axes
         else:
-            # JAX's defaults may land on a batch axis, and a direct call must agree.
-            last = free if weight.in_tree else every
-            inputs, outputs = last[-2:-1] or None, last[-1:] or None
+            # JAX takes the last two axes even if one is a batch axis. A direct call
+            # must give JAX's values, so only a leaf of a tree skips batch axes.
+            candidates = unbatched if weight.in_tree else all_axes
+            inputs = candidates[-2:-1] or None
+            outputs = candidates[-1:] or None
         if self.in_axis is not None:
             inputs = locate("in_axis", self.in_axis, shape)
         if self.out_axis is not None:
             outputs = locate("out_axis", self.out_axis, shape)
         if inputs is None or outputs is None:
             raise _unknown_axes(weight)
-        found = Geometry(shape, inputs, outputs, batch, self.groups)
+        settled = Geometry(shape, inputs, outputs, batch, self.groups)
         if (inputs, outputs) == (weight.in_axes, weight.out_axes):
-            found = dataclasses.replace(
-                found,
+            # The user named the layer's true axes, so its other facts still hold.
+            settled = dataclasses.replace(
+                settled,
                 groups=self.groups or weight.groups,
                 transposed_stride=weight.transposed_stride,
                 flipped=weight.flipped,
                 input_dilation=weight.input_dilation,
                 own_taps=weight.own_taps,
             )
-        if self.layout == "paddle" and len(free) < 2:
-            size = found.size_of(free)
-            return dataclasses.replace(found, fixed_fans=(size, size))
-        return found
+        if self.layout == "paddle" and len(unbatched) < 2:
+            # Paddle counts a vector's length as both its fans.
+            size = settled.size_of(unbatched)
+            return dataclasses.replace(settled, fixed_fans=(size, size))
+        return settled
 
-    def _means_whole_stack(self, weight: Geometry) -> bool:
-        """Whether the axes count those of a stacked leaf, not those of one layer."""
+    def _numbers_whole_leaf(self, weight: Geometry) -> bool:
+        """Whether the user numbered the axes of a stacked leaf, not of one layer."""
         if not weight.stack_axes:
             return False
-        stack, rank = set(weight.stack_axes), len(weight.shape)
-        inputs, outputs = _listed(self.in_axis), _listed(self.out_axis)
-        batch = _listed(self.batch_axis)
-        if not all(-rank <= axis < rank for axis in (*inputs, *outputs, *batch)):
+        stack = set(weight.stack_axes)
+        layer_rank = len(weight.shape)
+        leaf_rank = layer_rank + len(stack)
+        inputs = _as_tuple(self.in_axis)
+        outputs = _as_tuple(self.out_axis)
+        batch = _as_tuple(self.batch_axis)
+
+        # Yes, if a layer has no such axis.
+        named = inputs + outputs + batch
+        if not all(-layer_rank <= axis < layer_rank for axis in named):
             return True
 
-        def in_layer(axes: Shape | None) -> set[int]:
-            return {axis % rank for axis in axes or ()}
-
-        def in_leaf(axes: Shape) -> set[int]:
-            return {axis % (rank + len(stack)) for axis in axes}
-
-        # Read for one layer, an axis would be both an input and an output.
-        layer_inputs = in_layer(inputs or weight.in_axes)
-        clash_in_layer = layer_inputs & in_layer(outputs or weight.out_axes)
-        fit_leaf = stack.isdisjoint(in_leaf((*inputs, *outputs)))
-        if clash_in_layer and fit_leaf:
+        # Yes, if in a layer one axis would be both input and output, while in the leaf
+        # neither is a stack axis.
+        layer_inputs = _positions(inputs or weight.in_axes, layer_rank)
+        layer_outputs = _positions(outputs or weight.out_axes, layer_rank)
+        fits_leaf = stack.isdisjoint(_positions(inputs + outputs, leaf_rank))
+        if layer_inputs & layer_outputs and fits_leaf:
             return True
-        # The batch axes are those of the stack, and not those that a layer has anyway.
-        return stack <= in_leaf(batch) and in_layer(batch) != set(weight.batch_axes)
 
-    def _without_stack(self, weight: Geometry) -> "Axes":
+        # Yes, if the batch axes cover the stack and aren't just the layer's own.
+        covers_stack = stack <= _positions(batch, leaf_rank)
+        return covers_stack and _positions(batch, layer_rank) != set(weight.batch_axes)
+
+    def _renumbered_for_layer(self, weight: Geometry) -> "Axes":
         """These axes of a stacked leaf, renumbered for one of its layers."""
         stack, leaf_shape = weight.stack_axes, list(weight.shape)
         for axis in stack:
@@ -195,7 +222,7 @@ class Axes:
             if axis is None:
                 return None
             positions = locate(name, axis, tuple(leaf_shape))
-            within = [each for each in positions if each in layer_axes]
+            within = [position for position in positions if position in layer_axes]
             if name != "batch_axis" and len(within) < len(positions):
                 raise ValueError(
                     f"{name}={axis} is the axis along which layers are stacked. "
@@ -212,6 +239,7 @@ class Axes:
 
 
 def _unknown_axes(weight: Geometry) -> UnknownAxesError:
+    """The error for a weight whose input and output axes are not known."""
     if len(weight.shape) < 2 or weight.kernel is not None:
         return UnknownAxesError(
             f"Shape {weight.shape} has no input and output axes: this scheme needs a "

@@ -32,6 +32,8 @@ def broadcast_moments(mean: Any, std: Any) -> Moments:
 
 @draw_type
 class Constant(Draw):
+    """A number, or an array that broadcasts."""
+
     own_traits = DETERMINISTIC
     value: Any
 
@@ -42,19 +44,21 @@ class Constant(Draw):
         value = np.asarray(self.value)
         if not value.size or not np.isfinite(value).all():
             return None
-        return broadcast_moments(
-            value.astype(complex if value.dtype.kind == "c" else float), 0
-        )
+        wide_dtype = complex if value.dtype.kind == "c" else float
+        return broadcast_moments(value.astype(wide_dtype), 0)
 
 
 @draw_type
 class Uniform(Draw):
+    """Uniform on [low, high)."""
+
     is_shapeless = True
     low: Scalar
     high: Scalar
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         low, high = slot.number(self.low), slot.number(self.high)
+        # Rounding could give `high` itself, so stop at the float just below it.
         top = lax.nextafter(*jnp.broadcast_arrays(high, low))
         values = sampling.uniform_between(key, slot.shape, slot.real, low, high)
         return slot.finish(jnp.minimum(values, top), low, top)
@@ -82,6 +86,8 @@ class SymmetricUniform(Draw):
 
 @draw_type
 class Normal(Draw):
+    """A normal. A complex one has half its variance in each part."""
+
     own_traits = Traits("fc")
     is_shapeless = True
     mean: Scalar
@@ -99,24 +105,28 @@ class Normal(Draw):
 
 @draw_type
 class Disc(Draw):
-    """Complex values on a disc: uniform, or a normal cut at a modulus of 2."""
+    """Complex values on a disc: uniform, or a normal cut at a modulus of 2.
+
+    The angle is uniform. The radius comes from inverting the distribution of its
+    square, which is uniform on a uniform disc and exponential for a complex normal.
+    """
 
     own_traits = Traits("c")
     std: Scalar
     truncated: bool = static()
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
-        radial, angular = (
-            sampling.unit_uniform(each, slot.shape, slot.real)
-            for each in jax.random.split(key)
-        )
+        radius_key, angle_key = jax.random.split(key)
+        quantile = sampling.unit_uniform(radius_key, slot.shape, slot.real)
+        angle = 2 * math.pi * sampling.unit_uniform(angle_key, slot.shape, slot.real)
         if self.truncated:
+            # The mass and the mean of a unit exponential below 2² = 4.
             mass = -math.expm1(-4)
-            variance = 1 - 4 * math.exp(-4) / mass
-            radius = jnp.sqrt(-jnp.log1p(-mass * radial) / variance)
+            mean_square = 1 - 4 * math.exp(-4) / mass
+            radius = jnp.sqrt(-jnp.log1p(-mass * quantile) / mean_square)
         else:
-            radius = jnp.sqrt(2 * radial)
-        radius, angle = radius * slot.number(self.std), 2 * math.pi * angular
+            radius = jnp.sqrt(2 * quantile)
+        radius *= slot.number(self.std)
         return slot.finish(
             lax.complex(radius * jnp.cos(angle), radius * jnp.sin(angle))
         )
@@ -142,12 +152,11 @@ class Dropped(Draw):
         kept = float(self.probability)
         return mixture([(kept, self.inner.moments()), (1 - kept, Moments(0.0, 0.0))])
 
-    def children(self) -> tuple[Draw, ...]:
-        return (self.inner,)
-
 
 @draw_type
 class Keep(Draw):
+    """The parameter's present values."""
+
     own_traits = Traits("fci", is_random=False, reads_old=True)
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:

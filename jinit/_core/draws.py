@@ -1,10 +1,14 @@
 """A draw is a scheme resolved for one weight: a distribution with its numbers.
 
+`he_normal()` is a scheme. For a weight with 50 inputs, its draw is a truncated normal
+with a std of 0.2. A draw's `sample` fills a `Slot`, which gives the shape and dtype.
+
 Draws are pytrees whose numbers are leaves, so one compiled program serves every
 scale, and a traced scale needs no special case.
 """
 
 import dataclasses
+import functools
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
@@ -18,13 +22,19 @@ from jinit._random.precision import DType, round_once, working_dtype
 
 
 class Moments(NamedTuple):
+    """The mean and standard deviation over all entries of an array."""
+
     mean: float
     std: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """The array that a draw fills."""
+    """The array that a draw fills.
+
+    A draw computes in the `working` dtype and ends with `finish`, so that its values
+    are rounded to a narrow dtype only once.
+    """
 
     shape: Shape
     dtype: DType
@@ -33,13 +43,16 @@ class Slot:
 
     @property
     def working(self) -> DType:
+        """The dtype to compute in: float32 in place of any narrower float."""
         return working_dtype(self.dtype)
 
     @property
     def real(self) -> DType:
+        """The working dtype, or that of its real part if it is complex."""
         return np.finfo(self.working).dtype
 
     def number(self, value: Any) -> jax.Array:
+        """One of a draw's numbers, as an array of the `real` dtype."""
         return jnp.asarray(value, self.real)
 
     def widened(self) -> "Slot":
@@ -47,10 +60,14 @@ class Slot:
         return Slot(self.shape, self.working, self.old)
 
     def times(self, values: jax.Array, number: Any) -> jax.Array:
+        """`values * number`, in the dtype of `values`."""
         return values * jnp.asarray(number).astype(values.dtype)
 
     def finish(self, values: Any, low: Any = None, high: Any = None) -> jax.Array:
-        """Scales and rounds `values`, which lie between `low` and `high`."""
+        """Multiplies `values` by the factor, rounds them, and broadcasts them.
+
+        If they lie between `low` and `high`, rounding doesn't take them outside.
+        """
         values = jnp.asarray(values).astype(self.working)
         if self.factor is not None:
             values = self.times(values, self.factor)
@@ -62,21 +79,36 @@ class Slot:
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
-    kinds: str = "f"  # the dtypes that it can fill: real floats, complex, integers
+    """What a draw can fill, and what it needs to do so."""
+
+    kinds: str = "f"  # the dtypes it can fill: "f" real floats, "c" complex, "i" ints
     is_random: bool = True
-    reads_old: bool = False
+    reads_old: bool = False  # needs the parameter's present values
     couples_elements: bool = False  # needs the whole matrix, as a factorization does
+
+    def combined_with(self, other: "Traits") -> "Traits":
+        """The traits of a draw with two parts: what both can fill, and either needs."""
+        return Traits(
+            kinds="".join(kind for kind in self.kinds if kind in other.kinds),
+            is_random=self.is_random or other.is_random,
+            reads_old=self.reads_old or other.reads_old,
+            couples_elements=self.couples_elements or other.couples_elements,
+        )
 
 
 class Draw:
-    # What the draw itself adds; `traits` counts in those that it is made of.
+    """A distribution over arrays. Subclasses are decorated with `@draw_type`."""
+
+    # The traits of this draw alone, without those of its children.
     own_traits: ClassVar[Traits] = Traits()
-    # Given scalars, an entry depends on the key and its flat index, not on the shape.
+    # True if, with scalar numbers, an entry depends only on the key and its flat
+    # index. Such a draw can be sampled as a flat vector and reshaped.
     is_shapeless: ClassVar[bool] = False
-    # The fans that its scale came from. Not a field, so that no program depends on it.
+    # Not a dataclass field, or each fan would compile a program of its own.
     counted_fans: tuple[Any, Any] = (None, None)
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        """An array of the slot's shape and dtype."""
         raise NotImplementedError
 
     def moments(self) -> Moments | None:
@@ -84,30 +116,34 @@ class Draw:
         return None
 
     def children(self) -> tuple["Draw", ...]:
-        return ()
+        """The draws that this one is made of: those in its fields, in order."""
+        leaves = jax.tree.leaves(list(vars(self).values()), is_leaf=_is_draw)
+        return tuple(filter(_is_draw, leaves))
 
     def noting_fans(self, fan_in: Any, fan_out: Any) -> Self:
+        """Records the fans that the scale came from, for a plan to show."""
         object.__setattr__(self, "counted_fans", (fan_in, fan_out))
         return self
 
     def fans(self) -> tuple[Any, Any]:
-        return next((child.fans() for child in self.children()), self.counted_fans)
+        """The recorded fan in and fan out. A composite draw gives its first part's."""
+        children = self.children()
+        return children[0].fans() if children else self.counted_fans
 
-    @property
+    @functools.cached_property
     def traits(self) -> Traits:
-        every = [self.own_traits, *(child.traits for child in self.children())]
-        if len(every) == 1:
-            return self.own_traits
-        return Traits(
-            "".join(
-                kind for kind in "fci" if all(kind in each.kinds for each in every)
-            ),
-            any(each.is_random for each in every),
-            any(each.reads_old for each in every),
-            any(each.couples_elements for each in every),
-        )
+        """The traits of this draw together with those of all its parts."""
+        traits = self.own_traits
+        for child in self.children():
+            traits = traits.combined_with(child.traits)
+        return traits
 
 
+def _is_draw(value: object) -> bool:
+    return isinstance(value, Draw)
+
+
+# The traits of a constant, and of a draw that only rearranges its children.
 DETERMINISTIC = Traits("fci", is_random=False)
 
 
@@ -118,12 +154,13 @@ def mixture(parts: list[tuple[float, Moments | None]]) -> Moments | None:
     if len(known) < len(parts) or not total:
         return None
     mean = sum(size * part.mean for size, part in known) / total
-    spread = sum(size * (p.std**2 + (p.mean - mean) ** 2) for size, p in known)
+    # The variance within the parts, plus the variance between their means.
+    spread = sum(size * (part.std**2 + (part.mean - mean) ** 2) for size, part in known)
     return Moments(mean, (spread / total) ** 0.5)
 
 
 def static() -> Any:
-    """Marks a field of a draw that shapes the program rather than feeding it."""
+    """Marks a field of a draw as no pytree leaf. Each value compiles anew."""
     return dataclasses.field(metadata={"static": True})
 
 
@@ -132,18 +169,19 @@ _D = TypeVar("_D", bound=Draw)
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def draw_type(cls: type[_D]) -> type[_D]:
+    """Makes a subclass of `Draw` a frozen dataclass and a pytree."""
     return jax.tree_util.register_dataclass(
         dataclasses.dataclass(frozen=True, eq=False)(cls)
     )
 
 
 def sample(draw: Draw, key: jax.Array, slot: Slot) -> jax.Array:
+    """`draw.sample`, also for an empty shape and for arrays in host memory."""
     if 0 in slot.shape:
         return jnp.zeros(slot.shape, slot.dtype)
-    if not any(map(is_offloaded, jax.tree.leaves((draw, slot.old)))):
-        return draw.sample(key, slot)
     draw, old = jax.tree.map(in_device_memory, (draw, slot.old))
     values: jax.Array = draw.sample(key, dataclasses.replace(slot, old=old))
-    if is_traced(values) and is_offloaded(slot.old):  # else the caller places them
+    # Outside a trace, the caller moves the result back to host memory.
+    if is_traced(values) and is_offloaded(slot.old):
         values = jax.device_put(values, jax.memory.Space.Host)
     return values

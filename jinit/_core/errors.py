@@ -16,15 +16,18 @@ Scalar: TypeAlias = float | np.integer[Any] | np.floating[Any] | np.ndarray | ja
 
 
 def is_integer(value: object) -> bool:
+    """Whether this is a Python or NumPy integer. A bool is not."""
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def did_you_mean(word: object, options: Iterable[str]) -> str:
+    """A sentence that suggests the closest option, or "" if none is close."""
     close = difflib.get_close_matches(str(word).lower(), list(options), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def bullets(lines: Sequence[str], limit: int | None = None) -> str:
+    """An indented list to end a message with, cut off after `limit` lines."""
     shown = list(lines[:limit])
     if len(shown) < len(lines):
         shown.append(f"and {len(lines) - len(shown)} more")
@@ -32,13 +35,14 @@ def bullets(lines: Sequence[str], limit: int | None = None) -> str:
 
 
 def in_context(error: Exception, context: str) -> Exception:
-    """The same complaint, prefixed with where it arose."""
+    """A new TypeError or ValueError, whose message starts with `context`."""
     kind = TypeError if isinstance(error, TypeError) else ValueError
     label = "" if isinstance(error, kind) else f"{type(error).__name__}: "
     return kind(f"{context}: {label}{error}")
 
 
 def check_choice(name: str, value: object, options: Collection[str]) -> None:
+    """Requires one of the strings in `options`."""
     if not isinstance(value, str) or value not in options:
         raise ValueError(
             f"{name}={value!r} is not one of {', '.join(map(repr, options))}."
@@ -47,11 +51,13 @@ def check_choice(name: str, value: object, options: Collection[str]) -> None:
 
 
 def check_flag(name: str, value: object) -> None:
+    """Requires True or False."""
     if not isinstance(value, bool):
         raise TypeError(f"{name}={value!r} must be True or False.")
 
 
 def check_count(name: str, value: Any) -> None:
+    """Requires a whole number, 1 or more."""
     if not is_integer(value):
         raise TypeError(f"{name}={value!r} must be a whole number, 1 or more.")
     if value < 1:
@@ -68,7 +74,10 @@ def check_number(
     infinite: bool = False,
     arrays: bool = False,
 ) -> None:
-    """Requires a real number in range. A traced value cannot be checked."""
+    """Requires a real number within the given limits. A traced value always passes.
+
+    `infinite` allows ±inf. `arrays` allows a NumPy array, and checks every entry.
+    """
     if is_traced(value):
         return
     if arrays and isinstance(value, np.ndarray) and value.size:
@@ -77,9 +86,8 @@ def check_number(
         lowest = highest = float(value)
     else:
         raise TypeError(f"{name}={value!r} must be a real number.")
-    if math.isnan(lowest) or (
-        not infinite and (math.isinf(lowest) or math.isinf(highest))
-    ):
+    is_infinite = math.isinf(lowest) or math.isinf(highest)
+    if math.isnan(lowest) or (is_infinite and not infinite):
         raise ValueError(f"{name}={value!r} must be a finite number.")
     if at_least is not None and lowest < at_least:
         raise ValueError(f"{name}={value!r} must be {at_least} or more.")
@@ -90,11 +98,14 @@ def check_number(
 
 
 def check_interval(*, strict: bool = False, **ends: Scalar) -> None:
-    """Requires that the first of two named numbers is not above the second."""
+    """Requires that two numbers are in order, as in `check_interval(low=0, high=1)`.
+
+    With `strict`, they may not be equal either.
+    """
     (low_name, low), (high_name, high) = ends.items()
     if is_traced(low, high):
         return
-    if np.any(low >= high if strict else low > high):
+    if np.any(low > high) or (strict and np.any(low == high)):
         raise ValueError(
             f"{low_name}={low!r} must be below {high_name}={high!r}. "
             "Give the lower bound first."

@@ -1,83 +1,139 @@
-"""The decorators that turn a function into a scheme's public factory."""
+"""The decorators that define a scheme.
+
+A scheme is written as a *builder*: a function that checks the scheme's arguments and
+returns a resolver `(weight, dtype) -> Draw`, or another scheme. `@factory` makes the
+public function from it, such as `he_normal`. That function returns a `Scheme`, which
+remembers the call so that it can be printed, compared and pickled.
+"""
 
 import functools
+import inspect
+import numbers
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, Protocol
 
+import numpy as np
+
 from jinit._core import registry
-from jinit._core.scheme import BareScheme, Definition, Resolver, Scheme, definition_of
+from jinit._core.arguments import freeze
+from jinit._core.errors import in_context
+from jinit._core.scheme import BareScheme, Definition, Resolver, Scheme
+from jinit._jax.tracers import is_traced
+from jinit._random.keys import looks_like_key
+from jinit._random.precision import DType, as_dtype
 
 _P = ParamSpec("_P")
 
 
-class _Decorator(Protocol):
-    """Keeps a function's parameters, so that type checkers and editors see them."""
+class _FactoryDecorator(Protocol):
+    """Keeps a builder's parameters, so that type checkers and editors see them."""
 
     def __call__(
         self, build: Callable[_P, Resolver | Scheme], /
     ) -> Callable[_P, Scheme]: ...
 
 
-def _publish(
-    build: Callable[_P, Resolver | Scheme], **options: Any
+def factory(
+    build: Callable[_P, Resolver | Scheme],
+    *,
+    dtype_hint: str = "",
+    converters: Mapping[str, Callable[[Any], Any]] = {},
+    same_as: Callable[..., Scheme] | None = None,
 ) -> Callable[_P, Scheme]:
+    """Makes a scheme's public function from its builder, and registers its name.
+
+    Args:
+        build: The builder.
+        dtype_hint: Advice for a call that has a number in the place of `dtype`.
+        converters: By argument name, a function that brings the argument into one
+            form, so that two spellings give equal schemes.
+        same_as: The factory for which this one is a second name. Its builder is used,
+            and `build` only supplies the name, signature and docstring.
+    """
     name = build.__name__
-    if framework := re.match(r"jinit\.(compat\.\w+)", build.__module__):
+    # Frameworks share names, so theirs get a prefix: compat.torch.xavier_uniform.
+    framework = re.match(r"jinit\.(compat\.\w+)", build.__module__)
+    if framework:
         name = f"{framework[1]}.{name}"
-    definition = Definition(build, name, **options)
+    definition = Definition(inspect.unwrap(same_as) if same_as else build, name)
 
     @functools.wraps(build)
-    def make(*args: _P.args, **kwargs: _P.kwargs) -> Scheme:
-        return definition(*args, **kwargs)
+    def make_scheme(*args: Any, **kwargs: Any) -> Scheme:
+        if args and looks_like_key(args[0]) and (len(args) > 1 or "shape" in kwargs):
+            raise uncalled_factory(name)
+        try:
+            call = definition.signature.bind(*args, **kwargs)
+            call.apply_defaults()
+            arguments = freeze(call.arguments)
+            for argument, convert in converters.items():
+                arguments[argument] = convert(arguments[argument])
+            if arguments.get("dtype") is not None:
+                arguments["dtype"] = _checked_dtype(arguments["dtype"], dtype_hint)
+            built = definition.build(**arguments)
+        except (TypeError, ValueError) as error:
+            raise in_context(error, name) from error.__cause__
+        resolver = built._resolver if isinstance(built, Scheme) else built
+        return Scheme(definition, arguments, resolver)
 
-    public = definition.signature.replace(return_annotation=Scheme)
-    vars(make).update(__signature__=public, _definition=definition)
-    registry.register(name, make)
-    return make
-
-
-def factory(build: Callable[_P, Resolver | Scheme]) -> Callable[_P, Scheme]:
-    """Makes a scheme's factory from a function that checks its arguments.
-
-    That function returns a resolver `(weight, dtype) -> Draw`, or another scheme.
-    """
-    return _publish(build)
-
-
-def factory_with(hint: str = "", **coerce: Callable[[Any], Any]) -> _Decorator:
-    """`factory`, with advice for a second number that lands on `dtype`, and with
-    functions that bring the arguments they are named after into one form."""
-    return functools.partial(_publish, hint=hint, coerce=coerce)
-
-
-def alias_of(original: Callable[..., Scheme]) -> _Decorator:
-    """`factory`, for a second name whose schemes equal those of `original`."""
-    return functools.partial(_publish, identity=vars(original)["_definition"].identity)
+    public_signature = definition.signature.replace(return_annotation=Scheme)
+    vars(make_scheme).update(__signature__=public_signature, _definition=definition)
+    registry.register(name, make_scheme)
+    return make_scheme
 
 
-def bare(
-    build: Callable[[], Resolver], declared: Callable[..., Any] | None = None
-) -> BareScheme:
-    """Makes a scheme without arguments from a function that returns its resolver."""
-    declared = declared or build
-    namespace = {"__slots__": (), "__doc__": declared.__doc__}
-    definition = Definition(build, declared.__name__)
-    scheme: BareScheme = type("BareScheme", (BareScheme,), namespace)(
-        definition, {}, build()
-    )
-    registry.register(definition.name, scheme)
-    return scheme
+def factory_with(hint: str = "", **coerce: Callable[[Any], Any]) -> _FactoryDecorator:
+    """`@factory`, with its `dtype_hint` and its `converters`."""
+    return functools.partial(factory, dtype_hint=hint, converters=coerce)
+
+
+def alias_of(original: Callable[..., Scheme]) -> _FactoryDecorator:
+    """`@factory`, for a second name of `original`. The function needs no body."""
+    return functools.partial(factory, same_as=original)
 
 
 def bare_with(resolver: Resolver) -> Callable[[Callable[..., Any]], BareScheme]:
-    """`bare`, for a function that only declares the call, so that editors show it."""
-    return functools.partial(bare, lambda: resolver)
+    """Defines a scheme without arguments, such as `zeros`.
+
+    The decorated function is never called. It gives the scheme its name and its
+    docstring, and shows editors how to call it.
+    """
+
+    def define(stub: Callable[..., Any]) -> BareScheme:
+        definition = Definition(lambda: resolver, stub.__name__)
+        # A scheme has no __dict__, so its docstring needs a class to live on.
+        namespace = {"__slots__": (), "__doc__": stub.__doc__}
+        documented_class = type("BareScheme", (BareScheme,), namespace)
+        scheme: BareScheme = documented_class(definition, {}, resolver)
+        registry.register(definition.name, scheme)
+        return scheme
+
+    return define
+
+
+def bare(build: Callable[[], Resolver]) -> BareScheme:
+    """Defines a scheme without arguments from a function that returns its resolver."""
+    return bare_with(build())(build)
 
 
 def definition_behind(make: object) -> Definition | None:
     """The definition of a factory or a scheme, and None for anything else."""
-    if isinstance(make, Scheme):
-        return definition_of(make)
-    found = getattr(make, "_definition", None)
-    return found if isinstance(found, Definition) else None
+    definition = getattr(make, "_definition", None)
+    return definition if isinstance(definition, Definition) else None
+
+
+def uncalled_factory(name: str) -> TypeError:
+    """The error for `kernel_init=he_normal`, where the parentheses are missing."""
+    return TypeError(
+        f"{name} builds an initializer, and is not one itself. Write {name}(), with "
+        "the parentheses."
+    )
+
+
+def _checked_dtype(dtype: Any, hint: str) -> DType:
+    """A factory's `dtype` argument as a NumPy dtype."""
+    if isinstance(dtype, numbers.Number) or is_traced(dtype):
+        raise TypeError(f"The number {dtype!r} stands where dtype goes. {hint}")
+    canonical = as_dtype(dtype)
+    # float64 stays float64, in case 64-bit mode is on by the time of the call.
+    return canonical if canonical.itemsize < 4 else np.dtype(dtype)

@@ -1,4 +1,4 @@
-"""Schemes by name, for rules and configuration."""
+"""Schemes by name, for rules, rule files and pickles."""
 
 import re
 from collections.abc import Callable
@@ -6,7 +6,9 @@ from typing import Any
 
 from jinit._core.errors import did_you_mean
 
+# From a name's lookup key to the name as defined, and its factory.
 _FACTORIES: dict[str, tuple[str, Callable[..., Any]]] = {}
+# What other frameworks call our schemes.
 _ALIASES = {
     "msra": "he_normal",
     "he": "he_normal",
@@ -24,7 +26,7 @@ _ALIASES = {
     "eye": "identity",
     "dirac": "identity",
 }
-# Flax's names, which a user's scheme may take over.
+# Unlike the aliases above, a user's scheme may take these names over.
 _FLAX_NAMES = {"zerosinit": "zeros", "onesinit": "ones"}
 
 
@@ -33,38 +35,42 @@ def canonical(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
 
 
-def _key(name: str) -> str:
+def _lookup_key(name: str) -> str:
+    """The canonical name, without a package prefix and with aliases resolved."""
     key = canonical(name).removeprefix("jinit.").removeprefix("compat.")
-    return key if key in _FACTORIES else canonical(_ALIASES.get(key, key))
+    return canonical(_ALIASES.get(key, key))
 
 
 def is_built_in(factory: object) -> bool:
+    """Whether jinit defines this factory, and not the user."""
     module = getattr(factory, "__module__", None) or ""
     return module.partition(".")[0] == "jinit"
 
 
 def register(name: str, factory: Callable[..., Any]) -> None:
-    """A user's scheme may replace an earlier one, as when a notebook cell reruns."""
-    key = _key(name)
-    if key in _FACTORIES and is_built_in(_FACTORIES[key][1]):
+    """Records a factory. It may replace a user's, as when a notebook cell reruns."""
+    key = _lookup_key(name)
+    earlier_name, earlier_factory = _FACTORIES.get(key, (None, None))
+    if is_built_in(earlier_factory):
         raise ValueError(
-            f"The name {name!r} belongs to the built-in scheme {_FACTORIES[key][0]!r}. "
+            f"The name {name!r} belongs to the built-in scheme {earlier_name!r}. "
             "Rename the function."
         )
     _FACTORIES[key] = (name, factory)
 
 
 def is_registered(name: str) -> bool:
-    return _key(name) in _FACTORIES
+    return _lookup_key(name) in _FACTORIES
 
 
 def lookup(name: str) -> Callable[..., Any]:
-    if not is_registered(name):
-        name = _FLAX_NAMES.get(_key(name), name)
-    if not is_registered(name):
-        known = [each for each, _ in _FACTORIES.values()]
+    """The factory of this name, in any spelling."""
+    key = _lookup_key(name)
+    entry = _FACTORIES.get(key) or _FACTORIES.get(_FLAX_NAMES.get(key, key))
+    if entry is None:
+        known_names = [known_name for known_name, _ in _FACTORIES.values()]
         raise ValueError(
-            f"There is no scheme named {name!r}.{did_you_mean(name, known)} "
+            f"There is no scheme named {name!r}.{did_you_mean(name, known_names)} "
             "A scheme of your own needs @jinit.scheme, and its module imported first."
         )
-    return _FACTORIES[_key(name)][1]
+    return entry[1]

@@ -1,32 +1,30 @@
-"""The initializer type, and the definition that each instance is built from."""
+"""`Scheme`, the type of every initializer in jinit.
 
+A scheme becomes an array in two steps. First its *resolver* looks at the weight's
+shape and dtype, in plain Python, and returns a `Draw`: a distribution with all its
+numbers worked out. Then one jitted function samples that draw. A plan takes only the
+first step, which is how it can report means and stds without drawing anything.
+"""
+
+import dataclasses
 import functools
 import importlib
 import inspect
-import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import (
-    Any,
-    NoReturn,
-    Protocol,
-    TypeAlias,
-    overload,
-    runtime_checkable,
-)
+from typing import Any, NoReturn, Protocol, TypeAlias, overload, runtime_checkable
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jinit._core import registry
-from jinit._core.arguments import fingerprint, freeze, show_call
+from jinit._core.arguments import fingerprint, show_call
 from jinit._core.axes import as_shape
 from jinit._core.draws import Draw, Moments, Slot, sample
 from jinit._core.errors import in_context
 from jinit._core.geometry import Geometry, Shape
 from jinit._core.sharding import as_sharding, sharded_call
 from jinit._jax.tracers import is_traced
-from jinit._random.keys import as_key, looks_like_key
+from jinit._random.keys import as_key
 from jinit._random.precision import DType, as_dtype, check_range, kind_of
 
 Resolver: TypeAlias = Callable[[Geometry, DType], Draw]
@@ -46,58 +44,18 @@ class Initializer(Protocol):
     ) -> jax.Array: ...
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Definition:
-    """A named function from a scheme's arguments to its resolver.
+    """What all schemes from one factory, such as `he_normal`, have in common."""
 
-    Schemes are equal if their arguments are, and their definitions' `identity`.
-    """
+    # Takes the arguments and returns a resolver. Two schemes are equal if they have
+    # the same builder and equal arguments, whatever their names.
+    build: Callable[..., Any]
+    name: str
 
-    def __init__(
-        self,
-        build: Callable[..., Any],
-        name: str,
-        hint: str = "",
-        coerce: Mapping[str, Callable[[Any], Any]] | None = None,
-        identity: Hashable = None,
-    ) -> None:
-        self.build = build
-        self.identity = identity or build
-        self.name = name
-        self.hint = hint
-        self.coerce = coerce or {}
-        self.signature = inspect.signature(build)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> "Scheme":
-        if args and looks_like_key(args[0]) and (len(args) > 1 or "shape" in kwargs):
-            raise uncalled_factory(self.name)
-        try:
-            bound = self.signature.bind(*args, **kwargs)
-            bound.apply_defaults()
-            arguments = {name: freeze(v) for name, v in bound.arguments.items()}
-            arguments |= {name: to(arguments[name]) for name, to in self.coerce.items()}
-            if arguments.get("dtype") is not None:
-                arguments["dtype"] = self._checked_dtype(arguments["dtype"])
-            built = self.build(**arguments)
-        except (TypeError, ValueError) as error:
-            raise in_context(error, self.name) from error.__cause__
-        resolver = built._resolver if isinstance(built, Scheme) else built
-        return Scheme(self, arguments, resolver)
-
-    def _checked_dtype(self, dtype: Any) -> DType:
-        if isinstance(dtype, numbers.Number) or is_traced(dtype):
-            raise TypeError(
-                f"The number {dtype!r} stands where dtype goes. {self.hint}"
-            )
-        canonical = as_dtype(dtype)
-        # float64 stays float64, in case 64-bit mode is on by the time of the call.
-        return canonical if canonical.itemsize < 4 else np.dtype(dtype)
-
-
-def uncalled_factory(name: str) -> TypeError:
-    return TypeError(
-        f"{name} builds an initializer, and is not one itself. Write {name}(), with "
-        "the parentheses."
-    )
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.build)
 
 
 class Action:
@@ -147,28 +105,30 @@ class Scheme(Action):
                     "This needs a parameter's present values, so it works only as "
                     "the action of a rule, in jinit.reinit or jinit.init."
                 )
-            key = None if key is None and not draw.traits.is_random else as_key(key)
+            if key is not None or draw.traits.is_random:
+                key = as_key(key)
             sharding = as_sharding(out_sharding)
         except (TypeError, ValueError) as error:
             raise in_context(error, repr(self)) from None
-        result: jax.Array = _compiled(sharding)(draw, key, weight.shape, dtype)
-        return result
+        return _jitted_sampler(sharding)(draw, key, weight.shape, dtype)
 
     def _default_dtype(self) -> Any:
+        """The dtype given to the factory. A combinator takes its inner scheme's."""
         inner = self._arguments.get("init")
         if isinstance(inner, Scheme):
             return inner._default_dtype()
         return self._arguments.get("dtype")
 
     def _identity(self) -> Hashable:
-        return self._definition.identity, fingerprint(self._arguments)
+        """What `==` and `hash` go by."""
+        return self._definition.build, fingerprint(self._arguments)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Scheme):
             return NotImplemented
         try:
             return self is other or self._identity() == other._identity()
-        except TypeError:
+        except TypeError:  # an argument is traced
             return False
 
     def __hash__(self) -> int:
@@ -177,25 +137,21 @@ class Scheme(Action):
         return self._hash
 
     def __repr__(self) -> str:
-        definition = self._definition
-        return show_call(definition.name, definition.signature, self._arguments)
+        return show_call(
+            self._definition.name, self._definition.signature, self._arguments
+        )
 
-    def __setattr__(self, name: str, value: object) -> NoReturn:
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError(f"{self!r} is immutable. Build a new one instead.")
 
-    def __delattr__(self, name: str) -> NoReturn:
-        self.__setattr__(name, None)
+    __delattr__ = __setattr__
 
     def __deepcopy__(self, memo: object) -> "Scheme":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        definition = self._definition
-        return _unpickle, (
-            definition.build.__module__,
-            definition.name,
-            self._arguments,
-        )
+        module = self._definition.build.__module__
+        return _unpickle, (module, self._definition.name, self._arguments)
 
 
 # A scheme, a scheme's name, or any function `(key, shape, dtype) -> array`.
@@ -225,6 +181,7 @@ class BareScheme(Scheme):
 
 
 def definition_of(scheme: Scheme) -> Definition:
+    """The name and signature of the factory that built `scheme`."""
     return scheme._definition
 
 
@@ -234,12 +191,14 @@ def arguments_of(scheme: Scheme) -> Mapping[str, Any]:
 
 
 def _unpickle(module: str, name: str, arguments: dict[str, Any]) -> Any:
+    """Builds a pickled scheme again. Pickles name this function, so it can't move."""
     if not registry.is_registered(name):
         importlib.import_module(module)
     return registry.lookup(name)(**arguments)
 
 
 def expected_moments(draw: Draw) -> Moments | None:
+    """The mean and std of a draw, or None if its numbers are traced or unknown."""
     return None if is_traced(*jax.tree.leaves(draw)) else draw.moments()
 
 
@@ -252,17 +211,22 @@ def resolve(scheme: Scheme, weight: Geometry, dtype: DType) -> Draw:
         raise TypeError(
             f"dtype={dtype} cannot hold this draw. Use a {real}floating-point dtype."
         )
-    if kind == "f" and 0 not in weight.shape and (moments := expected_moments(draw)):
-        check_range(*moments, dtype)
+    if kind == "f" and 0 not in weight.shape:
+        moments = expected_moments(draw)
+        if moments is not None:
+            check_range(moments.mean, moments.std, dtype)
     return draw
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(sharding: Any) -> Callable[..., Any]:
+def _jitted_sampler(sharding: Any) -> Callable[..., jax.Array]:
+    """The function `(draw, key, shape, dtype) -> array` for arrays in `sharding`."""
+
     def initialize(draw: Draw, key: Any, shape: Shape, dtype: DType) -> Any:
         fill = functools.partial(sample, slot=Slot(shape, dtype))
         return sharded_call(fill, sharding, draw, key)
 
+    # An abstract mesh has no devices to place the output on.
     is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
     placement = None if is_abstract else sharding
     return jax.jit(initialize, static_argnums=(2, 3), out_shardings=placement)

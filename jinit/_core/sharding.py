@@ -1,4 +1,9 @@
-"""Computing an array directly in its sharding, on Auto and on Explicit meshes."""
+"""Computing an array directly in its sharding, and in the right kind of memory.
+
+JAX has two kinds of mesh axis. On Auto axes the compiler partitions a computation, and
+a constraint on the result is enough. On Explicit axes every operation must state its
+sharding, which a draw doesn't do. So a draw runs with those axes switched to Auto.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,12 +36,13 @@ def current_mesh() -> Any:
         return None
     try:
         concrete = jax.sharding.get_mesh()
-    except ValueError:
+    except ValueError:  # under jit
         return abstract
     return abstract if concrete.empty else concrete
 
 
 def is_explicit(sharding: Any) -> bool:
+    """Whether the sharding's mesh has an Explicit axis."""
     is_named = isinstance(sharding, NamedSharding)
     return is_named and AxisType.Explicit in sharding.mesh.axis_types
 
@@ -56,6 +62,7 @@ def is_offloaded(value: Any) -> bool:
 
 
 def in_device_memory(value: Any) -> Any:
+    """An offloaded array moved to device memory. Anything else is returned as it is."""
     if is_offloaded(value):
         return jax.device_put(value, jax.memory.Space.Device)
     return value

@@ -8,6 +8,7 @@ import numpy as np
 
 from jinit._jax.optional import optional
 
+# Primitives that do nothing but call another jaxpr.
 _CALLS = {
     "jit",
     "closed_call",
@@ -50,8 +51,8 @@ def uses_64_bits(closed: Any) -> bool:
         for equation in jaxpr.eqns:
             variables += [*equation.invars, *equation.outvars]
             for value in equation.params.values():
-                inner = value if isinstance(value, tuple) else (value,)
-                pending += [each for each in inner if hasattr(each, "eqns")]
+                items = value if isinstance(value, tuple) else (value,)
+                pending += [item for item in items if hasattr(item, "eqns")]
         if not wide.isdisjoint(getattr(var.aval, "dtype", None) for var in variables):
             return True
     return False
@@ -62,17 +63,19 @@ def scan_counts(equation: Any) -> tuple[int, int]:
     params = equation.params
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]
+    # Newer versions of JAX keep the operands in three groups.
     constants, carries, _ = params["ft_in"].unpack()
     return len(constants), len(carries)
 
 
 def bind(primitive: Any, params: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
+    """Applies a primitive as an equation would, and returns a list of its results."""
     result = primitive.bind(*operands, **primitive.get_bind_params(params))
     return list(result) if primitive.multiple_results else [result]
 
 
 def weakly_typed(array: jax.Array) -> jax.Array:
-    """The array, typed as `jnp.array(1.0)` is."""
+    """The array with a weak type, like a Python number's or `jnp.array(1.0)`'s."""
     params = {"new_dtype": array.dtype, "weak_type": True, "sharding": None}
     (weak,) = bind(jax.lax.convert_element_type_p, params, [array])
     return cast(jax.Array, weak)
@@ -85,5 +88,7 @@ def can_replay() -> bool:
     jaxpr, _ = opened(jax.make_jaxpr(jax.lax.sin)(vector))
     equation = jaxpr.eqns[-1]
     with equation.ctx.manager:
-        jax.eval_shape(lambda x: bind(equation.primitive, equation.params, [x]), vector)
+        jax.eval_shape(
+            lambda operand: bind(equation.primitive, equation.params, [operand]), vector
+        )
     return True

@@ -7,16 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-# XLA keeps to 256 bits unless told. With AVX-512, a draw then takes half as long again.
+# By default XLA uses 256-bit vectors. With AVX-512, that makes a draw 1.5 times slower.
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 
 def compile_for_wide_vectors(lowered: Any) -> Any:
+    """Compiles a lowered function, with 512-bit vectors where an x86 CPU has them."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return lowered.compile()
     try:
         return lowered.compile(_WIDE_VECTORS)
-    except jax.errors.JaxRuntimeError:  # the option is gone; another fault recurs
+    except jax.errors.JaxRuntimeError:
+        # This XLA may not know the option. Any other fault is raised again here.
         return lowered.compile()
 
 

@@ -1,4 +1,8 @@
-"""Checking keys, and deriving one for each path."""
+"""Checking keys, and deriving one for each parameter.
+
+A parameter's key is the user's key with a hash of the parameter's path folded in. So
+its values don't depend on which other parameters there are, or on their order.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -11,15 +15,16 @@ from jinit._random.threefry import fold_in_on_host, is_threefry
 
 
 def is_key_dtype(dtype: Any) -> bool:
+    """Whether this is the dtype of a typed key, as from `jax.random.key`."""
     return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
 
 
 def looks_like_key(value: Any) -> bool:
+    """Whether this is a typed key, or has the dtype and shape of a raw one."""
     if not isinstance(value, jax.Array | np.ndarray):
         return False
-    if is_key_dtype(value.dtype):
-        return True
-    return bool(value.dtype == np.uint32 and value.shape[-1:] in ((1,), (2,), (4,)))
+    is_raw = value.dtype == np.uint32 and value.shape[-1:] in ((1,), (2,), (4,))
+    return is_raw or is_key_dtype(value.dtype)
 
 
 def as_key(key: Any) -> jax.Array:
@@ -67,17 +72,19 @@ def to_host(array: jax.Array) -> np.ndarray:
 
 
 def _digest(path: str) -> np.ndarray:
-    # Released weights depend on this: the first 64 bits of the path's SHA-256.
-    return np.frombuffer(hashlib.sha256(path.encode()).digest()[:8], ">u4").astype("u4")
+    """The first two 32-bit words of the path's SHA-256. All drawn values rest on it."""
+    first_bytes = hashlib.sha256(path.encode()).digest()[:8]
+    return np.frombuffer(first_bytes, ">u4").astype("u4")
 
 
 def path_key(key: jax.Array, path: str) -> jax.Array:
+    """The key of the parameter at `path`."""
     first, second = _digest(path)
     return jax.random.fold_in(jax.random.fold_in(key, first), second)
 
 
 def path_keys_on_host(key: jax.Array, paths: Sequence[str]) -> list[np.ndarray]:
-    """The raw data of `path_key` for many paths."""
+    """The raw data of `path_key` for many paths. Threefry keys compile nothing."""
     if not paths or not is_threefry(key.dtype):
         return [to_host(path_key(key, path)) for path in paths]
     first, second = np.stack([_digest(path) for path in paths], axis=1)

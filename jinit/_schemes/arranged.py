@@ -1,6 +1,12 @@
-"""Draws that work on a kernel in one fixed layout, whichever way it is stored."""
+"""Draws that work on a kernel in one fixed layout, whichever way it is stored.
+
+A scheme with a pattern, such as `identity`, is written once, for Flax's layout:
+(*spatial, inputs, outputs). `in_flax_layout` wraps its draw so that the result is
+reshaped and transposed into the layout of the actual weight.
+"""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,31 +29,30 @@ class Arranged(Draw):
     order: Shape = static()  # the stored axes, in the order in which they are drawn
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
-        one = dataclasses.replace(slot, shape=self.shape)
+        inner_slot = dataclasses.replace(slot, shape=self.shape)
+        sample_one = functools.partial(self.inner.sample, slot=inner_slot)
         count = math.prod(slot.shape) // math.prod(self.shape)
         if count == 1:
-            values = self.inner.sample(key, one)
-        elif not self.inner.traits.is_random:
-            values = jnp.broadcast_to(self.inner.sample(key, one), (count, *self.shape))
+            values = sample_one(key)
+        elif self.inner.traits.is_random:
+            values = map_draws(self.inner, sample_one, jax.random.split(key, count))
         else:
-            keys = jax.random.split(key, count)
-            values = map_draws(
-                self.inner, lambda each: self.inner.sample(each, one), keys
-            )
+            values = jnp.broadcast_to(sample_one(key), (count, *self.shape))
         values = values.reshape([slot.shape[axis] for axis in self.order])
         return values.transpose(np.argsort(self.order).tolist())
 
     def moments(self) -> Moments | None:
         return self.inner.moments() if math.prod(self.shape) else None
 
-    def children(self) -> tuple[Draw, ...]:
-        return (self.inner,)
-
 
 def map_draws(
     draw: Draw, function: Callable[[Any], jax.Array], batch: Any
 ) -> jax.Array:
-    """Maps over a batch: all at once if elementwise, else a matrix at a time."""
+    """Maps `function`, which samples `draw`, over the first axis of `batch`.
+
+    An elementwise draw is vectorized. One that needs whole matrices runs in a loop, so
+    that only one matrix's scratch memory is in use at a time.
+    """
     if draw.traits.couples_elements:
         mapped: jax.Array = jax.lax.map(function, batch)
         return mapped
@@ -66,11 +71,16 @@ def flax_shape(weight: Geometry) -> Shape:
 
 
 def in_flax_layout(inner: Draw, weight: Geometry) -> Arranged:
+    """Samples `inner` in Flax's layout, and moves the axes to those of `weight`."""
     return Arranged(inner, flax_shape(weight), weight.flax_order)
 
 
 def by_window(kernel: Geometry, draw: Callable[[Geometry], Draw]) -> Draw:
-    """`draw(kernel)`, but a locally connected layer is a convolution at each place."""
+    """`draw(kernel)`, also for the kernel of a locally connected layer.
+
+    Such a layer has a kernel for each position, with the window folded into the input
+    axis. Each is drawn as a convolution's kernel of shape (inputs, *window, outputs).
+    """
     if not kernel.window:
         return draw(kernel)
     *_, folded, outputs = kernel.shape

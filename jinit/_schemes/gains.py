@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, cast, get_args
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ _NAMES = get_args(ActivationName)
 
 
 def as_activation(activation: Activation) -> Callable[[Any], Any]:
+    """An activation as a function. A name is looked up in `jax.nn`."""
     if callable(activation):
         return activation
     name = str(activation).lower()
@@ -32,19 +33,20 @@ def as_activation(activation: Activation) -> Callable[[Any], Any]:
             f"{activation!r} is not an elementwise activation in jax.nn."
             f"{did_you_mean(name, _NAMES)} Any other works as a function."
         )
-    function: Callable[[Any], Any] = getattr(jax.nn, name)
-    return function
+    return cast(Callable[[Any], Any], getattr(jax.nn, name))
 
 
 @functools.cache
 def normal_quadrature() -> tuple[np.ndarray, np.ndarray]:
-    """Points and weights for E[f(z)] under N(0, 1).
+    """Points and weights such that `weights @ f(points)` is E[f(z)] under N(0, 1).
 
-    Short panels that meet at 0 cope with kinks, on which Gauss-Hermite is poor.
+    It cuts [-10, 10] into short panels, with 8 Gauss-Legendre points in each. A kink
+    such as ReLU's then falls between two panels. Gauss-Hermite is poor on kinks.
     """
     nodes, weights = np.polynomial.legendre.leggauss(8)
     width = 1 / 16
-    points = (np.arange(-10, 10, width)[:, None] + width * (nodes + 1) / 2).ravel()
+    panel_starts = np.arange(-10, 10, width)
+    points = np.add.outer(panel_starts, width * (nodes + 1) / 2).ravel()
     weights = np.resize(weights, points.shape) * np.exp(-(points**2) / 2)
     return points, weights / weights.sum()
 
@@ -78,10 +80,10 @@ def gain(activation: Activation) -> float:
         >>> round(jinit.gain("relu"), 4), round(jinit.gain(jnp.tanh), 4)
         (1.4142, 1.5925)
     """
-    energy = mean_square(as_activation(activation))
-    if not 0 < energy < np.inf:
+    second_moment = mean_square(as_activation(activation))
+    if not 0 < second_moment < np.inf:
         raise ValueError(
-            f"The mean square of {activation!r} is {energy}, so no gain can restore "
-            "it. The activation must be finite, and not zero everywhere."
+            f"The mean square of {activation!r} is {second_moment}, so no gain can "
+            "restore it. The activation must be finite, and not zero everywhere."
         )
-    return float(energy**-0.5)
+    return float(second_moment**-0.5)

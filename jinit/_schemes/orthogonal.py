@@ -1,4 +1,11 @@
-"""Haar-distributed orthogonal matrices, built without a factorization."""
+"""Uniformly random (Haar) orthogonal matrices, built without a factorization.
+
+The usual way is to take Q from the QR factorization of a Gaussian matrix. Q is a
+product of Householder reflections, one for each column. Each reflection is made from a
+vector that is again Gaussian, and independent of the earlier ones. So we draw those
+vectors directly and only multiply the reflections, which skips half the work
+(Stewart, 1980).
+"""
 
 import dataclasses
 import math
@@ -20,32 +27,35 @@ from jinit._schemes.arranged import by_window, flax_shape, in_flax_layout
 
 
 def _haar(key: jax.Array, rows: int, columns: int, dtype: DType) -> jax.Array:
-    """Orthonormal columns, or rows if there are fewer of those (Stewart, 1980).
-
-    The QR factorization of a Gaussian matrix meets a fresh Gaussian vector in each
-    column, so its reflectors can be built from such vectors directly.
-    """
+    """A random matrix with orthonormal columns, or rows if those are fewer."""
     if rows < columns:
         return _haar(key, columns, rows, dtype).T
     # One vector per row: that is the column-major order in which LAPACK wants them.
     shape = (columns, rows)
     gaussian = Normal(0.0, 1.0).sample(key, Slot(shape, dtype))
-    reflector, entry = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
-    vectors = jnp.where(entry >= reflector, gaussian, 0)
+    # Vector k is zero before entry k. That entry is its head.
+    vectors = jnp.triu(gaussian)
     head = jnp.diagonal(vectors)
     norm = jnp.linalg.norm(vectors, axis=1).astype(dtype)
-    # Reflecting away from the head avoids cancellation; `sign` undoes that choice.
+    # Reflection k maps vector k to `target` on axis k. With the sign opposite to the
+    # head's, `head - target` can't cancel.
     sign = jnp.where(head.real < 0, 1, -1).astype(dtype)
     target = sign * norm
-    product = lax.linalg.householder_product(
-        (vectors / (head - target)[:, None]).T, (target - head) / target
-    )
+    # LAPACK writes a reflection as I - tau v v*, where v has a head of 1.
+    reflectors = vectors / (head - target)[:, None]
+    taus = (target - head) / target
+    product = lax.linalg.householder_product(reflectors.T, taus)
+    # Q is uniform only if R's diagonal, which is `target`, is made positive.
     return product * sign[None, :]
 
 
 @draw_type
 class Orthogonal(Draw):
-    """For (*spatial, inputs, outputs): all taps as one matrix, or only `centre`."""
+    """An orthogonal matrix for each group of a kernel (*spatial, inputs, outputs).
+
+    With a `centre`, that tap holds the matrix and the others are zero. Without, the
+    matrix has a row for each input of each tap.
+    """
 
     own_traits = Traits("fc", couples_elements=True)
     scale: Scalar
@@ -53,20 +63,21 @@ class Orthogonal(Draw):
     groups: int = static()
     centre: Shape | None = static()
 
-    def _matrix(self) -> tuple[int, int]:
+    def _matrix_shape(self) -> tuple[int, int]:
+        """The rows and columns of one group's matrix."""
         rows = math.prod(self.shape[:-1]) if self.centre is None else self.shape[-2]
         return rows, self.shape[-1] // self.groups
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
-        def one(key: jax.Array) -> jax.Array:
+        def one_group(key: jax.Array) -> jax.Array:
             # A TPU multiplies in bfloat16 by default, which would spoil the result.
             with jax.default_matmul_precision("highest"):
-                return _haar(key, *self._matrix(), slot.working)
+                return _haar(key, *self._matrix_shape(), slot.working)
 
         if self.groups == 1:
-            matrix = one(key)
+            matrix = one_group(key)
         else:
-            matrix = jax.vmap(one, out_axes=1)(jax.random.split(key, self.groups))
+            matrix = jax.vmap(one_group, out_axes=1)(jax.random.split(key, self.groups))
         matrix = slot.times(matrix, self.scale)
         if self.centre is None:
             return slot.finish(matrix.reshape(slot.shape))
@@ -74,12 +85,12 @@ class Orthogonal(Draw):
         return slot.finish(kernel.at[self.centre].set(matrix.reshape(slot.shape[-2:])))
 
     def moments(self) -> Moments:
-        energy = self.groups * min(self._matrix())
-        root_mean_square = math.sqrt(energy / math.prod(self.shape))
+        sum_of_squares = self.groups * min(self._matrix_shape())
+        root_mean_square = math.sqrt(sum_of_squares / math.prod(self.shape))
         return Moments(0.0, abs(float(self.scale)) * root_mean_square)
 
 
-def _settle(axes: Axes, weight: Geometry) -> Geometry:
+def _apply_axes(axes: Axes, weight: Geometry) -> Geometry:
     """As `axes.apply`, but the default axes are the last two beside the batch axes."""
     if axes.batch_axis is not None and not axes.overrides and not weight.has_axes:
         axes = dataclasses.replace(axes, layout="flax")
@@ -87,6 +98,7 @@ def _settle(axes: Axes, weight: Geometry) -> Geometry:
 
 
 def _check_column_axis(column_axis: object, layout: Layout | None) -> None:
+    """Requires one axis number or None, and no layout beside a number."""
     if column_axis is not None and not is_integer(column_axis):
         raise TypeError(f"column_axis={column_axis!r} must be one axis number.")
     if column_axis is not None and layout is not None:
@@ -127,13 +139,15 @@ def orthogonal(
     """
     check_number("scale", scale)
     _check_column_axis(column_axis, layout)
+    # With the columns given, no axis is singled out as the input: all others are rows.
     in_axis = None if column_axis is None else ()
     axes = Axes(in_axis, column_axis, batch_axis, layout)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
         if column_axis is not None and not weight.stack_axes:
+            # Only a check, so that the error names the argument that the user gave.
             locate("column_axis", column_axis, weight.shape)
-        weight = _settle(axes, weight)
+        weight = _apply_axes(axes, weight)
         if len(weight.shape) - len(weight.batch_axes) < 2:
             raise ValueError(f"Shape {weight.shape} is no matrix: it needs two axes.")
         draw = Orthogonal(scale * 1.0, flax_shape(weight), weight.groups or 1, None)
@@ -190,7 +204,7 @@ def delta_orthogonal(
         return in_flax_layout(draw, kernel)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        kernel = _settle(axes, weight)
+        kernel = _apply_axes(axes, weight)
         if not kernel.spatial_axes and not weight.in_tree:
             raise ValueError(
                 f"Shape {weight.shape} has no spatial axes. "

@@ -1,4 +1,9 @@
-"""Variance scaling: the one formula behind Glorot, He and LeCun."""
+"""Variance scaling: the one formula behind Glorot, He and LeCun.
+
+An output sums `fan_in` products, so weights of variance `1 / fan_in` keep the size of
+the signal. Likewise `1 / fan_out` keeps the size of the gradient. The schemes differ in
+which fan they divide by, and in a `scale` that makes up for the activation.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, get_args
@@ -20,7 +25,7 @@ FanCounter: TypeAlias = Callable[[Geometry], Fans]
 Mode: TypeAlias = Literal["fan_in", "fan_out", "fan_avg", "fan_geo_avg"]
 Distribution: TypeAlias = Literal["truncated_normal", "normal", "uniform"]
 
-_MODES: dict[str, Callable[[Any, Any], Any]] = {
+_FAN_BY_MODE: dict[str, Callable[[Any, Any], Any]] = {
     "fan_in": lambda fan_in, fan_out: fan_in,
     "fan_out": lambda fan_in, fan_out: fan_out,
     "fan_avg": lambda fan_in, fan_out: (fan_in + fan_out) / 2,
@@ -28,7 +33,8 @@ _MODES: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _with_std(distribution: Distribution, std: Scalar, dtype: DType) -> Draw:
+def _draw_with_std(distribution: Distribution, std: Scalar, dtype: DType) -> Draw:
+    """A draw from `distribution` with mean 0 and exactly this std."""
     if distribution == "normal":
         return Normal(0.0, std)
     if dtype.kind == "c":
@@ -46,37 +52,33 @@ def by_fans(
     fan_in: Scalar | None = None,
     fan_out: Scalar | None = None,
 ) -> Resolver:
-    """Variance `scale / fan`, where `count` finds the fans that were not given."""
+    """A resolver for a variance of `scale / fan`.
+
+    `count` gives a weight's fans. It is called only if `mode` needs a fan that the
+    caller did not give as `fan_in` or `fan_out`.
+    """
     check_number("scale", scale, at_least=0)
-    check_choice("mode", mode, _MODES)
+    check_choice("mode", mode, _FAN_BY_MODE)
     check_choice("distribution", distribution, get_args(Distribution))
-    given = {"fan_in": fan_in, "fan_out": fan_out}
-    for name, value in given.items():
-        if value is not None:
-            check_number(name, value, above=0)
-    missing = [
-        name
-        for name in given
-        if given[name] is None and mode in (name, "fan_avg", "fan_geo_avg")
-    ]
+    missing = []
+    for name, fan in (("fan_in", fan_in), ("fan_out", fan_out)):
+        if fan is not None:
+            check_number(name, fan, above=0)
+        elif mode in (name, "fan_avg", "fan_geo_avg"):
+            missing.append(f"{name}=")
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        fans = dict(given)
-        if missing:
-            try:
-                counted = dict(zip(given, count(weight), strict=True))
-            except UnknownAxesError as error:
-                names = " and ".join(f"{name}=" for name in missing)
-                raise UnknownAxesError(
-                    f"{error} With {names}, any shape works."
-                ) from None
-            fans = {
-                name: counted[name] if v is None else v for name, v in given.items()
-            }
-        fan = _MODES[mode](*fans.values())
+        try:
+            counted_in, counted_out = count(weight) if missing else (None, None)
+        except UnknownAxesError as error:
+            advice = f"With {' and '.join(missing)}, any shape works."
+            raise UnknownAxesError(f"{error} {advice}") from None
+        inputs = counted_in if fan_in is None else fan_in
+        outputs = counted_out if fan_out is None else fan_out
+        fan = _FAN_BY_MODE[mode](inputs, outputs)
         is_empty = not is_traced(fan) and fan == 0
         std = 0.0 if is_empty else (scale / fan) ** 0.5
-        return _with_std(distribution, std, dtype).noting_fans(**fans)
+        return _draw_with_std(distribution, std, dtype).noting_fans(inputs, outputs)
 
     return resolver
 
@@ -94,6 +96,7 @@ def by_gain(
 
 
 def which_normal(truncated: bool) -> Distribution:
+    """The distribution that a preset's `truncated` argument stands for."""
     check_flag("truncated", truncated)
     return "truncated_normal" if truncated else "normal"
 

@@ -1,4 +1,9 @@
-"""Schemes with a pattern: identity, bilinear, unit ball and sparse."""
+"""Schemes with a pattern: identity, bilinear, unit ball and sparse.
+
+The draws here see a kernel in Flax's layout, (*spatial, inputs, outputs), and
+`in_flax_layout` moves the result into the weight's own. A *tap* is one position of a
+convolution's window. A matrix has a single tap.
+"""
 
 import math
 from typing import Any
@@ -34,7 +39,7 @@ from jinit._schemes.basic import constant_draw
 
 @draw_type
 class Diagonal(Draw):
-    """For (*spatial, inputs, outputs): `taps` from each input to its own output."""
+    """Connects input i to output i of each group, with the weights `taps`."""
 
     own_traits = DETERMINISTIC
     taps: Any
@@ -45,12 +50,14 @@ class Diagonal(Draw):
         rank = len(slot.shape)
         source = lax.broadcasted_iota(np.int32, slot.shape, rank - 2)
         target = lax.broadcasted_iota(np.int32, slot.shape, rank - 1)
-        on_diagonal = source == lax.rem(target, np.int32(slot.shape[-1] // self.groups))
+        outputs_per_group = np.int32(slot.shape[-1] // self.groups)
+        on_diagonal = source == lax.rem(target, outputs_per_group)
         taps = jnp.asarray(self.taps).astype(slot.working)[..., None, None]
         return slot.finish(jnp.where(on_diagonal, taps, jnp.zeros_like(taps)))
 
     def moments(self) -> Moments:
         *_, inputs, outputs = self.shape
+        # The share of all pairs of input and output that lie on a diagonal.
         share = self.groups * min(inputs, outputs // self.groups) / (inputs * outputs)
         taps = np.real(self.taps).astype(float)
         mean = share * float(taps.mean())
@@ -58,6 +65,7 @@ class Diagonal(Draw):
 
 
 def diagonal(taps: Any, kernel: Geometry) -> Draw:
+    """A draw that filters each channel of `kernel` on its own, with `taps`."""
     shape = flax_shape(kernel)
     # A shape alone can't show groups, but one input channel nearly always means them.
     looks_depthwise = bool(kernel.spatial_axes) and shape[-2] == 1
@@ -66,6 +74,7 @@ def diagonal(taps: Any, kernel: Geometry) -> Draw:
 
 
 def impulse(kernel: Geometry, centre: Shape, scale: Scalar, dtype: DType) -> Any:
+    """Taps for the window of `kernel`: `scale` at `centre`, and zero elsewhere."""
     taps = np.zeros(flax_shape(kernel)[:-2], np.float32)
     if taps.size:
         taps[centre] = 1
@@ -108,7 +117,7 @@ def identity(
     def resolver(weight: Geometry, dtype: DType) -> Draw:
         def dirac(kernel: Geometry) -> Draw:
             taps = zip(kernel.own_taps, kernel.centre, strict=False)
-            if any(own not in (None, centre) for own, centre in taps):
+            if any(own_tap not in (None, centre) for own_tap, centre in taps):
                 warn(
                     f"identity() shifts its input in a kernel of shape {weight.shape}: "
                     "with this padding and dilation, no tap reads the output's own "
@@ -122,11 +131,12 @@ def identity(
 
 
 def bilinear_taps(sizes: Shape) -> np.ndarray:
+    """Taps that interpolate linearly: the product of a triangle along each axis."""
     taps = np.ones(())
     for size in sizes:
         factor = max(math.ceil(size / 2), 1)
-        line = 1 - np.abs(np.arange(size) - (size - 1) / 2) / factor
-        taps = np.multiply.outer(taps, line)
+        triangle = 1 - np.abs(np.arange(size) - (size - 1) / 2) / factor
+        taps = np.multiply.outer(taps, triangle)
     return taps
 
 
@@ -179,17 +189,26 @@ class UnitBall(Draw):
         return slot.finish(positive / total)
 
     def moments(self) -> Moments:
+        """The moments of u / S, where S is the sum of n uniforms and u is one of them.
+
+        The mean is 1 / n. The mean square has no closed form. But 1 / S² is the
+        integral of t exp(-tS) over t > 0, and exp(-tS) splits into independent factors:
+
+            E[(u / S)²] = ∫ t E[u² exp(-tu)] E[exp(-tu)]^(n - 1) dt
+        """
         if self.inputs == 1:
             return Moments(1.0, 0.0)
-        # E[(u / sum)²] = ∫ t E[u² exp(-tu)] E[exp(-tu)]^(n-1) dt, taken over log t.
+        # The outer integral is a sum over even steps of log t, so dt is t * step.
         step = 0.1
         t = np.exp(np.arange(-12, 12, step)) / self.inputs
+        # The first expectation, by quadrature up to where exp(-tu) has vanished.
         nodes, weights = np.polynomial.legendre.leggauss(48)
         top = np.minimum(1, 40 / t)[:, None]
         u = top * (nodes + 1) / 2
-        own = (top / 2 * weights * u**2 * np.exp(-t[:, None] * u)).sum(1)
-        square = step * np.sum(t**2 * own * (-np.expm1(-t) / t) ** (self.inputs - 1))
-        return Moments(1 / self.inputs, math.sqrt(square - self.inputs**-2))
+        this_input = (top / 2 * weights * u**2 * np.exp(-t[:, None] * u)).sum(1)
+        other_inputs = (-np.expm1(-t) / t) ** (self.inputs - 1)
+        mean_square = step * np.sum(t**2 * this_input * other_inputs)
+        return Moments(1 / self.inputs, math.sqrt(mean_square - self.inputs**-2))
 
 
 @factory
@@ -222,7 +241,7 @@ def positive_unitball(
 
 @draw_type
 class Sparse(Draw):
-    """A normal with `zeros` of each output unit's inputs set to zero."""
+    """A normal, in which `zeros` of each output's `inputs` weights are zero."""
 
     own_traits = Traits(couples_elements=True)
     std: Scalar
@@ -232,6 +251,7 @@ class Sparse(Draw):
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         value_key, order_key = jax.random.split(key)
         values = Normal(0.0, self.std).sample(value_key, slot.widened())
+        # Sorting random bits gives each output a random permutation of its inputs.
         bits = sampling.random_bits(order_key, (slot.shape[-1], self.inputs))
         place = jnp.argsort(bits, axis=1).T.reshape(slot.shape)
         is_zero = place < jnp.asarray(self.zeros).astype(place.dtype)

@@ -1,10 +1,12 @@
 import inspect
 
+import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx
 
 import jinit
+from tests.schemes.catalogue import SHAPE
 
 
 @pytest.mark.parametrize("module", [nn.initializers, nnx.initializers])
@@ -30,5 +32,7 @@ def test_a_second_name_is_the_same_scheme(names, kind, key):
     assert alias() == original()
     assert hash(alias()) == hash(original())
     assert repr(alias()) == f"{names[0]}_{kind}()"
-    bodies = (inspect.getsource(f).rpartition('"""')[2] for f in (alias, original))
-    assert len(set(bodies)) == 1
+    options = {"mode": "fan_out", "gain": 3.0}
+    np.testing.assert_array_equal(
+        alias(**options)(key, SHAPE), original(**options)(key, SHAPE)
+    )
