@@ -11,20 +11,19 @@ import jax
 
 from jinit._core.geometry import Shape
 from jinit._frameworks.record import LayerRecord
-from jinit._frameworks.walk import Builder, Place, Walk
-from jinit._params.spec import Spec
+from jinit._frameworks.walk import Builder, NodePosition, TreeVisitor
+from jinit._params.stock import Specs
 
 
-class Streams(Protocol):
+class KeyStreams(Protocol):
     """A library's own source of keys, such as `nnx.Rngs`."""
 
     def __call__(self) -> jax.Array: ...
 
 
-Rngs: TypeAlias = jax.Array | Mapping[str, jax.Array] | Streams
+Rngs: TypeAlias = jax.Array | Mapping[str, jax.Array] | KeyStreams
 # forward(tree, *inputs, **kwargs) gives the model's output, and changes nothing.
 Forward: TypeAlias = Callable[..., Any]
-Context: TypeAlias = contextlib.AbstractContextManager[None]
 
 
 class Adapter:
@@ -34,22 +33,25 @@ class Adapter:
     holds none is watched by `recording` while its init is traced.
     """
 
-    modules: tuple[type, ...] = ()  # hold their parameters
-    definitions: tuple[type, ...] = ()  # are called with their parameters
-    boxes: tuple[type, ...] = ()  # wrap an array in metadata
+    modules: tuple[type, ...] = ()  # classes that hold their parameters
+    definitions: tuple[type, ...] = ()  # those that are called with their parameters
+    boxes: tuple[type, ...] = ()  # those that wrap an array in metadata
     containers: tuple[type, ...] = ()  # other nodes that `visit` must see
     outputs_first = False  # how a matrix in the user's own module is taken to lie
 
-    def visit(self, walk: Walk, node: Any, place: Place) -> Builder:
-        """Shows `walk` the arrays in one of this library's nodes."""
+    def visit(self, visitor: TreeVisitor, node: Any, position: NodePosition) -> Builder:
+        """Shows `visitor` the arrays in one of this library's nodes."""
         if isinstance(node, self.modules):
-            place = walk.enter(node, place)
-        return walk.visit_children(node, place, {})
+            position = visitor.enter_module(node, position)
+        return visitor.visit_children(node, position)
 
     def specs(
         self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
-    ) -> dict[str, Spec]:
-        """What the child `name` of `parent` makes of its arrays, if it is stock."""
+    ) -> Specs:
+        """The specs of a module's own leaves, if it is a stock layer.
+
+        The module is the child `name` of `parent`, and `shapes` are as stored.
+        """
         return {}
 
     def magnitudes(self, module: Any) -> dict[str, tuple[str, Shape]]:
@@ -59,7 +61,7 @@ class Adapter:
         """
         return {}
 
-    def recording(self, record: LayerRecord) -> Context:
+    def recording(self, record: LayerRecord) -> contextlib.AbstractContextManager[None]:
         """While it is open, layers note in `record` the parameters that they create."""
         return contextlib.nullcontext()
 

@@ -1,109 +1,138 @@
-"""What plain containers mean by each library's custom. No library is imported."""
+"""What plain containers and names mean, by each library's custom.
+
+Linen's variables are a dict of collections, Haiku's a pair of dicts, and
+`nnx.to_pure_dict` drops all types. So keys alone must tell parameters from running
+statistics and from the rest. No library is imported here.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from jinit._frameworks.walk import OTHER, PARAMETER, STATISTIC, Child, Keys, Purpose
+from jinit._frameworks.walk import OTHER, PARAMETER, STATISTIC, ChildKind, Keys, Purpose
 from jinit._params.paths import ancestors, join, path_of
 
-_STATISTICS = {"batch_stats", "model_state"}
-_COLLECTIONS = _STATISTICS | {"cache", "intermediates", "perturbations", "opt_state"}
-# Without variable types, as from nnx.to_pure_dict, only names can tell.
-_SIBLINGS: dict[tuple[str, str], Purpose] = {
+_STATISTICS_COLLECTIONS = {"batch_stats", "model_state"}
+_COLLECTIONS = {
+    *_STATISTICS_COLLECTIONS,
+    *("cache", "intermediates", "perturbations", "opt_state"),
+}
+# Leaves that are no parameters if a dict holds both.
+_TELLING_PAIRS: dict[tuple[str, str], Purpose] = {
     ("mean", "var"): STATISTIC,
     ("running_mean", "running_var"): STATISTIC,
     ("cached_key", "cached_value"): OTHER,
 }
 _HAIKU_PARAMETERS = {"w", "b", "w_i", "scale", "offset", "embeddings"}
-_STARTS = {"mean": 0, "running_mean": 0, "var": 1, "running_var": 1}
-_HAIKU_STARTS = {"hidden": 0, "counter": 0, "average": 0}
-_RUNNING = re.compile(
-    r"(?:(.*?)/)??(?:(mean|var)_ema/(?:average|hidden|(counter))"
-    r"|(?:running_|moving_)?(mean|var)(?:iance)?|(counter|first_time))"
+_STATISTIC_STARTS = {
+    **{"mean": 0, "running_mean": 0, "var": 1, "running_var": 1},
+    **{"hidden": 0, "counter": 0, "average": 0},  # Haiku's moving averages
+}
+_RUNNING_STATISTIC = re.compile(
+    r"""
+    (?:(?P<norm>.*?)/)??
+    (?: (mean|var)_ema/(?:average|hidden)           # Haiku
+      | (?:mean|var)_ema/(counter)
+      | (?:running_|moving_)?(mean|var)(?:iance)?   # Flax, PyTorch, Keras
+      | (counter|first_time)                        # Equinox
+    )
+    """,
+    re.VERBOSE,
 )
 
 
 def running_statistic(path: str) -> tuple[str, str] | None:
-    """The norm's path, and mean, var, counter or first_time, if the name tells."""
-    if found := _RUNNING.fullmatch(path):
-        return found[1] or "", found[3] or found[2] or found[4] or found[5]
-    return None
+    """A statistic's norm and kind, or None if the path doesn't look like a statistic.
+
+    The norm is a path, and the kind is "mean", "var", "counter" or "first_time".
+    """
+    match = _RUNNING_STATISTIC.fullmatch(path)
+    if match is None:
+        return None
+    norm, *kinds = match.groups(default="")
+    return norm, "".join(kinds)  # Exactly one of the kinds has matched.
 
 
 def statistic_start(path: str) -> float | None:
     """The value that a running statistic has before any batch, if its name tells."""
     if f"/{path}".endswith("/var_ema/average"):
-        return 1  # only inference reads it, and the next batch replaces it
-    return (_STARTS | _HAIKU_STARTS).get(path.rpartition("/")[2])
+        return 1  # Only inference reads it, and the next batch replaces it.
+    return _STATISTIC_STARTS.get(path.rpartition("/")[2])
 
 
 def normalized_kernels(names: Keys) -> Iterator[str]:
     """Where the kernel may be, if these are the names of a Flax weight norm's scale."""
     if names and names[-1].endswith("/scale") and names[-1].count("/") > 1:
-        # Linen: one name holds the kernel's path from the module that owns its layer.
-        holder = path_of(names[:-1])
-        for above in (holder, *ancestors(holder)):
-            yield join(above, names[-1].removesuffix("/scale"))
+        # Linen has one name such as "Conv_0/kernel/scale". It starts at the module
+        # that owns the layer, which may be any of those above.
+        weight_norm = path_of(names[:-1])
+        for owner in (weight_norm, *ancestors(weight_norm)):
+            yield join(owner, names[-1].removesuffix("/scale"))
     elif "scales" in names[:-1]:
-        above, _, below = f"/{path_of(names)}".rpartition("/scales/")
-        yield join(above[1:], "layer_instance", below)
-
-
-def _haiku_names(tree: Any) -> set[str] | None:
-    if type(tree) is not dict or not all(type(each) is dict for each in tree.values()):
-        return None
-    return {name for bundle in tree.values() for name in bundle}
-
-
-def _is_haiku_pair(node: Any, is_haiku: bool) -> bool:
-    """Whether this is the `(params, state)` of `hk.transform_with_state`."""
-    if type(node) is not tuple or len(node) != 2:
-        return False
-    params, state = map(_haiku_names, node)
-    if params is None or state is None or params & state & _HAIKU_PARAMETERS:
-        return False
-    return (is_haiku and not params & state) or (
-        bool(params & _HAIKU_PARAMETERS)
-        and not state & (_HAIKU_PARAMETERS | {"kernel"})
-    )
-
-
-def _holds_collections(children: Mapping[str, Any], above: Purpose | None) -> bool:
-    """Whether this is Linen's variables, a `TrainState`, or something like them."""
-    if hasattr(children.get("params"), "shape"):
-        return False
-    if above == PARAMETER:
-        # Here "params" may be a submodule's name, and its siblings parameters too.
-        return "params" in children and children.keys() <= _COLLECTIONS | {"params"}
-    return "params" in children or "batch_stats" in children
+        # NNX has "scales/kernel" for "layer_instance/kernel".
+        weight_norm, _, kernel = f"/{path_of(names)}".rpartition("/scales/")
+        yield join(weight_norm[1:], "layer_instance", kernel)
 
 
 def special_children(
     node: Any,
     children: Mapping[str, Any],
-    above: Purpose | None,
+    purpose: Purpose | None,
     libraries: Collection[str],
-) -> dict[str, Child]:
-    """The children that differ from an ordinary, named part of their container.
+) -> dict[str, ChildKind]:
+    """The children of a container that are not simply named parts of it.
 
-    `libraries` are those that were seen to make the tree.
+    Args:
+        node: A container that no adapter knows.
+        children: What it holds, by key.
+        purpose: What the containers above have said that it is for.
+        libraries: Those that were seen to make the tree.
     """
     if type(node).__module__.partition(".")[0] == "optax":
-        return dict.fromkeys(children, Child(OTHER))
-    if above in (STATISTIC, OTHER):
+        return dict.fromkeys(children, ChildKind(OTHER))
+    if purpose in (STATISTIC, OTHER):
         return {}
+    parameters = ChildKind(PARAMETER, is_named=False)
+    statistics = ChildKind(STATISTIC, is_named=False)
     if _is_haiku_pair(node, "haiku" in libraries):
-        return {"0": Child(PARAMETER, False), "1": Child(STATISTIC, False)}
-    if _holds_collections(children, above):
+        return {"0": parameters, "1": statistics}
+    if _holds_collections(children, purpose):
+        # Without a "params", the children that are no known collection are parameters.
         others = children if "params" in children else _COLLECTIONS
         return {
-            **dict.fromkeys(others, Child(OTHER)),
-            **dict.fromkeys(_STATISTICS, Child(STATISTIC, False)),
-            "params": Child(PARAMETER, False),
+            **dict.fromkeys(others, ChildKind(OTHER)),
+            **dict.fromkeys(_STATISTICS_COLLECTIONS, statistics),
+            "params": parameters,
         }
-    if above is None and isinstance(node, dict):
-        for names, purpose in _SIBLINGS.items():
+    if purpose is None and isinstance(node, dict):
+        for names, their_purpose in _TELLING_PAIRS.items():
             if all(name in children for name in names):
-                return dict.fromkeys(names, Child(purpose))
+                return dict.fromkeys(names, ChildKind(their_purpose))
     return {}
+
+
+def _is_haiku_pair(node: Any, haiku_ran: bool) -> bool:
+    """Whether this is the `(params, state)` of `hk.transform_with_state`."""
+    if type(node) is not tuple or len(node) != 2 or not all(map(_is_two_levels, node)):
+        return False
+    param_names = set().union(*node[0].values())
+    state_names = set().union(*node[1].values())
+    if haiku_ran and param_names.isdisjoint(state_names):
+        return True
+    state_has_weights = not state_names.isdisjoint({*_HAIKU_PARAMETERS, "kernel"})
+    return not param_names.isdisjoint(_HAIKU_PARAMETERS) and not state_has_weights
+
+
+def _is_two_levels(tree: Any) -> bool:
+    """Whether this is a dict of dicts, as Haiku's parameters and its state are."""
+    return type(tree) is dict and all(type(child) is dict for child in tree.values())
+
+
+def _holds_collections(children: Mapping[str, Any], purpose: Purpose | None) -> bool:
+    """Whether these are the parts of Linen's variables, a `TrainState`, or the like."""
+    if hasattr(children.get("params"), "shape"):
+        return False
+    if purpose == PARAMETER:
+        # Here "params" may be a submodule's name, and its siblings parameters too.
+        return "params" in children and children.keys() <= _COLLECTIONS | {"params"}
+    return "params" in children or "batch_stats" in children

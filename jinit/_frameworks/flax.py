@@ -9,44 +9,48 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jinit._core.geometry import Geometry, Shape, int_if_whole
 from jinit._params import stock
-from jinit._params.padding import padded, per_axis
 
 
 def conv(module: Any, shape: Shape) -> Geometry:
+    """The kernel of a `Conv`."""
     kernel = stock.conv(shape, module.feature_group_count)
-    spacing = math.prod(per_axis(module.input_dilation, len(shape) - 2))
+    spacing = math.prod(stock.as_tuple(module.input_dilation, len(shape) - 2))
     kernel = dataclasses.replace(kernel, input_dilation=spacing)
-    return padded(kernel, module.padding, module.kernel_dilation)
+    return stock.with_padding(kernel, module.padding, module.kernel_dilation)
 
 
 def conv_local(module: Any, shape: Shape) -> Geometry:
-    """(*positions, inputs * taps, outputs)."""
+    """The kernel of a `ConvLocal`: (*positions, inputs * taps, outputs)."""
     window = stock.as_tuple(module.kernel_size)
-    spacing = math.prod(per_axis(module.input_dilation, len(window)))
+    spacing = math.prod(stock.as_tuple(module.input_dilation, len(window)))
     fans = (int_if_whole(shape[-2] / spacing), math.prod(window) * shape[-1])
     kernel = stock.dense(shape, batch=len(window))
     kernel = dataclasses.replace(kernel, fixed_fans=fans, window=window)
-    return padded(kernel, module.padding, module.kernel_dilation)
+    return stock.with_padding(kernel, module.padding, module.kernel_dilation)
 
 
 def conv_transpose(module: Any, shape: Shape) -> Geometry:
+    """The kernel of a `ConvTranspose`."""
     flip, padding = module.transpose_kernel, module.padding
     kernel = stock.transposed(
         stock.conv(shape), module.strides, swapped=flip, flipped=flip
     )
     # Flax wraps a flipped kernel's output around from the other side.
     crops = isinstance(padding, str) and not (flip and padding == "CIRCULAR")
-    return padded(kernel, padding, module.kernel_dilation, crops=crops)
+    return stock.with_padding(kernel, padding, module.kernel_dilation, crops=crops)
 
 
 def feature_axes(weight_norm: Any) -> Shape:
+    """The kernel's axes along which a `WeightNorm` has separate magnitudes."""
     axes = weight_norm.feature_axes
     return () if axes is None else stock.as_tuple(axes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Partitioned:
-    names: Any
+    """A leaf's partitioning metadata. Given the mesh in force, it is a sharding."""
+
+    names: Any  # one for each axis of the leaf, or a whole sharding
     mesh: Mesh | None
     rules: Any  # from logical axis names to those of the mesh
     is_logical: bool = False  # Linen's kind, where a name without a rule is replicated

@@ -7,11 +7,7 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from jinit._core.scheme import (
-    InitializerLike,
-    Scheme,
-    definition_of,
-)
+from jinit._core.scheme import InitializerLike, Scheme, definition_of
 from jinit._schemes import foreign
 
 
@@ -36,6 +32,8 @@ def for_haiku(init: InitializerLike) -> Callable[..., jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class ForHaiku:
+    """What `for_haiku` returns. Stored pickles name this class and its module."""
+
     init: Scheme
 
     def __call__(self, shape: Any, dtype: DTypeLike | None = None) -> jax.Array:
@@ -43,7 +41,8 @@ class ForHaiku:
 
         # Haiku's own constants take no key. If ours did, later keys would shift.
         is_constant = definition_of(self.init).name in ("zeros", "ones", "constant")
-        return self.init(None if is_constant else hk.next_rng_key(), shape, dtype)
+        key = None if is_constant else hk.next_rng_key()
+        return self.init(key, shape, dtype)
 
     def __repr__(self) -> str:
         return f"for_haiku({self.init!r})"

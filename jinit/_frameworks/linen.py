@@ -1,5 +1,12 @@
-"""Flax Linen: layers are seen by intercepting their calls while `init` is traced."""
+"""Flax Linen: layers are seen by intercepting their calls while `init` is traced.
 
+A Linen module holds no arrays. But the parameters that appear in its scope during one
+of its methods are its own, and its class says what they are. The init is traced again
+in two cases: if `nn.jit` answered from its cache, so that no method ran, and if shapes
+can't tell along which axes `scan` or `vmap` has stacked a parameter.
+"""
+
+import contextlib
 import logging
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -7,19 +14,19 @@ from typing import Any
 
 import jax
 from flax import linen as nn
+from flax import struct
 from flax.core import meta
 
 from jinit._core.geometry import Shape
 from jinit._frameworks import flax
-from jinit._frameworks.adapter import Adapter, Context, Forward, Rngs
-from jinit._frameworks.linen_stacks import AxisProbe, probed_axes
-from jinit._frameworks.record import LayerRecord, SeenParam
-from jinit._frameworks.walk import Builder, Child, Place, Walk
+from jinit._frameworks.adapter import Adapter, Forward, Rngs
+from jinit._frameworks.record import LayerRecord, SeenParam, rules_of_module
+from jinit._frameworks.walk import Builder, ChildKind, NodePosition, TreeVisitor
 from jinit._params import stock
 from jinit._params.infer import CustomParam
-from jinit._params.paths import join, path_of
-from jinit._params.spec import ModuleRules, Spec, stacked
-from jinit._params.stock import as_tuple, weighted
+from jinit._params.paths import join, key_name, path_of
+from jinit._params.spec import Spec, stacked
+from jinit._params.stock import Specs, as_tuple, weighted
 
 _log = logging.getLogger("jinit")
 
@@ -30,6 +37,7 @@ _NORMS = {
     nn.GroupNorm: "group",
     nn.InstanceNorm: "instance",
 }
+# The modules that give a meaning to the layers inside them.
 _PARENTS = {
     nn.MultiHeadDotProductAttention: "attention",
     nn.LSTMCell: "lstm",
@@ -41,189 +49,38 @@ _PARENTS = {
 }
 
 
-def _layer(module: Any, shapes: Mapping[str, Shape], equation: Any) -> dict[str, Spec]:
-    if kind := stock.lookup(_NORMS, module):
-        return stock.norm(kind, shapes)
-    if isinstance(module, nn.Embed) and "embedding" in shapes:
-        return {"embedding": stock.embedding(shapes["embedding"])}
-    if "kernel" not in shapes:
-        return {}
-    shape, bias = shapes["kernel"], shapes.get("bias")
-    if isinstance(module, nn.Dense | nn.recurrent.DenseParams):
-        return weighted("dense", stock.dense(shape), bias)
-    if isinstance(module, nn.DenseGeneral):
-        inputs, batch = len(as_tuple(module.axis)), len(as_tuple(module.batch_dims))
-        return weighted("dense", stock.dense(shape, inputs, batch), bias)
-    if isinstance(module, nn.Einsum) and (equation := module.einsum_str or equation):
-        return weighted("dense", stock.einsum(shape, equation), bias)
-    if isinstance(module, nn.Conv):
-        return weighted("conv", flax.conv(module, shape), bias)
-    if isinstance(module, nn.ConvLocal):
-        return weighted("conv", flax.conv_local(module, shape), bias)
-    if isinstance(module, nn.ConvTranspose):
-        return weighted("conv_transpose", flax.conv_transpose(module, shape), bias)
-    return {}
-
-
-def _stack_depth(module: Any, shapes: Mapping[str, Shape]) -> int:
-    """How many more axes the stored parameters have than one such layer's."""
-    if isinstance(module, nn.Conv | nn.ConvLocal | nn.ConvTranspose):
-        rank = len(as_tuple(module.kernel_size)) + 2
-    elif isinstance(module, nn.DenseGeneral):
-        rank = sum(
-            len(as_tuple(each))
-            for each in (module.batch_dims, module.axis, module.features)
-        )
-    elif isinstance(module, nn.Einsum):
-        rank = len(module.shape)
-    elif stock.lookup(_NORMS, module):
-        rank = len(
-            as_tuple(getattr(module, "feature_axes", getattr(module, "axis", -1)))
-        )
-    else:
-        rank = 2
-    return max(max(map(len, shapes.values())) - rank, 0)
-
-
-def _module_path(module: Any) -> str:
-    """Where a bound module's variables are. `path` is stale after `share_scope`."""
-    names, scope = [], module.scope
-    while scope.parent is not None:
-        names.append(scope.name)
-        scope = scope.parent
-    return path_of((*scope.path, *reversed(names)))
-
-
-def _own_parameters(module: Any) -> dict[str, Any]:
-    params = module.variables.get("params", {})
-    return {name: v for name, v in params.items() if not isinstance(v, Mapping)}
-
-
-def _is_bridge(module: Any) -> bool:
-    bridge = sys.modules.get("flax.nnx.bridge")
-    return bridge is not None and isinstance(module, bridge.ToLinen)
-
-
-class _Recorder:
-    def __init__(self, record: LayerRecord, probed: Collection[str]) -> None:
-        self._record = record
-        self._probed = probed
-        self._parents: dict[str, str | None] = {}
-        self._asked: set[str] = set()
-        self._depth = 0
-        # One init may run several models, whose paths may be alike.
-        self._root: object = None
-        self._in_root: dict[str, SeenParam] = {}
-
-    def __call__(
-        self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any
-    ) -> Any:
-        module = context.module
-        if module.scope is None or not module.is_initializing():
-            return method(*args, **kwargs)
-        path = _module_path(module)
-        self._record.libraries.add("linen")
-        if kind := stock.lookup(_PARENTS, module):
-            self._parents[path] = kind
-        if hasattr(type(module), "init_rules") and context.method_name != "setup":
-            self._ask_for_rules(module, path)
-        if not self._depth and module.scope.root is not self._root:
-            self._root, self._in_root = module.scope.root, {}
-        if _is_bridge(module) and context.method_name != "__call__":
-            # It hands the NNX module that it has built to one of its own methods.
-            for built in args:
-                for name, sighting in self._record.read_module(built).items():
-                    self._add(join(path, name), sighting)
-        before = _own_parameters(module).keys()
-        self._depth += 1
-        try:
-            result = method(*args, **kwargs)
-        finally:
-            self._depth -= 1
-        created = {n: v for n, v in _own_parameters(module).items() if n not in before}
-        if created:
-            equation = args[1] if len(args) > 1 else kwargs.get("einsum_str")
-            self._note(module, path, created, equation)
-        if not self._depth:
-            self._note_arrays(path, module.variables.get("params", {}))
-        return result
-
-    def _add(self, path: str, sighting: SeenParam) -> None:
-        self._record.add(path, *sighting)
-        self._in_root.setdefault(path, sighting)
-
-    def _note_arrays(self, path: str, params: Any) -> None:
-        for name, value in params.items():
-            if isinstance(value, Mapping):
-                self._note_arrays(join(path, name), value)
-            elif sighting := self._in_root.get(join(path, name)):
-                for array in jax.tree.leaves(value):
-                    self._record.arrays[id(array)] = (array, sighting)
-
-    def _ask_for_rules(self, module: Any, path: str) -> None:
-        if path not in self._asked:
-            self._asked.add(path)
-            rules = ModuleRules(path, type(module).__name__, module.init_rules())
-            self._record.rules.append(rules)
-
-    def _note(
-        self, module: Any, path: str, created: dict[str, Any], equation: Any
-    ) -> None:
-        arrays = {
-            name: leaves[0]
-            for name, value in created.items()
-            if len(leaves := jax.tree.leaves(value)) == 1
-            and hasattr(leaves[0], "shape")
-        }
-        shapes = {name: tuple(array.shape) for name, array in arrays.items()}
-        specs = _layer(module, shapes, equation)
-        if "kernel" in specs:
-            parent, _, name = path.rpartition("/")
-            specs = stock.in_flax_parent(specs, self._parents.get(parent), name)
-        for name, shape in shapes.items():
-            leaf = join(path, name)
-            if isinstance(module, nn.WeightNorm):
-                specs[name] = Spec("other", "scale", stock.plain(shape))
-                self._record.feature_axes[leaf] = flax.feature_axes(module)
-            self._add(
-                leaf, (shape, specs.get(name) or CustomParam(type(module).__name__))
-            )
-            value = created[name]
-            if leaf in self._probed and not isinstance(value, AxisProbe):
-                module.put_variable("params", name, AxisProbe(value, len(shape)))
-
-
 class Linen(Adapter):
     definitions = (nn.Module,)
     boxes = (meta.AxisMetadata,)
 
-    def visit(self, walk: Walk, node: Any, place: Place) -> Builder:
+    def visit(self, visitor: TreeVisitor, node: Any, position: NodePosition) -> Builder:
         if not isinstance(node, meta.AxisMetadata):
-            return super().visit(walk, node, place)
+            return super().visit(visitor, node, position)
         partitioning = None
         if isinstance(node, meta.Partitioned):
             partitioning = flax.Partitioned(
                 node.names,
                 node.mesh,
-                getattr(node, "rules", None),
-                isinstance(node, nn.LogicallyPartitioned),
+                rules=getattr(node, "rules", None),
+                is_logical=isinstance(node, nn.LogicallyPartitioned),
             )
+        position = position._replace(partitioning=partitioning)
+        # A box around a single array adds nothing to the array's path.
         has_parts = len(jax.tree.leaves(node, lambda child: child is not node)) > 1
-        content = Child(place.purpose, is_named=has_parts, is_addressed=has_parts)
-        return walk.visit_children(
-            node, place._replace(partitioning=partitioning), content
-        )
+        kind = ChildKind(position.purpose, is_named=has_parts, is_addressed=has_parts)
+        return visitor.visit_children(node, position, kind)
 
     def specs(
         self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
-    ) -> dict[str, Spec]:
+    ) -> Specs:
         """For a layer inside NNX, which holds the parameters for it."""
-        depth = _stack_depth(module, shapes)
-        one_layer = {name: shape[depth:] for name, shape in shapes.items()}
-        return stacked(_layer(module, one_layer, None), shapes)
+        stored_rank = max(len(shape) for shape in shapes.values())
+        stack_rank = max(stored_rank - _weight_rank(module), 0)
+        layer_shapes = {leaf: shape[stack_rank:] for leaf, shape in shapes.items()}
+        return stacked(_layer_specs(module, layer_shapes), shapes)
 
-    def recording(self, record: LayerRecord) -> Context:
-        return nn.intercept_methods(_Recorder(record, ()))
+    def recording(self, record: LayerRecord) -> contextlib.AbstractContextManager[None]:
+        return nn.intercept_methods(_LinenRecorder(record))
 
     def look_again(
         self,
@@ -234,22 +91,17 @@ class Linen(Adapter):
     ) -> None:
         if not isinstance(model, nn.Module) and record.libraries != {"linen"}:
             return
-        # A warm nn.jit cache skips its module's code, and nothing is intercepted.
-        is_hidden = not shapes.keys() <= record.seen.keys()
-
-        def probe(paths: Collection[str]) -> None:
-            recorder = _Recorder(record, paths)
-            try:
-                with nn.intercept_methods(recorder), jax.disable_jit(is_hidden):
-                    record.stack_axes |= probed_axes(retrace())
-            except Exception as error:
-                # The first trace worked, so this only leaves more to be inferred.
-                _log.debug("The init could not be traced a second time: %r", error)
-
-        if is_hidden:
-            probe(())
-        if unsure := {p for p in shapes if len(record.candidates(p, shapes[p])) > 1}:
-            probe(unsure)
+        # A warm `nn.jit` cache skips its module's code, so that nothing is intercepted.
+        missed_some = not shapes.keys() <= record.seen.keys()
+        if missed_some:
+            _record_again(record, retrace, disable_jit=True)
+        ambiguous = {
+            path
+            for path, shape in shapes.items()
+            if len(record.possible_stacks(path, shape)) > 1
+        }
+        if ambiguous:
+            _record_again(record, retrace, missed_some, paths_to_probe=ambiguous)
 
     def forward(self, model: Any, rngs: Rngs | None) -> Forward:
         keys: dict[str, object] = {"params": jax.random.key(0)}
@@ -257,12 +109,242 @@ class Linen(Adapter):
             keys |= rngs if isinstance(rngs, Mapping) else {"params": rngs}
 
         def apply(variables: Any, /, *inputs: Any, **kwargs: Any) -> Any:
-            if "params" not in variables:
-                variables = {"params": variables}
-            # An init fills the cache from a whole sequence, which it would then refuse.
-            variables = {k: v for k, v in variables.items() if k != "cache"}
+            variables = (
+                dict(variables) if "params" in variables else {"params": variables}
+            )
+            # The init fills a cache from a whole sequence, which that cache refuses.
+            variables.pop("cache", None)
             kwargs |= {"rngs": keys, "mutable": nn.DenyList("params")}
             output, _ = model.apply(variables, *inputs, **kwargs)
             return output
 
         return apply
+
+
+# What a stock layer's parameters are.
+
+
+def _layer_specs(
+    module: Any, shapes: Mapping[str, Shape], call_equation: Any = None
+) -> Specs:
+    """The specs of a stock layer that created these shapes. Other modules have none.
+
+    An `Einsum` may get its equation only when it is called, as `call_equation`.
+    """
+    norm_kind = stock.by_class(_NORMS, module)
+    if norm_kind:
+        return stock.norm(norm_kind, shapes)
+    if isinstance(module, nn.Embed) and "embedding" in shapes:
+        return {"embedding": stock.embedding(shapes["embedding"])}
+    if "kernel" not in shapes:
+        return {}
+    shape, bias = shapes["kernel"], shapes.get("bias")
+    if isinstance(module, nn.Dense | nn.recurrent.DenseParams):
+        return weighted("dense", stock.dense(shape), bias)
+    if isinstance(module, nn.DenseGeneral):
+        inputs, batch = len(as_tuple(module.axis)), len(as_tuple(module.batch_dims))
+        return weighted("dense", stock.dense(shape, inputs, batch), bias)
+    if isinstance(module, nn.Einsum) and (module.einsum_str or call_equation):
+        kernel = stock.einsum(shape, module.einsum_str or call_equation)
+        return weighted("dense", kernel, bias)
+    if isinstance(module, nn.Conv):
+        return weighted("conv", flax.conv(module, shape), bias)
+    if isinstance(module, nn.ConvLocal):
+        return weighted("conv", flax.conv_local(module, shape), bias)
+    if isinstance(module, nn.ConvTranspose):
+        return weighted("conv_transpose", flax.conv_transpose(module, shape), bias)
+    return {}
+
+
+def _weight_rank(module: Any) -> int:
+    """How many axes the kernel or the scale of one such layer has."""
+    if isinstance(module, nn.Conv | nn.ConvLocal | nn.ConvTranspose):
+        return len(as_tuple(module.kernel_size)) + 2
+    if isinstance(module, nn.DenseGeneral):
+        groups = (module.batch_dims, module.axis, module.features)
+        return sum(len(as_tuple(axes)) for axes in groups)
+    if isinstance(module, nn.Einsum):
+        return len(module.shape)
+    if stock.by_class(_NORMS, module):
+        axes = getattr(module, "feature_axes", getattr(module, "axis", -1))
+        return len(as_tuple(axes))
+    return 2
+
+
+# Watching an init.
+
+
+class _LinenRecorder:
+    """An interceptor that records the parameters which each module creates.
+
+    It boxes those at `paths_to_probe` in an `_AxisProbe`.
+    """
+
+    def __init__(
+        self, record: LayerRecord, paths_to_probe: Collection[str] = ()
+    ) -> None:
+        self._record = record
+        self._paths_to_probe = paths_to_probe
+        self._parent_kinds: dict[str, str] = {}  # from `_PARENTS`, by path
+        self._call_depth = 0
+        # One init may run several models, whose paths may be alike.
+        self._model_scope: object = None
+        self._seen_in_model: dict[str, SeenParam] = {}
+
+    def __call__(
+        self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any
+    ) -> Any:
+        module = context.module
+        if module.scope is None or not module.is_initializing():
+            return method(*args, **kwargs)
+        path = _module_path(module)
+        self._note_module(module, path, context.method_name, args)
+
+        before = _own_parameters(module)
+        self._call_depth += 1
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            self._call_depth -= 1
+        after = _own_parameters(module)
+
+        created = {name: value for name, value in after.items() if name not in before}
+        if created:
+            equation = args[1] if len(args) > 1 else kwargs.get("einsum_str")
+            self._note_parameters(module, path, created, equation)
+        if self._call_depth == 0:
+            self._note_finished_arrays(path, module.variables.get("params", {}))
+        return result
+
+    def _note_module(self, module: Any, path: str, method_name: str, args: Any) -> None:
+        """Notes what can be known of a module before one of its methods runs."""
+        self._record.libraries.add("linen")
+        if self._call_depth == 0 and module.scope.root is not self._model_scope:
+            self._model_scope, self._seen_in_model = module.scope.root, {}
+        parent_kind = stock.by_class(_PARENTS, module)
+        if parent_kind:
+            self._parent_kinds[path] = parent_kind
+        # Its rules may read attributes that `setup` has yet to set.
+        if method_name != "setup" and path not in self._record.rules:
+            self._record.rules |= rules_of_module(module, path)
+        if _wraps_nnx_module(module) and method_name != "__call__":
+            # The wrapper hands the module that it has built to one of its own methods.
+            for nnx_module in args:
+                for name, seen in self._record.read_module(nnx_module).items():
+                    self._add(join(path, name), seen)
+
+    def _note_parameters(
+        self, module: Any, path: str, created: dict[str, Any], equation: Any
+    ) -> None:
+        """Records the parameters, perhaps boxed, that a module has just created."""
+        shapes = {}
+        for name, value in created.items():
+            arrays = jax.tree.leaves(value)
+            if len(arrays) == 1 and hasattr(arrays[0], "shape"):
+                shapes[name] = tuple(arrays[0].shape)
+        specs = _layer_specs(module, shapes, equation)
+        if "kernel" in specs:
+            parent, _, name = path.rpartition("/")
+            specs = stock.in_flax_parent(specs, self._parent_kinds.get(parent), name)
+
+        for name, shape in shapes.items():
+            leaf_path, value = join(path, name), created[name]
+            if isinstance(module, nn.WeightNorm):
+                specs[name] = Spec("other", "scale", stock.plain(shape))
+                self._record.feature_axes[leaf_path] = flax.feature_axes(module)
+            meaning = specs.get(name) or CustomParam(type(module).__name__)
+            self._add(leaf_path, SeenParam(shape, meaning))
+            if leaf_path in self._paths_to_probe and not isinstance(value, _AxisProbe):
+                module.put_variable("params", name, _AxisProbe(value, len(shape)))
+
+    def _add(self, path: str, seen: SeenParam) -> None:
+        # The innermost call ends first, and it alone sees one layer of a stack.
+        self._record.seen.setdefault(path, seen)
+        self._seen_in_model.setdefault(path, seen)
+
+    def _note_finished_arrays(self, path: str, params: Mapping[str, Any]) -> None:
+        """Records a whole model's arrays by identity, as the init may yet move them."""
+        for name, value in params.items():
+            child_path = join(path, name)
+            if isinstance(value, Mapping):
+                self._note_finished_arrays(child_path, value)
+            elif child_path in self._seen_in_model:
+                seen = self._seen_in_model[child_path]
+                for array in jax.tree.leaves(value):
+                    self._record.arrays[id(array)] = (array, seen)
+
+
+def _module_path(module: Any) -> str:
+    """Where a bound module's variables are. Its `path` is stale after `share_scope`."""
+    names, scope = [], module.scope
+    while scope.parent is not None:
+        names.append(scope.name)
+        scope = scope.parent
+    return path_of((*scope.path, *reversed(names)))
+
+
+def _own_parameters(module: Any) -> dict[str, Any]:
+    """A bound module's parameters, without those of its submodules."""
+    entries = module.variables.get("params", {}).items()
+    return {name: value for name, value in entries if not isinstance(value, Mapping)}
+
+
+def _wraps_nnx_module(module: Any) -> bool:
+    bridge = sys.modules.get("flax.nnx.bridge")  # Importing NNX would be slow.
+    return bridge is not None and isinstance(module, bridge.ToLinen)
+
+
+# Tracing an init again.
+
+
+class _AxisProbe(struct.PyTreeNode, meta.AxisMetadata[Any]):
+    """A box around a parameter, which `scan` and `vmap` tell of each axis they add."""
+
+    value: Any
+    layer_rank: int = struct.field(pytree_node=False)
+    stack_axes: Shape = struct.field(pytree_node=False, default=())
+
+    def unbox(self) -> Any:
+        return self.value
+
+    def replace_boxed(self, val: Any) -> "_AxisProbe":
+        return self.replace(value=val)
+
+    def add_axis(self, index: int, params: dict[Any, Any]) -> "_AxisProbe":
+        added = index % (self.layer_rank + len(self.stack_axes) + 1)
+        before = [axis for axis in self.stack_axes if axis < added]
+        after = [axis + 1 for axis in self.stack_axes if axis >= added]
+        value = meta.add_axis(self.value, index, params)
+        return self.replace(value=value, stack_axes=(*before, added, *after))
+
+    def remove_axis(self, index: int, params: dict[Any, Any]) -> "_AxisProbe":
+        removed = index % (self.layer_rank + len(self.stack_axes))
+        before = [axis for axis in self.stack_axes if axis < removed]
+        after = [axis - 1 for axis in self.stack_axes if axis > removed]
+        value = meta.remove_axis(self.value, index, params)
+        return self.replace(value=value, stack_axes=(*before, *after))
+
+
+def _record_again(
+    record: LayerRecord,
+    retrace: Callable[[], Any],
+    disable_jit: bool,
+    paths_to_probe: Collection[str] = (),
+) -> None:
+    """Records another trace of the init, and the stack axes of `paths_to_probe`."""
+    recorder = _LinenRecorder(record, paths_to_probe)
+    with nn.intercept_methods(recorder), jax.disable_jit(disable_jit):
+        try:
+            variables = retrace()
+        except Exception as error:
+            # The user's code may not bear boxes, or running without jit. The first
+            # trace worked, so this only leaves more to be inferred.
+            _log.debug("The init could not be traced a second time: %r", error)
+            return
+    leaves = jax.tree.leaves_with_path(
+        variables, lambda node: isinstance(node, _AxisProbe)
+    )
+    for key_path, leaf in leaves:
+        if isinstance(leaf, _AxisProbe):
+            names = [name for name in map(key_name, key_path) if name != "params"]
+            record.stack_axes[path_of(names)] = leaf.stack_axes

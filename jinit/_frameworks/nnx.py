@@ -1,4 +1,9 @@
-"""Flax NNX: layers keep their sizes, and the rest of a stored shape is a stack."""
+"""Flax NNX: layers keep their sizes, and the rest of a stored shape is a stack.
+
+A model is a graph, in which one variable may have several paths. `nnx.split` gives only
+one of them, so the graph is also walked by hand to find all. It is built again by
+`nnx.merge`.
+"""
 
 import dataclasses
 import functools
@@ -17,23 +22,23 @@ from jinit._frameworks.walk import (
     PARAMETER,
     STATISTIC,
     Builder,
-    Filling,
-    Place,
-    Walk,
+    LeafValues,
+    NodePosition,
+    TreeVisitor,
     is_array,
 )
 from jinit._params import stock
-from jinit._params.paths import key_name
-from jinit._params.spec import Spec, stacked
-from jinit._params.stock import as_tuple, weighted
+from jinit._params.paths import key_name, name_of_key
+from jinit._params.spec import stacked
+from jinit._params.stock import Specs, as_tuple, weighted
 
 _NORMS = {
     nnx.BatchNorm: "batch",
     nnx.LayerNorm: "layer",
     nnx.RMSNorm: "rms",
-    nnx.GroupNorm: "group",
     nnx.InstanceNorm: "instance",
 }
+# The modules that give a meaning to the layers inside them.
 _PARENTS = {
     nnx.MultiHeadAttention: "attention",
     nnx.LSTMCell: "lstm",
@@ -43,7 +48,54 @@ _PARENTS = {
 }
 
 
-def _layer(module: Any, shapes: Mapping[str, Shape]) -> dict[str, Spec]:
+class NNX(Adapter):
+    modules = (nnx.Pytree,)
+    boxes = (nnx.Variable,)
+    containers = (nnx.State,)
+
+    def visit(self, visitor: TreeVisitor, node: Any, position: NodePosition) -> Builder:
+        if isinstance(node, nnx.Variable):
+            return _visit_variable(visitor, node, position)
+        if isinstance(node, nnx.Pytree):
+            return _visit_graph(visitor, node, position)
+        # A `State` holds variables, or only bare arrays after `nnx.pure`.
+        if not position.boxes_parameters:
+            has_variables = any(map(_is_variable, jax.tree.leaves(node, _is_variable)))
+            position = position._replace(boxes_parameters=has_variables)
+        return visitor.visit_children(node, position)
+
+    def specs(
+        self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
+    ) -> Specs:
+        if isinstance(module, nnx.bridge.ToNNX):
+            return Linen().specs(module.to_nnx__module, None, name, shapes)
+        specs = _layer_specs(module, shapes)
+        if "kernel" in specs:
+            specs = stock.in_flax_parent(specs, stock.by_class(_PARENTS, parent), name)
+        return stacked(specs, shapes)
+
+    def magnitudes(self, module: Any) -> dict[str, tuple[str, Shape]]:
+        if not isinstance(module, nnx.WeightNorm):
+            return {}
+        paths = [name_of_key(keys) for keys in module.scales or ()]
+        axes = flax.feature_axes(module)
+        return {f"scales/{path}": (f"layer_instance/{path}", axes) for path in paths}
+
+    def forward(self, model: Any, rngs: Rngs | None) -> Forward | None:
+        def call(tree: Any, /, *inputs: Any, **kwargs: Any) -> Any:
+            if isinstance(rngs, Mapping):
+                kwargs["rngs"] = nnx.Rngs(**rngs)
+            elif rngs is not None:
+                kwargs["rngs"] = rngs if callable(rngs) else nnx.Rngs(rngs)
+            # A call advances statistics and random streams, so it gets copies.
+            tree, inputs, kwargs = nnx.clone((tree, inputs, kwargs), graph=True)
+            return tree(*inputs, **kwargs)
+
+        return call if isinstance(model, nnx.Pytree) and callable(model) else None
+
+
+def _layer_specs(module: Any, shapes: Mapping[str, Shape]) -> Specs:
+    """The specs of one stock layer, from its sizes. Any other module has none."""
     if isinstance(module, nnx.LoRA) and "lora_a" in shapes:
         rank = shapes["lora_a"][-1]
         return {
@@ -51,8 +103,8 @@ def _layer(module: Any, shapes: Mapping[str, Shape]) -> dict[str, Spec]:
             "lora_b": stock.lora(stock.dense((rank, module.out_features))),
         }
     if isinstance(module, nnx.Linear):
-        shape = (module.in_features, module.out_features)
-        return weighted("dense", stock.dense(shape), shape[1:])
+        kernel = stock.dense((module.in_features, module.out_features))
+        return weighted("dense", kernel, (module.out_features,))
     if isinstance(module, nnx.LinearGeneral):
         batch = tuple(module.batch_axis.values())
         inputs, outputs = as_tuple(module.in_features), as_tuple(module.out_features)
@@ -70,61 +122,73 @@ def _layer(module: Any, shapes: Mapping[str, Shape]) -> dict[str, Spec]:
         return weighted("conv_transpose", kernel, (module.out_features,))
     if isinstance(module, nnx.Embed):
         return {"embedding": stock.embedding((module.num_embeddings, module.features))}
-    if kind := stock.lookup(_NORMS, module):
-        is_grouped = kind == "group"
-        size = (
-            module.num_groups * module.group_size if is_grouped else module.num_features
-        )
-        return stock.norm(kind, dict.fromkeys(("scale", "bias"), (size,)))
+    if isinstance(module, nnx.GroupNorm):
+        shape = (module.num_groups * module.group_size,)
+        return stock.norm("group", {"scale": shape, "bias": shape})
+    norm_kind = stock.by_class(_NORMS, module)
+    if norm_kind:
+        shape = (module.num_features,)
+        return stock.norm(norm_kind, {"scale": shape, "bias": shape})
     return {}
 
 
-def _is_variable(node: object) -> bool:
-    return isinstance(node, nnx.Variable)
+# Taking a graph apart, and building it again.
 
 
-def _in_variable(variable: nnx.Variable[Any], place: Place) -> Place:
-    if isinstance(variable, nnx.Param):
-        purpose = place.purpose or PARAMETER
-    else:
-        purpose = STATISTIC if isinstance(variable, nnx.BatchStat) else OTHER
-    metadata, partitioning = variable.get_metadata(), None
-    if names := metadata.get("out_sharding"):
-        rules = metadata.get("sharding_rules")
-        partitioning = flax.Partitioned(names, metadata.get("mesh"), rules)
-    return place._replace(purpose=purpose, partitioning=partitioning)
+def _visit_graph(
+    visitor: TreeVisitor, root: nnx.Pytree, position: NodePosition
+) -> Builder:
+    """Visits a module and all that it holds. Its overlay is a `State` of parameters."""
+    variable_builders = _visit_variables(visitor, root, position)
+    graph, state = nnx.split(root, graph=True)
+    builders, parameter_paths = {}, set()
+    for path, entry in nnx.to_flat_state(state):
+        if id(entry) in variable_builders:
+            builders[path] = variable_builders[id(entry)]
+        else:
+            builders[path] = visitor.visit(entry, _bare_array_position(path, position))
+        if isinstance(entry, nnx.Param):
+            parameter_paths.add(path)
 
-
-def _visit_content(walk: Walk, value: Any, place: Place, tie: object) -> Builder:
-    if is_array(value):
-        slot = walk.add(value, place, tie)
-        return lambda filling: filling.values[slot]
-    if isinstance(value, jax.Ref):
-        slot = walk.add(value[...], place, tie)
-        return lambda f: f.values[slot] if f.is_overlay else jax.new_ref(f.values[slot])
-    return lambda filling: filling.default if filling.is_overlay else value
-
-
-def _visit_variable(walk: Walk, variable: nnx.Variable[Any], place: Place) -> Builder:
-    identity, place = id(variable), _in_variable(variable, place)
-    entries, structure = jax.tree_util.tree_flatten_with_path(variable)
-    builders = []
-    for number, (path, value) in enumerate(entries):
-        below = place
-        for entry in path[1:] if len(entries) > 1 else ():
-            below = below.down(key_name(entry))
-        builders.append(_visit_content(walk, value, below, (identity, number)))
-
-    def build(filling: Filling) -> Any:
-        if identity not in filling.built:
-            contents = [each(filling) for each in builders]
-            filling.built[identity] = jax.tree.unflatten(structure, contents)
-        return filling.built[identity]
+    def build(leaves: LeafValues) -> Any:
+        flat = [(path, builder(leaves)) for path, builder in builders.items()]
+        if not leaves.is_overlay:
+            return nnx.merge(graph, nnx.from_flat_state(flat))
+        return nnx.from_flat_state(
+            [
+                (path, variable.get_raw_value())
+                for path, variable in flat
+                if path in parameter_paths
+            ]
+        )
 
     return build
 
 
+def _visit_variables(
+    visitor: TreeVisitor,
+    node: Any,
+    position: NodePosition,
+    ids_above: tuple[int, ...] = (),
+) -> dict[int, Builder]:
+    """Visits each variable under every path to it. Returns the builders by its id."""
+    if isinstance(node, nnx.Variable):
+        return {id(node): _visit_variable(visitor, node, position)}
+    if id(node) in ids_above:  # The graph has a cycle.
+        return {}
+    if isinstance(node, nnx.Pytree):
+        position = visitor.enter_module(node, position)
+        ids_above = (*ids_above, id(node))
+    builders: dict[int, Builder] = {}
+    for key, child in _children(node):
+        if not isinstance(child, int | float | str | None):
+            child_position = position.child(name_of_key(key))
+            builders |= _visit_variables(visitor, child, child_position, ids_above)
+    return builders
+
+
 def _children(node: Any) -> Iterable[tuple[Any, Any]]:
+    """The keys and values in a module or a container that may hold variables."""
     if isinstance(node, nnx.Pytree):
         return vars(node).items()
     if isinstance(node, Mapping):
@@ -132,101 +196,82 @@ def _children(node: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, list | tuple):
         return zip(getattr(node, "_fields", range(len(node))), node, strict=True)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        entries = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node)
+        entries = jax.tree.leaves_with_path(node, lambda child: child is not node)
         return [(key_name(path[0]), child) for path, child in entries if path]
     return ()
 
 
-def _visit_variables(
-    walk: Walk, node: Any, place: Place, above: tuple[int, ...] = ()
-) -> dict[int, Builder]:
-    """Visits each variable under every path that leads to it; `split` gives one."""
-    if isinstance(node, nnx.Variable):
-        return {id(node): _visit_variable(walk, node, place)}
-    if isinstance(node, nnx.Pytree):
-        if id(node) in above:
-            return {}  # a cycle
-        place, above = walk.enter(node, place), (*above, id(node))
-    found: dict[int, Builder] = {}
-    for key, child in _children(node):
-        if not isinstance(child, int | float | str | None):
-            below = place.down(key_name(jax.tree_util.DictKey(key)))
-            found |= _visit_variables(walk, child, below, above)
-    return found
+def _bare_array_position(path: tuple[Any, ...], root: NodePosition) -> NodePosition:
+    """The position of an array that is in no variable, and so is no parameter.
 
-
-def _outside_variables(path: tuple[Any, ...], place: Place) -> Place:
-    """A bare array is no parameter, except WeightNorm's scales in Flax 0.12.8."""
-    if path[-2:-1] == ("scales",) and isinstance(path[-1], tuple):
-        path = (*path[:-1], "/".join(map(str, path[-1])))
+    The exception is a `WeightNorm`, whose scales Flax 0.12.8 keeps as bare arrays.
+    """
+    is_scale = path[-2:-1] == ("scales",) and isinstance(path[-1], tuple)
+    if is_scale:
+        path = (*path[:-1], name_of_key(path[-1]))
     else:
-        place = place._replace(purpose=OTHER)
-    return functools.reduce(Place.down, map(str, path), place)
+        root = root._replace(purpose=OTHER)
+    return functools.reduce(NodePosition.child, map(str, path), root)
 
 
-def _visit_graph(walk: Walk, root: nnx.Pytree, place: Place) -> Builder:
-    found = _visit_variables(walk, root, place)
-    graph, state = nnx.split(root, graph=True)
-    builders, trained = [], set()
-    for path, entry in nnx.to_flat_state(state):
-        builder = found.get(id(entry))
-        if builder is None:
-            builder = walk.visit(entry, _outside_variables(path, place))
-        builders.append((path, builder))
-        if isinstance(entry, nnx.Param):
-            trained.add(path)
+def _visit_variable(
+    visitor: TreeVisitor, variable: nnx.Variable[Any], position: NodePosition
+) -> Builder:
+    """Visits the arrays in a variable. They are the same leaves under every path."""
+    position = _inside_variable(variable, position)
+    variable_id = id(variable)  # The builder must not hold the variable's arrays.
+    entries, structure = jax.tree.flatten_with_path(variable)
+    builders = []
+    for number, (path, value) in enumerate(entries):
+        # Only where a variable holds several arrays are their keys in the paths.
+        names = map(key_name, path[1:] if len(entries) > 1 else ())
+        value_position = functools.reduce(NodePosition.child, names, position)
+        tie = (variable_id, number)
+        builders.append(_visit_value(visitor, value, value_position, tie))
 
-    def build(filling: Filling) -> Any:
-        flat = [(path, each(filling)) for path, each in builders]
-        if not filling.is_overlay:
-            return nnx.merge(graph, nnx.from_flat_state(flat))
-        return nnx.from_flat_state(
-            [(path, each.get_raw_value()) for path, each in flat if path in trained]
-        )
+    def build(leaves: LeafValues) -> Any:
+        if variable_id not in leaves.shared_nodes:
+            values = [builder(leaves) for builder in builders]
+            leaves.shared_nodes[variable_id] = jax.tree.unflatten(structure, values)
+        return leaves.shared_nodes[variable_id]
 
     return build
 
 
-class NNX(Adapter):
-    modules = (nnx.Pytree,)
-    boxes = (nnx.Variable,)
-    containers = (nnx.State,)
+def _inside_variable(
+    variable: nnx.Variable[Any], position: NodePosition
+) -> NodePosition:
+    """`position`, with the purpose and the partitioning that a variable declares."""
+    if isinstance(variable, nnx.Param):
+        purpose = position.purpose or PARAMETER
+    else:
+        purpose = STATISTIC if isinstance(variable, nnx.BatchStat) else OTHER
+    metadata, partitioning = variable.get_metadata(), None
+    if metadata.get("out_sharding"):
+        partitioning = flax.Partitioned(
+            metadata["out_sharding"],
+            metadata.get("mesh"),
+            metadata.get("sharding_rules"),
+        )
+    return position._replace(purpose=purpose, partitioning=partitioning)
 
-    def visit(self, walk: Walk, node: Any, place: Place) -> Builder:
-        if isinstance(node, nnx.Variable):
-            return _visit_variable(walk, node, place)
-        if isinstance(node, nnx.Pytree):
-            return _visit_graph(walk, node, place)
-        if not place.boxes_parameters:
-            has_variables = any(map(_is_variable, jax.tree.leaves(node, _is_variable)))
-            place = place._replace(boxes_parameters=has_variables)
-        return walk.visit_children(node, place, {})
 
-    def specs(
-        self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
-    ) -> dict[str, Spec]:
-        if isinstance(module, nnx.bridge.ToNNX):
-            return Linen().specs(module.to_nnx__module, None, name, shapes)
-        own = _layer(module, shapes)
-        if "kernel" in own:
-            own = stock.in_flax_parent(own, stock.lookup(_PARENTS, parent), name)
-        return stacked(own, shapes)
+def _visit_value(
+    visitor: TreeVisitor, value: Any, position: NodePosition, tie: object
+) -> Builder:
+    """Visits what a variable holds: an array, a reference to one, or a Python value."""
+    if is_array(value):
+        return visitor.add_leaf(value, position, tie)
+    if not isinstance(value, jax.Ref):
+        return lambda leaves: leaves.default if leaves.is_overlay else value
+    build_array = visitor.add_leaf(value[...], position, tie)
 
-    def magnitudes(self, module: Any) -> dict[str, tuple[str, Shape]]:
-        if not isinstance(module, nnx.WeightNorm):
-            return {}
-        paths = ("/".join(map(str, keys)) for keys in module.scales or ())
-        axes = flax.feature_axes(module)
-        return {f"scales/{path}": (f"layer_instance/{path}", axes) for path in paths}
+    def build_reference(leaves: LeafValues) -> Any:
+        array = build_array(leaves)
+        return array if leaves.is_overlay else jax.new_ref(array)
 
-    def forward(self, model: Any, rngs: Rngs | None) -> Forward | None:
-        def call(tree: Any, /, *inputs: Any, **kwargs: Any) -> Any:
-            if isinstance(rngs, Mapping):
-                kwargs["rngs"] = nnx.Rngs(**rngs)
-            elif rngs is not None:
-                kwargs["rngs"] = rngs if callable(rngs) else nnx.Rngs(rngs)
-            # A call advances statistics and random streams, so it gets copies.
-            tree, inputs, kwargs = nnx.clone((tree, inputs, kwargs), graph=True)
-            return tree(*inputs, **kwargs)
+    return build_reference
 
-        return call if isinstance(model, nnx.Pytree) and callable(model) else None
+
+def _is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)

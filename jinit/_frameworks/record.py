@@ -1,68 +1,88 @@
-"""What the adapters have seen of a model's layers."""
+"""What the adapters have seen of a model's layers while its init ran.
+
+A layer sees its parameter's shape at the moment of creation. `scan` and `vmap` may add
+axes afterwards, so the difference between that shape and the stored one is a stack.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from jinit._core.geometry import Shape, without_axes
 from jinit._params.infer import CustomParam
 from jinit._params.spec import ModuleRules, Spec, stack_candidates
 
-# The shape that a layer created, and what that layer makes of it.
-SeenParam: TypeAlias = tuple[Shape, Spec | CustomParam]
+# A stock layer says what its parameter is. Of any other module, less is known.
+Meaning: TypeAlias = Spec | CustomParam
+
+
+class SeenParam(NamedTuple):
+    """A parameter as its layer created it."""
+
+    shape: Shape
+    meaning: Meaning
+
+
+def rules_of_module(module: Any, path: str) -> dict[str, ModuleRules]:
+    """`{path: the module's init_rules()}`, or nothing if it has no such method."""
+    if not hasattr(type(module), "init_rules"):
+        return {}
+    return {path: ModuleRules(path, type(module).__name__, module.init_rules())}
 
 
 @dataclasses.dataclass
 class LayerRecord:
+    """What was seen in one call of an init. Its dicts are by path, but for `arrays`."""
+
     # Reads a module that holds its parameters, where an init builds one on its way.
     read_module: Callable[[object], dict[str, SeenParam]]
     seen: dict[str, SeenParam] = dataclasses.field(default_factory=dict)
-    # By the identity of a finished array, which is held so that it keeps that identity.
-    arrays: dict[int, tuple[object, SeenParam]] = dataclasses.field(
-        default_factory=dict
-    )
-    rules: list[ModuleRules] = dataclasses.field(default_factory=list)
+    # By the id of a finished array. The array is held, so that its id is not reused.
+    arrays: dict[int, tuple[Any, SeenParam]] = dataclasses.field(default_factory=dict)
+    rules: dict[str, ModuleRules] = dataclasses.field(default_factory=dict)
+    # Stack axes that an adapter has found out, where shapes allow several.
     stack_axes: dict[str, Shape] = dataclasses.field(default_factory=dict)
-    # By the path of a weight norm's magnitude, the kernel's axes that it runs along.
+    # For a weight norm's magnitude, the kernel's axes that it runs along.
     feature_axes: dict[str, Shape] = dataclasses.field(default_factory=dict)
     libraries: set[str] = dataclasses.field(default_factory=set)  # whose layers ran
 
-    def add(self, path: str, shape: Shape, meaning: Spec | CustomParam) -> None:
-        """The innermost call ends first, and it alone sees one layer of a stack."""
-        self.seen.setdefault(path, (shape, meaning))
-
     def follow(self, leaves: Iterable[tuple[str, object]]) -> None:
-        """Finds a model's parameters again where it became part of a larger tree."""
+        """Finds parameters again by identity, where the init has put them elsewhere.
+
+        `leaves` are the paths and arrays of the tree that the init returned.
+        """
         for path, array in leaves:
             if id(array) in self.arrays:
                 _, self.seen[path] = self.arrays[id(array)]
         self.arrays.clear()
 
-    def candidates(self, path: str, stored: Shape) -> list[Shape]:
+    def possible_stacks(self, path: str, stored: Shape) -> list[Shape]:
         """The stack axes that could turn the created shape into the stored one."""
         if path not in self.seen:
             return []
-        choices = stack_candidates(stored, self.seen[path][0])
-        probed = self.stack_axes.get(path)
-        return [probed] if probed is not None and probed in choices else choices
+        candidates = stack_candidates(stored, self.seen[path].shape)
+        if self.stack_axes.get(path) in candidates:
+            return [self.stack_axes[path]]
+        return candidates
 
-    def meanings(self, shapes: Mapping[str, Shape]) -> dict[str, Spec | CustomParam]:
-        found: dict[str, Spec | CustomParam] = {}
+    def meanings(self, shapes: Mapping[str, Shape]) -> dict[str, Meaning]:
+        """What each stored parameter is, if a layer was seen to create it."""
+        meanings = {}
         for path, stored in shapes.items():
-            for axes in self.candidates(path, stored)[:1]:
-                found[path] = _in_stack(self.seen[path][1], axes, len(stored))
-        return found
+            stacks = self.possible_stacks(path, stored)
+            if stacks:
+                meanings[path] = _in_stack(self.seen[path].meaning, stacks[0], stored)
+        return meanings
 
 
-def _in_stack(
-    meaning: Spec | CustomParam, axes: Shape, rank: int
-) -> Spec | CustomParam:
-    """`meaning` with stack axes around those that it has."""
-    if not axes:
+def _in_stack(meaning: Meaning, outer_axes: Shape, stored: Shape) -> Meaning:
+    """`meaning` with more stack axes, around those that it may have already."""
+    if not outer_axes:
         return meaning
     inner = meaning if isinstance(meaning, CustomParam) else meaning.weight
-    others = without_axes(tuple(range(rank)), axes)
-    axes = tuple(sorted((*axes, *(others[axis] for axis in inner.stack_axes))))
+    created_axes = without_axes(tuple(range(len(stored))), outer_axes)
+    inner_axes = tuple(created_axes[axis] for axis in inner.stack_axes)
+    stack_axes = tuple(sorted(outer_axes + inner_axes))
     if isinstance(meaning, CustomParam):
-        return meaning._replace(stack_axes=axes)
-    return meaning.with_weight(stack_axes=axes)
+        return meaning._replace(stack_axes=stack_axes)
+    return meaning.with_weight(stack_axes=stack_axes)

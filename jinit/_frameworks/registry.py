@@ -4,6 +4,7 @@ import functools
 import pkgutil
 import sys
 from collections.abc import Iterable
+from typing import cast
 
 from jinit._frameworks.adapter import Adapter, Forward, Rngs
 
@@ -17,36 +18,43 @@ ADAPTERS = {
 
 @functools.cache
 def _load(name: str) -> Adapter:
-    adapter: Adapter = pkgutil.resolve_name(name)()
-    return adapter
+    return cast(Adapter, pkgutil.resolve_name(name)())
 
 
 def adapters() -> list[Adapter]:
+    """The adapters of the libraries that have been imported so far."""
     return [
         _load(name) for library, name in ADAPTERS.items() if sys.modules.get(library)
     ]
 
 
 def adapter_of(value: object, among: Iterable[Adapter] | None = None) -> Adapter | None:
-    for each in adapters() if among is None else among:
-        classes = (each.modules, each.definitions, each.boxes, each.containers)
+    """The adapter of the library whose module, box or container this is, if any."""
+    for adapter in adapters() if among is None else among:
+        classes = (
+            adapter.modules,
+            adapter.definitions,
+            adapter.boxes,
+            adapter.containers,
+        )
         if isinstance(value, classes):
-            return each
+            return adapter
     return None
 
 
 def is_module(value: object) -> bool:
     """Whether this is a module that holds its parameters."""
-    return any(isinstance(value, each.modules) for each in adapters())
+    return any(isinstance(value, adapter.modules) for adapter in adapters())
 
 
 def is_definition(value: object) -> bool:
     """Whether this is a module whose parameters are kept apart from it."""
-    return any(isinstance(value, each.definitions) for each in adapters())
+    return any(isinstance(value, adapter.definitions) for adapter in adapters())
 
 
 def is_box(value: object) -> bool:
-    return any(isinstance(value, each.boxes) for each in adapters())
+    """Whether this wraps an array in metadata, as an `nnx.Variable` does."""
+    return any(isinstance(value, adapter.boxes) for adapter in adapters())
 
 
 def forward_of(model: object, rngs: Rngs | None = None) -> Forward | None:

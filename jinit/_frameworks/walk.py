@@ -1,7 +1,13 @@
-"""The terms in which an adapter shows what a node of a tree holds."""
+"""The terms in which an adapter shows what a node of a tree holds.
+
+A model is taken apart in one pass from its root down. Each array is noted as a leaf,
+and visiting any node returns a `Builder`: a function that makes that node again around
+new values. The pass hands a library's own nodes to that library's adapter, which calls
+back into the `TreeVisitor` for what is inside them.
+"""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final, Literal, NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -20,66 +26,71 @@ Partitioning: TypeAlias = Callable[[Mesh | None], Sharding | None]
 
 
 def is_array(value: object) -> bool:
+    """Whether this is an array of JAX or NumPy, or the shape and dtype of one."""
     return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-class Child(NamedTuple):
-    """What a container makes of one child."""
+class ChildKind(NamedTuple):
+    """What a container's child is for, and whether its key counts in paths."""
 
     purpose: Purpose | None
-    is_named: bool = True  # adds a segment to the path
-    is_addressed: bool = True  # is a level in a tree of shardings
+    is_named: bool = True  # its key is in the path, unlike Linen's "params"
+    is_addressed: bool = True  # its key is a level in a tree of shardings
 
 
-class Place(NamedTuple):
-    """Where a node is, and what the nodes above it have said."""
+class NodePosition(NamedTuple):
+    """Where a node is in its tree, and what the nodes above it have said of it."""
 
-    address: Keys = ()  # as stored
-    names: Keys = ()  # without wrappers
+    address: Keys = ()  # the keys that lead to it, as stored
+    names: Keys = ()  # those of them that make up its path
     purpose: Purpose | None = None  # None: nothing above has decided
     partitioning: Partitioning | None = None
-    module: Any = None
-    boxes_parameters: bool = False  # so a bare array here is no parameter
+    module: Any = None  # the nearest one above
+    boxes_parameters: bool = False  # as an NNX State does, so a bare array is none
 
-    def down(self, key: str) -> "Place":
+    def child(self, key: str) -> "NodePosition":
         return self._replace(address=(*self.address, key), names=(*self.names, key))
 
 
 @dataclasses.dataclass
-class Filling:
-    """The values with which a tree is rebuilt, one for each leaf."""
+class LeafValues:
+    """The values around which a tree is built again, one for each leaf."""
 
     values: Sequence[Any]
-    is_overlay: bool = False  # plain values, shaped as an optimizer sees the tree
+    # An overlay holds plain values, and is shaped as an optimizer sees the tree.
+    is_overlay: bool = False
     default: Any = None  # an overlay's value for what is no array
-    built: dict[int, Any] = dataclasses.field(default_factory=dict)  # shared nodes
+    # A node that the tree holds twice is built once, and kept here by its old id.
+    shared_nodes: dict[int, Any] = dataclasses.field(default_factory=dict)
 
 
-Builder: TypeAlias = Callable[[Filling], Any]
+Builder: TypeAlias = Callable[[LeafValues], Any]
 
 
-class Walk(Protocol):
-    """One pass over a tree. Visiting a node gives the function that rebuilds it."""
+class TreeVisitor(Protocol):
+    """What an adapter may ask of the pass over a tree."""
 
-    def visit(self, node: Any, place: Place) -> Builder:
-        """Any node, by its own library's adapter if it has one."""
+    def visit(self, node: Any, position: NodePosition) -> Builder:
+        """Visits any node, through its own library's adapter if it has one."""
 
     def visit_children(
-        self, node: Any, place: Place, special: Mapping[str, Child] | Child
+        self, node: Any, position: NodePosition, kind: ChildKind | None = None
     ) -> Builder:
-        """A pytree node. `special` holds for the children that it names, or for all."""
+        """Visits the children of a pytree node, which may all be of a special kind."""
 
-    def enter(self, module: Any, place: Place) -> Place:
-        """Notes a module that holds its parameters."""
+    def enter_module(self, module: Any, position: NodePosition) -> NodePosition:
+        """Notes a module that holds its parameters. Returns the position inside it."""
 
-    def add(self, array: Any, place: Place, tie: object = None) -> int:
-        """The number of an array's leaf. Arrays with an equal `tie` are one leaf."""
+    def add_leaf(
+        self, array: Any, position: NodePosition, tie: object = None
+    ) -> Builder:
+        """Notes an array. Arrays with an equal `tie` are one leaf."""
 
-    def stand_in(self, value: Any) -> Any:
-        """A token for an array, which is one leaf wherever it is then visited."""
+    def tie_token(self, value: Any) -> Any:
+        """A stand-in for an array, which is one leaf wherever it is then visited."""
 
-    def expect(self, token: object, names: Keys, start: float) -> None:
+    def expect_statistic(self, marker: object, names: Keys, start: float) -> None:
         """Names a layer's running statistic, which is stored apart from the layer."""
 
-    def supply(self, token: object, address: Keys) -> None:
-        """Says where the statistic is stored that is expected under `token`."""
+    def supply_statistic(self, marker: object, address: Keys) -> None:
+        """Says where the statistic is stored that is expected under `marker`."""

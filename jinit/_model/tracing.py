@@ -132,7 +132,7 @@ def _first_that_works(
             with call.mesh_context():
                 recorded = attempt(call)
                 # These are the user's code too, and may need the init's constants.
-                recorded.record.rules += rules_of_modules(recorded.tree)
+                recorded.record.rules |= rules_of_modules(recorded.tree)
             return recorded
         except Exception as error:  # The user's code may fail in any way.
             _log.debug("One way of calling the init failed: %r", error)

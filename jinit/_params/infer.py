@@ -1,4 +1,10 @@
-"""Reading parameters from their names and sibling shapes, where no layer is known."""
+"""Guessing what parameters are from their names and shapes, where no layer is known.
+
+Leaves that share a parent path are taken to be one module. It is tried as a norm, then
+as a layer with a kernel, whose bias and neighbours tell a stack of matrices from a
+convolution or from attention heads. A leaf that is left over is judged by its own name.
+Where shapes allow several readings, the axes stay unknown.
+"""
 
 import dataclasses
 import re
@@ -7,17 +13,22 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from jinit._core.geometry import Geometry, Shape, without_axes
-from jinit._params import stock
+from jinit._params import aliases, stock
 from jinit._params.paths import join
 from jinit._params.spec import Spec
+from jinit._params.stock import Specs
 
-_KERNELS = ("kernel", "w", "weight", "weights", "W")
-_BIASES = ("bias", "b", "biases")
-_SCALES = ("scale", "gamma", "weight")
-_OFFSETS = ("bias", "offset", "beta")
+# Hand-written models also use plurals and capitals.
+_KERNELS = (*aliases.KERNEL, "weights", "W")
+_BIASES = (*aliases.BIAS, "biases")
+_LORA_FACTORS = ("lora_a", "lora_b")
+_HAIKU_GRU_LEAVES = {"w_i", "w_h", "b"}
+# The leaves that show a norm even if its module's name doesn't.
+_ONLY_IN_NORMS = {*aliases.SCALE, *aliases.OFFSET} - {"weight"}
+
 _EMBEDDING = re.compile(r"(?i:embed|(^|_)emb($|_|\d)|^w[tp]e$)|Emb")
 _NORM = re.compile(r"norm|(^|_)[lbg]n($|_|\d)", re.IGNORECASE)
-_CONV = re.compile(r"conv(?!e[rxcny])", re.IGNORECASE)
+_CONV = re.compile(r"conv(?!e[rxcny])", re.IGNORECASE)  # not "convert" or "convex"
 _TRANSPOSED = re.compile(r"transpose|deconv", re.IGNORECASE)
 _ATTENTION = re.compile(r"att(ention|n)|mha", re.IGNORECASE)
 _NORM_KINDS = {
@@ -27,7 +38,7 @@ _NORM_KINDS = {
     "rms": r"rms",
     "layer": r"layer|(^|_)ln",
 }
-# A cell's two layers, and its kind by the number of gates that each one holds.
+# The two layers of a cell that fuses its gates, and its kind by the number of gates.
 _FUSED_CELLS = {
     ("dense_i", "dense_h"): {1: "rnn", 3: "gru", 4: "lstm"},
     ("i", "h"): {1: "rnn", 3: "gru", 4: "lstm"},
@@ -40,116 +51,224 @@ class CustomParam(NamedTuple):
 
     class_name: str
     stack_axes: Shape = ()
-    outputs_first: bool = False
+    outputs_first: bool = False  # how its library stores a matrix
 
 
 @dataclasses.dataclass
-class _Module:
+class _LeafGroup:
+    """The leaves that share a parent path, and so are probably one module's."""
+
     name: str
     parent_name: str
-    shapes: Mapping[str, Shape]
-    siblings: Mapping[str, Mapping[str, Shape]]
-    has_statistics: bool
+    shapes: Mapping[str, Shape]  # by the name of a leaf
+    siblings: Mapping[str, Mapping[str, Shape]]  # its parent's modules, itself included
 
     def find(self, names: Collection[str]) -> str | None:
+        """The first of `names` that is a leaf here."""
         return next((name for name in names if name in self.shapes), None)
 
-    def sibling_kernel(self, sibling: str) -> Shape | None:
+    def kernel_of(self, sibling: str) -> Shape:
+        """The shape of a sibling's kernel, or () if there is none."""
         shapes = self.siblings.get(sibling, {})
-        return next((shapes[name] for name in _KERNELS if name in shapes), None)
+        return next((shapes[name] for name in _KERNELS if name in shapes), ())
 
 
-def _norm_kind(name: str, has_statistics: bool, has_offset: bool) -> str:
-    named = (kind for kind, word in _NORM_KINDS.items() if re.search(word, name, re.I))
-    return "batch" if has_statistics else next(named, "layer" if has_offset else "rms")
+def infer(
+    shapes: Mapping[str, Shape],
+    custom: Mapping[str, CustomParam],
+    statistics: Collection[str],
+) -> Specs:
+    """A spec for every path in `shapes`, marked as inferred.
+
+    Args:
+        shapes: The parameters that no stock layer has explained.
+        custom: Those among them that are known to be in the user's own modules.
+        statistics: The paths of the model's running statistics.
+    """
+    modules: dict[str, dict[str, Shape]] = defaultdict(dict)
+    children: dict[str, dict[str, dict[str, Shape]]] = defaultdict(dict)
+    for path, shape in shapes.items():
+        module_path, _, name = path.rpartition("/")
+        parent_path, _, module_name = module_path.rpartition("/")
+        modules[module_path][name] = shape
+        children[parent_path][module_name] = modules[module_path]
+    with_statistics = {path.rpartition("/")[0] for path in statistics}
+
+    inferred = {}
+    for module_path, leaves in modules.items():
+        parent_path, _, module_name = module_path.rpartition("/")
+        parent_name = parent_path.rpartition("/")[2]
+        module = _LeafGroup(module_name, parent_name, leaves, children[parent_path])
+        paths = {name: join(module_path, name) for name in leaves}
+        known = {name: custom[path] for name, path in paths.items() if path in custom}
+        if known:
+            specs = _custom_module(leaves, known)
+        else:
+            specs = _unknown_module(module, module_path in with_statistics)
+        for name, path in paths.items():
+            spec = specs.get(name) or _lone_leaf(name, leaves[name], None)
+            inferred[path] = dataclasses.replace(spec, inferred=True)
+    return inferred
 
 
-def _norm(module: _Module) -> dict[str, Spec]:
-    is_named = bool(_NORM.search(module.name))
-    scale = module.find(_SCALES if is_named else _SCALES[:2])
-    if module.find(set(_KERNELS) - {scale}) or not (is_named or scale):
+def _unknown_module(module: _LeafGroup, has_statistics: bool) -> Specs:
+    """The specs of the leaves that make a module look like a stock layer."""
+    shapes = module.shapes
+    if shapes.keys() == _HAIKU_GRU_LEAVES and len(shapes["b"]) == 1:
+        return stock.haiku_gru(shapes)
+    if shapes.keys() == {"b"} and re.fullmatch(r"bias(_\d+)?", module.name):  # hk.Bias
+        return {"b": Spec("other", "bias", stock.plain(shapes["b"]))}
+    return _norm(module, has_statistics) or _linear(module)
+
+
+# Norms.
+
+
+def _norm(module: _LeafGroup, has_statistics: bool) -> Specs:
+    """The scale and the offset of a module, if it looks like a norm."""
+    scale, offset = module.find(aliases.SCALE), module.find(aliases.OFFSET)
+    has_kernel = module.find(set(_KERNELS) - {scale}) is not None
+    has_norm_leaves = scale is not None and module.shapes.keys() <= _ONLY_IN_NORMS
+    if has_kernel or not (has_norm_leaves or _NORM.search(module.name)):
         return {}
-    if not is_named and not all(name in _SCALES + _OFFSETS for name in module.shapes):
-        return {}
-    kind = _norm_kind(module.name, module.has_statistics, bool(module.find(_OFFSETS)))
+    kind = _named_norm_kind(module.name) or ("layer" if offset else "rms")
+    if has_statistics:
+        kind = "batch"
     specs = {}
-    for name, role in ((scale, "scale"), (module.find(_OFFSETS), "bias")):
-        if name is not None and (shape := module.shapes[name]):
+    for name, shape in module.shapes.items():
+        if name in (scale, offset) and shape:
             # Haiku pads a scale with axes of size 1, which are no stack.
-            stack = (0,) if len(shape) > 1 and min(shape[0], shape[-1]) > 1 else ()
-            weight = Geometry(
-                without_axes(shape, stack), stack_axes=stack, in_tree=True
-            )
-            specs[name] = Spec("norm", role, weight, norm=kind)
+            is_stack = len(shape) > 1 and shape[0] > 1 and shape[-1] > 1
+            specs[name] = _norm_leaf(kind, name, shape, (0,) if is_stack else ())
     return specs
 
 
-def _projection(module: _Module) -> str | None:
+def _named_norm_kind(name: str) -> str | None:
+    """The kind of norm that the name of a module or a class tells of, if any."""
+    for kind, pattern in _NORM_KINDS.items():
+        if re.search(pattern, name, re.IGNORECASE):
+            return kind
+    return None
+
+
+def _norm_leaf(kind: str, name: str, shape: Shape, stack_axes: Shape) -> Spec:
+    """The spec of a norm's scale or offset, from its stored shape."""
+    specs = stock.norm(kind, {name: without_axes(shape, stack_axes)})
+    return specs[name].with_weight(stack_axes=stack_axes)
+
+
+# Layers with a kernel.
+
+
+def _linear(module: _LeafGroup) -> Specs:
+    """The kernel and the bias of a module, if it has a kernel of two or more axes."""
+    kernel_name, bias_name = module.find(_KERNELS), module.find(_BIASES) or ""
+    if kernel_name is None or len(module.shapes[kernel_name]) < 2:
+        return {}
+    kernel, bias = module.shapes[kernel_name], module.shapes.get(bias_name)
+    projection = _attention_projection(module)
+    has_heads = projection is not None and _has_heads(module, kernel, bias, projection)
+    stack_axes = tuple(range(len(kernel) - 3)) if has_heads else _stack_of(kernel, bias)
+
+    # From here on, the shapes are those of one layer of the stack.
+    kernel = without_axes(kernel, stack_axes)
+    if bias is not None:
+        bias = without_axes(bias, stack_axes)
+    if has_heads:
+        layer, weight = "dense", stock.dense(kernel, 2 if projection == "out" else 1)
+    else:
+        layer, weight = _kernel_axes(module.name, kernel_name, kernel, bias)
+    if layer == "other":
+        return {kernel_name: Spec(layer, "kernel", weight)}
+    is_bare_matrix = kernel_name == "weight" and bias is None and layer == "dense"
+    if is_bare_matrix and _EMBEDDING.search(module.name):
+        return {kernel_name: stock.embedding(kernel)}
+
+    specs = stock.weighted(layer, weight, bias, (kernel_name, bias_name))
+    is_in_lstm = module.name == "linear" and "lstm" in module.parent_name
+    if projection:
+        specs = stock.in_attention(specs, projection)
+    elif is_in_lstm and kernel[-1] < 4 * kernel[0]:
+        specs = stock.in_haiku_lstm(specs)
+    else:
+        specs = stock.in_flax_parent(specs, _flax_cell_kind(module), module.name)
+    return {
+        name: spec.with_weight(stack_axes=stack_axes) for name, spec in specs.items()
+    }
+
+
+def _attention_projection(module: _LeafGroup) -> str | None:
+    """Which of an attention's four layers this module is, if any."""
     name = module.name
-    in_attention = bool(_ATTENTION.search(module.parent_name))
-    if name in stock.PROJECTIONS[:3]:
-        has_heads = len(module.sibling_kernel(name) or ()) > 2
-        is_complete = all(each in module.siblings for each in stock.PROJECTIONS[:3])
-        return name if is_complete or has_heads or in_attention else None
-    if name in ("out", "linear") and "query" in module.siblings:
+    is_in_attention = _ATTENTION.search(module.parent_name)
+    if name in stock.QUERY_KEY_VALUE:
+        has_all_three = module.siblings.keys() >= set(stock.QUERY_KEY_VALUE)
+        if is_in_attention or has_all_three or len(module.kernel_of(name)) > 2:
+            return name
+    is_beside_query = name in ("out", "linear") and "query" in module.siblings
+    if is_beside_query or (name == "out" and is_in_attention):
         return "out"
-    return "out" if name == "out" and in_attention else None
+    return None
 
 
 def _has_heads(
-    module: _Module, kernel: Shape, bias: Shape | None, is_out: bool
+    module: _LeafGroup, kernel: Shape, bias: Shape | None, projection: str
 ) -> bool:
-    """Whether a projection's last three axes are its width, heads and head size."""
+    """Whether a projection's kernel has an axis for heads, and is no stack of matrices.
+
+    Its last axes are then (width, heads, head size), or (heads, head size, width) in
+    the output projection.
+    """
     if len(kernel) < 3:
         return False
-    stack, own = kernel[:-3], kernel[-3:]
-    query, out = module.sibling_kernel("query"), module.sibling_kernel("out")
+    query, out = module.kernel_of("query"), module.kernel_of("out")
     if query and out and query[-2:] != out[-3:-1]:
         return False
+    if projection == "out":
+        width, heads, outputs = kernel[-1], kernel[-3], kernel[-1:]
+    else:
+        width, heads, outputs = kernel[-3], kernel[-2], kernel[-2:]
     if bias is not None:
-        outputs = own[-1:] if is_out else own[-2:]
-        return bias == (*stack, *outputs)
+        return bias == (*kernel[:-3], *outputs)
     if query and out:
         return True
-    # Nothing confirms heads, and a stack of bias-free matrices has the same rank.
-    for name in module.siblings.keys() - {*stock.PROJECTIONS}:
-        other = module.sibling_kernel(name) or ()
+    # Nothing confirms heads. If another layer has the same first axis, that is a stack.
+    for sibling in module.siblings.keys() - set(stock.ATTENTION_LAYERS):
+        other = module.kernel_of(sibling)
         if len(other) == len(kernel) and other[0] == kernel[0]:
             return False
-    width, heads = (own[2], own[0]) if is_out else (own[0], own[1])
     return width >= heads
 
 
-def _bias_stack(kernel: Shape, bias: Shape | None) -> Shape:
-    """The axes that kernel and bias share besides the outputs."""
+def _stack_of(kernel: Shape, bias: Shape | None) -> Shape:
+    """A kernel's stack axes: those that its bias has too, besides the outputs."""
     if bias is None or not 2 <= len(bias) < len(kernel):
         return ()
     if bias == (*kernel[: len(bias) - 1], kernel[-1]):
         return tuple(range(len(bias) - 1))
-    is_second = bias == (kernel[-1], kernel[1]) and bias != kernel[-2:]
-    return (1,) if is_second else ()
+    is_on_second_axis = bias == (kernel[-1], kernel[1]) and bias != kernel[-2:]
+    return (1,) if is_on_second_axis else ()
 
 
-def _kernel(
-    module: _Module, name: str, shape: Shape, bias: Shape | None
+def _kernel_axes(
+    module_name: str, name: str, shape: Shape, bias: Shape | None
 ) -> tuple[str, Geometry]:
-    """The layer kind and axes of one layer's kernel."""
+    """The kind of a layer and its kernel's axes. The kind is "other" if unclear."""
     if len(shape) < 2:
         return "other", stock.plain(shape)
+    fits_last, fits_second_last = bias == shape[-1:], bias == shape[-2:-1]
     if len(shape) == 2:
-        fits_rows_only = bias == shape[:1] and bias != shape[1:]
-        if name == "weight" and fits_rows_only:
+        if name == "weight" and fits_second_last and not fits_last:
             return "dense", stock.outputs_first(shape)
         return "dense", stock.dense(shape)
     if bias is not None and 2 <= len(bias) < len(shape) and bias == shape[-len(bias) :]:
         return "dense", stock.dense(shape, inputs=len(shape) - len(bias))
 
-    is_transposed = bool(_TRANSPOSED.search(module.name))
-    fits_last, fits_second_last = bias == shape[-1:], bias == shape[-2:-1]
+    is_transposed = bool(_TRANSPOSED.search(module_name))
     # Haiku, and Flax with `transpose_kernel`, store the outputs before the inputs.
     swapped = is_transposed and (name == "w" or (fits_second_last and not fits_last))
     bias_fits = fits_second_last if swapped else fits_last
-    if not bias_fits and not _CONV.search(module.name):
+    if not bias_fits and not _CONV.search(module_name):
         return "other", stock.plain(shape)
     is_torch = name == "weight" and not bias_fits
     kernel = stock.outputs_first(shape, None) if is_torch else stock.conv(shape, None)
@@ -158,7 +277,8 @@ def _kernel(
     return "conv", kernel
 
 
-def _flax_cell(module: _Module) -> str | None:
+def _flax_cell_kind(module: _LeafGroup) -> str | None:
+    """The kind of Flax cell that this module and its siblings make up, if any."""
     siblings = module.siblings.keys()
     if siblings >= {"ii", "hi", "hf", "hg", "ho"}:
         return "lstm"
@@ -166,129 +286,61 @@ def _flax_cell(module: _Module) -> str | None:
         return "gru"
     if siblings == {"if", "hf", "in", "hn"}:
         return "rnn"
-    for (inputs, hidden), cells in _FUSED_CELLS.items():
-        shape = module.sibling_kernel(hidden) or ()
-        if inputs in siblings and len(shape) > 1:
-            gates, rest = divmod(shape[-1], max(shape[-2], 1))
-            return None if rest else cells.get(gates)
+    for (input_layer, state_layer), kinds in _FUSED_CELLS.items():
+        shape = module.kernel_of(state_layer)
+        if input_layer in siblings and len(shape) > 1:
+            gate_count, remainder = divmod(shape[-1], max(shape[-2], 1))
+            return None if remainder else kinds.get(gate_count)
     return None
 
 
-def _linear(module: _Module) -> dict[str, Spec]:
-    name, bias_name = module.find(_KERNELS), module.find(_BIASES)
-    if name is None or len(module.shapes[name]) < 2:
-        return {}
-    kernel, bias = module.shapes[name], module.shapes.get(bias_name or "")
-    projection = _projection(module)
-    is_out = projection == "out"
-    has_heads = projection is not None and _has_heads(module, kernel, bias, is_out)
-    stack = tuple(range(len(kernel) - 3)) if has_heads else _bias_stack(kernel, bias)
-    kernel, bias = without_axes(kernel, stack), bias and without_axes(bias, stack)
-    if has_heads:
-        layer, weight = "dense", stock.dense(kernel, inputs=2 if is_out else 1)
-    else:
-        layer, weight = _kernel(module, name, kernel, bias)
-    is_bare_matrix = name == "weight" and bias is None and layer == "dense"
-    if is_bare_matrix and _EMBEDDING.search(module.name):
-        return {name: stock.embedding(kernel)}
-    specs = stock.weighted(layer, weight, bias, (name, bias_name or ""))
-    if not weight.has_axes:
-        return {name: specs[name]}
-    in_lstm = module.name == "linear" and "lstm" in module.parent_name
-    if projection:
-        specs = stock.in_attention(specs, projection)
-    elif in_lstm and kernel[-1] < 4 * kernel[0]:
-        specs = stock.fused_lstm(specs)
-    else:
-        specs = stock.in_flax_parent(specs, _flax_cell(module), module.name)
-    return {each: spec.with_weight(stack_axes=stack) for each, spec in specs.items()}
+# The user's own modules, and leaves that nothing else explains.
 
 
-def _lone_layer(name: str, shape: Shape, custom: CustomParam | None) -> Spec:
-    if len(shape) != 2:
-        if name in _BIASES or (len(shape) == 1 and name.endswith("bias")):
-            return Spec("other", "bias", stock.plain(shape))
-        return Spec("other", name if name == "kernel" else "other", stock.plain(shape))
-    if _EMBEDDING.search(name):
-        return stock.embedding(shape)
-    flip = custom is not None and custom.outputs_first
-    matrix = stock.outputs_first(shape) if flip else stock.dense(shape)
-    if name in stock.LORA_FACTORS:
-        return stock.lora(matrix)
-    if name in _KERNELS or (custom is None and "bias" not in name):
-        return Spec("dense", "kernel", matrix)
-    return Spec("other", "other", matrix)
-
-
-def _lone(name: str, shape: Shape, custom: CustomParam | None) -> Spec:
-    """A parameter that no sibling explains."""
-    stack = custom.stack_axes if custom else ()
-    is_table = name in ("embedding", "embeddings") and shape[:1] != (1,)
-    if not custom and (is_table or name in stock.LORA_FACTORS):
-        stack = tuple(range(len(shape) - 2))
-    spec = _lone_layer(name, without_axes(shape, stack), custom)
-    return spec.with_weight(stack_axes=stack)
-
-
-def _custom(
+def _custom_module(
     shapes: Mapping[str, Shape], custom: Mapping[str, CustomParam]
-) -> dict[str, Spec]:
-    """Names alone say little in the user's own module, so only plain cases count."""
-    layer = {
-        name: without_axes(shapes[name], each.stack_axes)
-        for name, each in custom.items()
-    }
+) -> Specs:
+    """The leaves of the user's own module, where only the plainest cases count."""
+    specs = {name: _lone_leaf(name, shapes[name], custom[name]) for name in custom}
     class_name = next(iter(custom.values())).class_name
-    specs = {name: _lone(name, shapes[name], each) for name, each in custom.items()}
     kernel = next((specs[name].weight for name in _KERNELS if name in specs), None)
     for name, spec in specs.items():
-        if "norm" in class_name.lower() and name in _SCALES + _OFFSETS:
-            weight = dataclasses.replace(
-                stock.plain(layer[name]), stack_axes=spec.weight.stack_axes
-            )
-            role = "scale" if name in _SCALES else "bias"
-            specs[name] = Spec(
-                "norm", role, weight, norm=_norm_kind(class_name, False, True)
-            )
+        if "norm" in class_name.lower() and name in aliases.SCALE + aliases.OFFSET:
+            kind = _named_norm_kind(class_name) or "layer"
+            specs[name] = _norm_leaf(kind, name, shapes[name], spec.weight.stack_axes)
         elif name in _BIASES and kernel is not None and kernel.has_axes:
-            specs[name] = dataclasses.replace(
-                spec.with_weight(kernel=kernel), layer="dense"
-            )
+            spec = spec.with_weight(kernel=kernel)
+            specs[name] = dataclasses.replace(spec, layer="dense")
     return specs
 
 
-def infer(
-    shapes: Mapping[str, Shape],
-    custom: Mapping[str, CustomParam],
-    statistics: Collection[str],
-) -> dict[str, Spec]:
-    """A spec for every path, marked as inferred."""
-    families: dict[str, dict[str, dict[str, Shape]]] = defaultdict(
-        lambda: defaultdict(dict)
-    )
-    for path, shape in shapes.items():
-        owner, _, name = path.rpartition("/")
-        parent, _, owner_name = owner.rpartition("/")
-        families[parent][owner_name][name] = shape
-    with_statistics = {path.rpartition("/")[0] for path in statistics}
-    found = {}
-    for parent, siblings in families.items():
-        for owner_name, own in siblings.items():
-            owner = join(parent, owner_name)
-            known = {n: custom[join(owner, n)] for n in own if join(owner, n) in custom}
-            parent_name = parent.rpartition("/")[2]
-            module = _Module(
-                owner_name, parent_name, own, siblings, owner in with_statistics
-            )
-            if known:
-                specs = _custom(own, known)
-            elif own.keys() == {"w_i", "w_h", "b"} and len(own["b"]) == 1:
-                specs = stock.split_gru(own)
-            elif own.keys() == {"b"} and re.fullmatch(r"bias(_\d+)?", owner_name):
-                specs = {"b": Spec("other", "bias", stock.plain(own["b"]))}
-            else:
-                specs = _norm(module) or _linear(module)
-            for name, shape in own.items():
-                spec = specs.get(name) or _lone(name, shape, None)
-                found[join(owner, name)] = dataclasses.replace(spec, inferred=True)
-    return found
+def _lone_leaf(name: str, shape: Shape, custom: CustomParam | None) -> Spec:
+    """A parameter by its own name and stored shape alone."""
+    is_table = name in ("embedding", "embeddings") and shape[:1] != (1,)
+    stack_axes: Shape = ()
+    if custom is not None:
+        stack_axes = custom.stack_axes
+    elif is_table or name in _LORA_FACTORS:  # These are matrices, so more axes stack.
+        stack_axes = tuple(range(len(shape) - 2))
+    spec = _unstacked_leaf(name, without_axes(shape, stack_axes), custom)
+    return spec.with_weight(stack_axes=stack_axes)
+
+
+def _unstacked_leaf(name: str, shape: Shape, custom: CustomParam | None) -> Spec:
+    """A parameter by its name and its shape in one layer."""
+    if len(shape) != 2:
+        if name in _BIASES or (len(shape) == 1 and name.endswith("bias")):
+            return Spec("other", "bias", stock.plain(shape))
+        role = "kernel" if name == "kernel" else "other"
+        return Spec("other", role, stock.plain(shape))
+    if _EMBEDDING.search(name):
+        return stock.embedding(shape)
+    matrix = stock.dense(shape)
+    if custom is not None and custom.outputs_first:
+        matrix = stock.outputs_first(shape)
+    if name in _LORA_FACTORS:
+        return stock.lora(matrix)
+    # In a plain tree a matrix is likely a kernel. In a module it may be anything.
+    if name in _KERNELS or (custom is None and "bias" not in name):
+        return Spec("dense", "kernel", matrix)
+    return Spec("other", "other", matrix)

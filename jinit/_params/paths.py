@@ -1,16 +1,17 @@
-"""Slash-joined paths."""
+"""Paths such as "blocks/3/attn/kernel". A leaf's random key derives from its path."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 
 def join(*parts: str) -> str:
+    """Joins the parts with slashes, and skips the empty ones."""
     return "/".join(part for part in parts if part)
 
 
 def path_of(keys: Iterable[str]) -> str:
-    """Joins keys. Haiku's hold slashes of their own, and "~" for a method."""
-    segments = (segment for key in keys for segment in key.split("/"))
+    """Joins a tree's keys, without the "~" by which Haiku marks a module's method."""
+    segments = "/".join(keys).split("/")
     return join(*(segment.removeprefix("~") for segment in segments))
 
 
@@ -22,9 +23,17 @@ def ancestors(path: str) -> Iterator[str]:
 
 
 def key_name(entry: Any) -> str:
-    """The name of one entry of a pytree's key path."""
+    """The name of one entry of a pytree's key path.
+
+    `jax.tree_util.keystr` won't do. It prints a flattened dict's key ("a", "b") as a
+    tuple, where the nested dict has "a/b", and a library's own class of entry whole.
+    """
     for field in ("key", "name", "idx"):
         if hasattr(entry, field):
-            key = getattr(entry, field)
-            return "/".join(map(str, key)) if isinstance(key, tuple) else str(key)
+            return name_of_key(getattr(entry, field))
     return str(entry)
+
+
+def name_of_key(key: object) -> str:
+    """A dict's key or a list's index as a part of a path. A tuple is several parts."""
+    return "/".join(map(str, key)) if isinstance(key, tuple) else str(key)

@@ -1,55 +1,79 @@
-"""The standard layers, from which every adapter builds its specs."""
+"""The standard layers, from which every adapter builds its specs.
+
+There are three steps. First a `Geometry` says what a kernel's axes mean. Then a layer
+becomes a dict from its leaves' names to their `Spec`s. Last, the `in_...` functions
+adjust such a dict for a layer that is a part of an attention or of a recurrent cell.
+"""
 
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from jinit._core.geometry import Geometry, Shape
-from jinit._params.padding import Sizes, per_axis
+from jinit._params import aliases
 from jinit._params.spec import Cell, Spec
 
-LSTM_GATES = ("input", "forget", "cell", "output")
-LSTM_GATES_CELL_FIRST = ("input", "cell", "forget", "output")
-GRU_GATES = ("reset", "update", "new")
-PROJECTIONS = ("query", "key", "value", "out")
-LORA_FACTORS = ("lora_a", "lora_b")
+Specs: TypeAlias = dict[str, Spec]  # by the name of a leaf in its layer, or by its path
+Sizes: TypeAlias = int | Sequence[int] | None  # one for all axes, or one for each
+Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 
-_GATE_LETTERS = {
+LSTM_GATES = ("input", "forget", "cell", "output")
+GRU_GATES = ("reset", "update", "new")
+QUERY_KEY_VALUE = ("query", "key", "value")
+ATTENTION_LAYERS = (*QUERY_KEY_VALUE, "out")
+
+_LSTM_GATES_CELL_FIRST = ("input", "cell", "forget", "output")
+_GATE_COUNTS = {"lstm": 4, "gru": 3, "rnn": 1}
+_FLAX_GATE_LETTERS = {
     "lstm": dict(zip("ifgo", LSTM_GATES, strict=True)),
     "gru": dict(zip("rzn", GRU_GATES, strict=True)),
     "rnn": {"f": "forget", "n": "new"},
 }
 
 
-def _span(start: int, stop: int) -> Shape:
-    return tuple(range(start, stop))
+def by_class(table: Mapping[Any, str], module: object) -> str | None:
+    """The table's entry for a module's class, or for the nearest of its bases."""
+    return next((table[cls] for cls in type(module).__mro__ if cls in table), None)
 
 
-def as_tuple(sizes: Any) -> Shape:
-    return tuple(map(int, sizes)) if isinstance(sizes, Sequence) else (int(sizes),)
+def as_tuple(sizes: Sizes, rank: int = 1) -> Shape:
+    """A layer's option with one entry for each axis. None counts as 1."""
+    if isinstance(sizes, Iterable):
+        return tuple(map(int, sizes))
+    return (1 if sizes is None else int(sizes),) * rank
+
+
+# What a kernel's axes mean.
 
 
 def plain(shape: Shape) -> Geometry:
+    """A leaf whose axes have no known meaning."""
     return Geometry(shape, in_tree=True)
 
 
 def dense(shape: Shape, inputs: int = 1, batch: int = 0) -> Geometry:
-    """(*batch, *inputs, *outputs), given how many axes the first two take."""
-    in_axes, out_axes = _span(batch, batch + inputs), _span(batch + inputs, len(shape))
-    return Geometry(shape, in_axes, out_axes, _span(0, batch), 1, in_tree=True)
+    """A kernel (*batch, *inputs, *outputs), given how many axes the first two take."""
+    return Geometry(
+        shape,
+        batch_axes=tuple(range(batch)),
+        in_axes=tuple(range(batch, batch + inputs)),
+        out_axes=tuple(range(batch + inputs, len(shape))),
+        groups=1,
+        in_tree=True,
+    )
 
 
 def outputs_first(shape: Shape, groups: int | None = 1) -> Geometry:
-    """(outputs, inputs, *spatial)."""
-    return Geometry(shape, (1,), (0,), (), groups, in_tree=True)
+    """A kernel (outputs, inputs, *spatial), as in PyTorch and Equinox."""
+    return Geometry(shape, in_axes=(1,), out_axes=(0,), groups=groups, in_tree=True)
 
 
 def conv(shape: Shape, groups: int | None = 1) -> Geometry:
-    """(*spatial, inputs, outputs)."""
-    rank = len(shape)
-    return Geometry(shape, (rank - 2,), (rank - 1,), (), groups, in_tree=True)
+    """A kernel (*spatial, inputs, outputs), as in Flax and Haiku."""
+    last = len(shape) - 1
+    return Geometry(shape, (last - 1,), (last,), groups=groups, in_tree=True)
 
 
 def by_name(path: str, shape: Shape) -> Geometry:
@@ -57,30 +81,76 @@ def by_name(path: str, shape: Shape) -> Geometry:
     return outputs_first(shape) if path.endswith("weight") else conv(shape)
 
 
-def transposed(
-    kernel: Geometry, strides: Sizes, *, swapped: bool = False, flipped: bool = False
-) -> Geometry:
-    if swapped:
-        kernel = dataclasses.replace(
-            kernel, in_axes=kernel.out_axes, out_axes=kernel.in_axes
-        )
-    stride = math.prod(per_axis(strides, len(kernel.spatial_axes)))
-    return dataclasses.replace(kernel, transposed_stride=stride, flipped=flipped)
-
-
 def einsum(shape: Shape, equation: str) -> Geometry:
+    """The kernel that is the second operand of an equation such as "bd,dhk->bhk"."""
     operands, result = equation.replace(" ", "").replace("...", ".").split("->")
-    inputs, labels = operands.split(",")
+    data_labels, labels = operands.split(",")
+    # An ellipsis becomes one dot for each axis that it stands for.
     labels = labels.replace(".", "." * (len(shape) - len(labels) + 1))
     kept = [axis for axis, label in enumerate(labels) if label in result]
     return Geometry(
         shape,
         in_axes=tuple(axis for axis in range(len(shape)) if axis not in kept),
-        out_axes=tuple(axis for axis in kept if labels[axis] not in inputs),
-        batch_axes=tuple(axis for axis in kept if labels[axis] in inputs),
+        out_axes=tuple(axis for axis in kept if labels[axis] not in data_labels),
+        batch_axes=tuple(axis for axis in kept if labels[axis] in data_labels),
         groups=1,
         in_tree=True,
     )
+
+
+def transposed(
+    kernel: Geometry, strides: Sizes, *, swapped: bool = False, flipped: bool = False
+) -> Geometry:
+    """`kernel` as that of a transposed convolution.
+
+    It is `swapped` if its inputs and outputs change places, and `flipped` if the layer
+    mirrors its window.
+    """
+    if swapped:
+        kernel = dataclasses.replace(
+            kernel, in_axes=kernel.out_axes, out_axes=kernel.in_axes
+        )
+    stride = math.prod(as_tuple(strides, len(kernel.spatial_axes)))
+    return dataclasses.replace(kernel, transposed_stride=stride, flipped=flipped)
+
+
+def with_padding(
+    kernel: Geometry, padding: Padding, dilation: Sizes = 1, *, crops: bool = False
+) -> Geometry:
+    """Notes which tap of a convolution reads the input at the output's own position.
+
+    `identity` puts its ones there. With `crops`, the padding is that of the convolution
+    which a transposed one undoes, so it crops the output.
+    """
+    window = kernel.window or [kernel.shape[axis] for axis in kernel.spatial_axes]
+    paddings: Any = padding
+    if isinstance(padding, str) or not isinstance(padding, Iterable):
+        paddings = [padding] * len(window)
+    steps = as_tuple(dilation, len(window))
+    taps: list[float | None] = []
+    for size, step, axis_padding in zip(window, steps, paddings, strict=False):
+        reach = (size - 1) * step
+        before = _padding_before(axis_padding, reach)
+        if before is None:
+            taps.append(None)
+        elif crops == kernel.flipped:  # Each of the two mirrors the window.
+            taps.append(before / step)
+        else:
+            taps.append((reach - before) / step)
+    return dataclasses.replace(kernel, own_taps=tuple(taps))
+
+
+def _padding_before(padding: str | int | Sequence[int], reach: int) -> int | None:
+    """The padding before an axis. None unless both sides add up to `reach`."""
+    if isinstance(padding, str):
+        centred = dict.fromkeys(("SAME", "CIRCULAR", "REFLECT"), reach // 2)
+        named = {**centred, "SAME_LOWER": reach - reach // 2, "CAUSAL": reach}
+        return named.get(padding.upper())
+    before, after = as_tuple(padding, 2)
+    return before if before + after == reach else None
+
+
+# The specs of one layer.
 
 
 def weighted(
@@ -88,139 +158,148 @@ def weighted(
     kernel: Geometry,
     bias: Shape | None,
     names: tuple[str, str] = ("kernel", "bias"),
-) -> dict[str, Spec]:
-    specs = {names[0]: Spec(layer, "kernel", kernel)}
+) -> Specs:
+    """A layer with a kernel and perhaps a bias, which are stored under `names`."""
+    kernel_name, bias_name = names
+    specs = {kernel_name: Spec(layer, "kernel", kernel)}
     if bias is not None:
-        specs[names[1]] = Spec(
-            layer, "bias", Geometry(bias, kernel=kernel, in_tree=True)
-        )
+        weight = Geometry(bias, kernel=kernel, in_tree=True)
+        specs[bias_name] = Spec(layer, "bias", weight)
     return specs
 
 
 def embedding(shape: Shape) -> Spec:
-    # A lookup has no fans of its own. The width stands for both, as in Flax's default.
-    fans = (shape[1], shape[1])
-    table = dataclasses.replace(dense(shape), fixed_fans=fans, is_lookup=True)
+    """A table (entries, width). The width is both of its fans, as in Flax's default."""
+    width = shape[1]
+    table = dataclasses.replace(dense(shape), fixed_fans=(width, width), is_lookup=True)
     return Spec("embed", "embedding", table)
 
 
 def lora(factor: Geometry) -> Spec:
-    # No kernel: a pair starts as no change only while its author's zeros stay.
+    """A LoRA factor. It is no kernel, so that rules for kernels keep its zeros."""
     return Spec("lora", "other", factor)
 
 
-def norm(kind: str, shapes: Mapping[str, Shape]) -> dict[str, Spec]:
-    roles = {"scale": "scale", "weight": "scale", "bias": "bias", "offset": "bias"}
-    return {
-        name: Spec("norm", roles[name], plain(shape), norm=kind)
-        for name, shape in shapes.items()
-        if name in roles
-    }
+def norm(kind: str, shapes: Mapping[str, Shape]) -> Specs:
+    """The scale and the offset among a norm's leaves."""
+    specs = {}
+    for name, shape in shapes.items():
+        if name in aliases.SCALE + aliases.OFFSET:
+            role = "scale" if name in aliases.SCALE else "bias"
+            specs[name] = Spec("norm", role, plain(shape), norm=kind)
+    return specs
 
 
-def in_attention(
-    specs: Mapping[str, Spec], projection: str, heads: int | None = None
-) -> dict[str, Spec]:
-    return {
-        name: dataclasses.replace(
-            spec, layer="attention", projection=projection, heads=heads
-        )
-        for name, spec in specs.items()
-    }
+# Layers inside an attention or a cell.
+
+
+def in_attention(specs: Specs, projection: str, heads: int | None = None) -> Specs:
+    """A linear layer's specs, as those of one of `ATTENTION_LAYERS`."""
+    return _replace_all(specs, layer="attention", projection=projection, heads=heads)
 
 
 def in_cell(
-    specs: Mapping[str, Spec],
+    specs: Specs,
     layer: str,
     gates: tuple[str, ...],
     *,
     recurrent: bool = False,
     biases: int = 1,
     forget_offset: float = 0.0,
-) -> dict[str, Spec]:
-    """A linear layer's specs, as those of a cell's `gates`."""
+) -> Specs:
+    """A linear layer's specs, as those of a cell's `gates`, which share its outputs.
 
-    def placed(spec: Spec) -> Spec:
+    The layer is `recurrent` if it reads the cell's state. `Cell` explains the rest.
+    """
+    cell_specs = {}
+    for name, spec in specs.items():
+        spec = spec.with_kernel(fused_gates=_GATE_COUNTS[layer])
         kernel = spec.weight.kernel or spec.weight
-        axis = (kernel.out_axes or (0,))[0]
-        hidden = kernel.shape[axis] // max(len(gates), 1)
-        spec = spec.with_kernel(fused_gates={"lstm": 4, "gru": 3}.get(layer, 1))
-        if spec.weight.kernel is not None:
-            spec = spec.with_weight(kernel=spec.weight.kernel.resized(axis, hidden))
-        role = "recurrent_kernel" if recurrent and spec.role == "kernel" else spec.role
+        out_axis = (kernel.out_axes or (0,))[0]
+        hidden = kernel.shape[out_axis] // max(len(gates), 1)
+        if spec.role == "bias":
+            # Its fans are those of one gate's kernel.
+            spec = spec.with_weight(kernel=kernel.resized(out_axis, hidden))
+        elif recurrent:
+            spec = dataclasses.replace(spec, role="recurrent_kernel")
         cell = Cell(hidden, biases, forget_offset)
-        return dataclasses.replace(spec, layer=layer, role=role, gates=gates, cell=cell)
+        cell_specs[name] = dataclasses.replace(
+            spec, layer=layer, gates=gates, cell=cell
+        )
+    return cell_specs
 
-    return {name: placed(spec) for name, spec in specs.items()}
+
+def in_conv_lstm(specs: Specs, *, recurrent: bool) -> Specs:
+    """One of the two convolutions of a ConvLSTM, which Flax and Haiku build alike."""
+    gates = _LSTM_GATES_CELL_FIRST
+    return in_cell(specs, "lstm", gates, recurrent=recurrent, biases=2, forget_offset=1)
 
 
-def fused_lstm(specs: Mapping[str, Spec]) -> dict[str, Spec]:
-    """Haiku's LSTM: one matrix for inputs and state, in the gate order i, g, f, o."""
-    placed = in_cell(specs, "lstm", LSTM_GATES_CELL_FIRST, forget_offset=1)
-    for name, spec in placed.items():
+def in_haiku_lstm(specs: Specs) -> Specs:
+    """The one layer of Haiku's LSTM, with rows for the input and then for the state."""
+    specs = in_cell(specs, "lstm", _LSTM_GATES_CELL_FIRST, forget_offset=1)
+    for name, spec in specs.items():
         assert spec.cell is not None
         hidden = spec.cell.hidden
-        if spec.weight.kernel is None:
-            rows = (
-                ("kernel", spec.weight.shape[0] - hidden),
-                ("recurrent_kernel", hidden),
-            )
-            cell = dataclasses.replace(spec.cell, stacks_inputs=True)
-            placed[name] = dataclasses.replace(spec, rows=rows, cell=cell)
+        if spec.weight.kernel is not None:
+            specs[name] = spec.with_weight(kernel=spec.weight.kernel.resized(0, hidden))
         else:
-            placed[name] = spec.with_weight(
-                kernel=spec.weight.kernel.resized(0, hidden)
-            )
-    return placed
-
-
-def split_gru(shapes: Mapping[str, Shape]) -> dict[str, Spec]:
-    """Haiku's GRU: `w_i`, `w_h` and `b`, in the gate order z, r, n."""
-    gates = ("update", "reset", "new")
-    inputs = weighted("gru", dense(shapes["w_i"]), shapes["b"], ("w_i", "b"))
-    hidden = weighted("gru", dense(shapes["w_h"]), None, ("w_h", ""))
-    specs = in_cell(inputs, "gru", gates) | in_cell(
-        hidden, "gru", gates, recurrent=True
-    )
-    cell = Cell(shapes["w_h"][-1] // len(gates), resets_first=True)
-    return {name: dataclasses.replace(spec, cell=cell) for name, spec in specs.items()}
-
-
-def in_flax_parent(
-    specs: dict[str, Spec], parent: str | None, name: str
-) -> dict[str, Spec]:
-    """The specs of the child `name` of one of Flax's attention layers or cells."""
-    if parent == "attention":
-        return in_attention(specs, name) if name in PROJECTIONS else specs
-    if parent == "conv_lstm" and name in ("ih", "hh"):
-        gates, recurrent = LSTM_GATES_CELL_FIRST, name == "hh"
-        return in_cell(
-            specs, "lstm", gates, recurrent=recurrent, biases=2, forget_offset=1
-        )
-    if parent is None or parent not in _GATE_LETTERS:
-        return specs
-    letters = _GATE_LETTERS[parent]
-    name = name.removeprefix("dense_").rstrip("_")
-    if name in ("i", "h"):
-        fused = () if parent == "rnn" else tuple(letters.values())
-        return in_cell(specs, parent, fused, recurrent=name == "h")
-    if name[:1] in ("i", "h") and name[1:] in letters:
-        return in_cell(specs, parent, (letters[name[1:]],), recurrent=name[0] == "h")
+            inputs = spec.weight.shape[0] - hidden
+            rows = (("kernel", inputs), ("recurrent_kernel", hidden))
+            cell = dataclasses.replace(spec.cell, stacks_inputs=True)
+            specs[name] = dataclasses.replace(spec, rows=rows, cell=cell)
     return specs
 
 
-def mark_fused_projections(specs: dict[str, Spec]) -> None:
-    """Notes where PyTorch would hold q, k and v as one matrix: at equal widths."""
-    groups: dict[str, list[str]] = defaultdict(list)
+def haiku_gru(shapes: Mapping[str, Shape]) -> Specs:
+    """Haiku's GRU, which holds `w_i`, `w_h` and `b` itself."""
+    gates = ("update", "reset", "new")
+    of_input = weighted("gru", dense(shapes["w_i"]), shapes["b"], ("w_i", "b"))
+    of_state = {"w_h": Spec("gru", "recurrent_kernel", dense(shapes["w_h"]))}
+    specs = in_cell(of_input | of_state, "gru", gates)
+    hidden = shapes["w_h"][-1] // len(gates)
+    return _replace_all(specs, cell=Cell(hidden, resets_first=True))
+
+
+def in_flax_parent(specs: Specs, parent: str | None, name: str) -> Specs:
+    """A layer's specs, as the child `name` of one of Flax's attentions or cells.
+
+    `parent` is "attention", "conv_lstm", "lstm", "gru", "rnn", or None for any other.
+    """
+    if parent == "attention" and name in ATTENTION_LAYERS:
+        return in_attention(specs, name)
+    if parent == "conv_lstm" and name in ("ih", "hh"):
+        return in_conv_lstm(specs, recurrent=name == "hh")
+    if parent is None or parent not in _FLAX_GATE_LETTERS:
+        return specs
+    # The first letter is "i" if the layer reads the input, and "h" for the state. The
+    # second is its gate, and without a second it holds all gates.
+    letters = name.removeprefix("dense_").rstrip("_")
+    source, gate_letter = letters[:1], letters[1:]
+    gates_by_letter = _FLAX_GATE_LETTERS[parent]
+    if source not in ("i", "h") or gate_letter not in ("", *gates_by_letter):
+        return specs
+    gates = () if parent == "rnn" else tuple(gates_by_letter.values())
+    if gate_letter:
+        gates = (gates_by_letter[gate_letter],)
+    return in_cell(specs, parent, gates, recurrent=source == "h")
+
+
+def mark_fused_projections(specs: Specs) -> None:
+    """Marks each query, key and value that PyTorch would hold as one matrix.
+
+    It does so where the three have equal fans. `specs` are a whole model's, by path.
+    """
+    paths_by_attention = defaultdict(list)
     for path, spec in specs.items():
-        if spec.projection in PROJECTIONS[:3] and spec.role == "kernel":
-            groups["/".join(path.split("/")[:-2])].append(path)
-    for paths in groups.values():
+        if spec.projection in QUERY_KEY_VALUE and spec.role == "kernel":
+            attention = "/".join(path.split("/")[:-2])
+            paths_by_attention[attention].append(path)
+    for paths in paths_by_attention.values():
         if len(paths) == 3 and len({specs[path].weight.fans for path in paths}) == 1:
             for path in paths:
                 specs[path] = specs[path].with_weight(fused_projections=3)
 
 
-def lookup(table: Mapping[Any, str], module: object) -> str | None:
-    """The entry for a module's class. A subclass counts as its known base."""
-    return next((table[cls] for cls in type(module).__mro__ if cls in table), None)
+def _replace_all(specs: Specs, **changes: Any) -> Specs:
+    return {name: dataclasses.replace(spec, **changes) for name, spec in specs.items()}
