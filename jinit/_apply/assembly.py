@@ -1,4 +1,10 @@
-"""One draw for a whole leaf, from the draws of its parts."""
+"""One draw for a whole leaf, from the draws of its parts.
+
+A leaf is a stack of layers or a single one, and a layer may hold several gates or
+projections. The draws of one layer are put side by side. The layers of a stack are
+grouped by the kind of their draw, and each group is drawn under one `vmap`, so that
+the program doesn't grow with the number of layers.
+"""
 
 import dataclasses
 import math
@@ -13,20 +19,40 @@ from jax import lax
 
 from jinit._checkpoints.lazy import Lazy, stacked
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, draw_type, sample, static
-from jinit._core.geometry import Shape, without_axes
+from jinit._core.geometry import Section, Shape, without_axes
 from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
-from jinit._params.spec import Fused, split
+from jinit._params.spec import cuts_of
 from jinit._schemes.arranged import map_draws
 from jinit._schemes.combinators import Blocks
 
 
 @draw_type
-class Layers(Draw):
-    """The layers of a stack that share a scheme. Their numbers may differ."""
+class Interleaved(Draw):
+    """Projections that are drawn one after the other, and stored head by head."""
+
+    own_traits = DETERMINISTIC
+    blocks: Blocks
+    cut: Section = static()
+
+    def children(self) -> tuple[Draw, ...]:
+        return (self.blocks,)
+
+    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        numbers, axis = range(len(self.cut.sizes)), self.cut.axis
+        sections = [dataclasses.replace(self.cut, number=number) for number in numbers]
+        order = np.concatenate([section.indices for section in sections])
+        if slot.old is not None:
+            slot = dataclasses.replace(slot, old=jnp.take(slot.old, order, axis))
+        return jnp.take(self.blocks.sample(key, slot), np.argsort(order), axis)
+
+
+@draw_type
+class LayerGroup(Draw):
+    """The layers of a stack whose draws differ in their numbers at most."""
 
     own_traits = DETERMINISTIC
     draw: Draw
-    members: Shape = static()
+    members: Shape = static()  # their places in the stack
     varies: bool = static()  # whether the draw's numbers have a leading layer axis
 
     def children(self) -> tuple[Draw, ...]:
@@ -37,46 +63,26 @@ class Layers(Draw):
     ) -> jax.Array:
         """Draws the layers `indices`. `slot` is for one, but its `old` holds all."""
 
-        def one(inputs: tuple[Any, Any, Any]) -> jax.Array:
-            index, numbers, old = inputs
-            draw = numbers if self.varies else self.draw
-            return sample(
-                draw, jax.random.fold_in(key, index), Slot(slot.shape, slot.dtype, old)
-            )
+        def sample_one(inputs: tuple[Any, Any, Any]) -> jax.Array:
+            index, layer_draw, old = inputs
+            draw = layer_draw if self.varies else self.draw
+            layer_key = jax.random.fold_in(key, index)
+            return sample(draw, layer_key, Slot(slot.shape, slot.dtype, old))
 
         old = slot.old if self.draw.traits.reads_old else None
         if old is not None and len(indices) < len(old):
             old = old[indices]
-        return map_draws(
-            self.draw,
-            one,
-            (indices.astype(np.uint32), self.draw if self.varies else None, old),
-        )
-
-
-@draw_type
-class Interleaved(Draw):
-    """Projections that are drawn one after the other, and stored taking turns."""
-
-    own_traits = DETERMINISTIC
-    blocks: Blocks
-    fused: Fused = static()
-
-    def children(self) -> tuple[Draw, ...]:
-        return (self.blocks,)
-
-    def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
-        shares, axis = range(len(self.fused.sizes)), self.fused.axis
-        order = np.concatenate([self.fused.indices(share) for share in shares])
-        if slot.old is not None:
-            slot = dataclasses.replace(slot, old=jnp.take(slot.old, order, axis))
-        return jnp.take(self.blocks.sample(key, slot), np.argsort(order), axis)
+        layer_draws = self.draw if self.varies else None
+        batch = (indices.astype(np.uint32), layer_draws, old)
+        return map_draws(self.draw, sample_one, batch)
 
 
 @draw_type
 class Stack(Draw):
+    """Layers along `axes`, each drawn by the group that it is in."""
+
     own_traits = DETERMINISTIC
-    groups: tuple[Layers, ...]
+    groups: tuple[LayerGroup, ...]
     axes: Shape = static()
 
     def children(self) -> tuple[Draw, ...]:
@@ -85,86 +91,82 @@ class Stack(Draw):
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         front = tuple(range(len(self.axes)))
         sizes = tuple(slot.shape[axis] for axis in self.axes)
-        shape = without_axes(slot.shape, self.axes)
-        every = np.arange(math.prod(sizes))
+        shape, count = without_axes(slot.shape, self.axes), math.prod(sizes)
         old = slot.old
         if old is not None:
-            old = jnp.moveaxis(old, self.axes, front).reshape((len(every), *shape))
-        layer = Slot(shape, slot.dtype, old)
-        values = jnp.zeros((len(every), *shape), slot.dtype)
+            old = jnp.moveaxis(old, self.axes, front).reshape((count, *shape))
+        layers = self._sample_flat(key, Slot(shape, slot.dtype, old), count)
+        return jnp.moveaxis(layers.reshape((*sizes, *shape)), front, self.axes)
+
+    def _sample_flat(self, key: jax.Array, layer: Slot, count: int) -> jax.Array:
+        """All `count` layers, along one leading axis."""
+        indices = np.arange(count)
+        if len(self.groups) == 1:
+            return self.groups[0].sample_layers(key, layer, indices)
+        values = jnp.zeros((count, *layer.shape), layer.dtype)
         for group in self.groups:
-            if len(self.groups) == 1:
-                values = group.sample_layers(key, layer, every)
-            elif _draws_members_only(group.draw, group.varies):
-                members = np.array(group.members)
+            members = np.array(group.members)
+            if _is_costly(group.draw, group.varies):
                 values = values.at[members].set(
                     group.sample_layers(key, layer, members)
                 )
             else:
-                # Selecting, unlike scattering, stays within each shard.
-                chosen = lax.broadcast_in_dim(
-                    np.isin(every, group.members), values.shape, (0,)
+                # Drawing all layers and selecting needs no traffic between shards.
+                mask = lax.broadcast_in_dim(
+                    np.isin(indices, members), values.shape, (0,)
                 )
-                values = lax.select(
-                    chosen, group.sample_layers(key, layer, every), values
-                )
-        return jnp.moveaxis(values.reshape((*sizes, *shape)), front, self.axes)
+                drawn = group.sample_layers(key, layer, indices)
+                values = lax.select(mask, drawn, values)
+        return values
 
 
-def _draws_members_only(draw: Draw, varies: bool) -> bool:
-    holds_arrays = any(np.ndim(leaf) > varies for leaf in jax.tree.leaves(draw))
+def _is_costly(draw: Draw, has_layer_axis: bool) -> bool:
+    """Whether a draw factorizes or holds arrays, so that spare layers would cost."""
+    scalar_rank = 1 if has_layer_axis else 0
+    holds_arrays = any(np.ndim(leaf) > scalar_rank for leaf in jax.tree.leaves(draw))
     return draw.traits.couples_elements or holds_arrays
 
 
 def structure_of(draw: Draw) -> tuple[Any, ...]:
     """Equal for draws that one program can serve."""
     leaves, structure = jax.tree.flatten(draw)
-    return structure, *(
-        (np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves
-    )
+    types = [(np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves]
+    return structure, *types
 
 
 def _stack_numbers(*numbers: Any) -> Any:
+    """One array from the same number of several layers, with nothing read or moved."""
     if isinstance(numbers[0], Lazy):
         return stacked(numbers)
-    is_on_device = any(isinstance(each, jax.Array) for each in numbers)
+    is_on_device = any(isinstance(number, jax.Array) for number in numbers)
     return jnp.stack(numbers) if is_on_device else np.stack(numbers)
 
 
-def _stack(draws: Sequence[Draw], axes: Shape) -> Stack:
-    members: dict[Any, list[int]] = defaultdict(list)
-    for index, draw in enumerate(draws):
-        members[structure_of(draw)].append(index)
-    groups = []
-    for indices in members.values():
-        first = draws[indices[0]]
-        varies = any(draws[index] is not first for index in indices)
-        if varies:
-            drawn = indices if _draws_members_only(first, False) else range(len(draws))
-            chosen = (draws[index] if index in indices else first for index in drawn)
-            first = jax.tree.map(_stack_numbers, *chosen)
-        groups.append(Layers(first, tuple(indices), varies))
-    return Stack(tuple(groups), axes)
+def _group(draws: Sequence[Draw], members: Shape) -> LayerGroup:
+    """The group of the layers `members`, given the draws of all layers of the stack."""
+    first = draws[members[0]]
+    if all(draws[index] is first for index in members):
+        return LayerGroup(first, members, varies=False)
+    if _is_costly(first, has_layer_axis=False):
+        sampled = [draws[index] for index in members]
+    else:  # every layer is drawn, so those of other groups need numbers too
+        sampled = [draw if n in members else first for n, draw in enumerate(draws)]
+    return LayerGroup(jax.tree.map(_stack_numbers, *sampled), members, varies=True)
 
 
-def _one_layer(leaf: Param, draws: Sequence[Draw]) -> Draw:
-    spec = spec_of(leaf)
-    if len(draws) == 1:
+def _batches(draws: Sequence[Draw], size: int) -> list[tuple[Draw, ...]]:
+    return [tuple(draws[start : start + size]) for start in range(0, len(draws), size)]
+
+
+def _side_by_side(draws: Sequence[Draw], cuts: Sequence[Section]) -> Draw:
+    """One layer's draw from those of its parts, in the order of `split`."""
+    if not cuts:
         return draws[0]
-    if fused := spec.fused:
-        shares = tuple(fused.repeats * size for size in fused.sizes)
-        blocks = Blocks(tuple(draws), fused.axis, shares)
-        return blocks if fused.repeats == 1 else Interleaved(blocks, fused)
-    axis, gates = spec.weight.block_axis, len(spec.gates)
-    sizes = (spec.weight.shape[axis] // gates,) * gates
-    rows = tuple(
-        Blocks(tuple(draws[n : n + gates]), axis, sizes)
-        for n in range(0, len(draws), gates)
-    )
-    if not spec.rows:
-        return rows[0]
-    assert spec.weight.in_axes
-    return Blocks(rows, spec.weight.in_axes[0], tuple(size for _, size in spec.rows))
+    cut, *later_cuts = cuts
+    by_section = _batches(draws, len(draws) // len(cut.sizes))
+    sections = tuple(_side_by_side(batch, later_cuts) for batch in by_section)
+    blocks = Blocks(sections, cut.axis, cut.lengths)
+    return blocks if cut.repeats == 1 else Interleaved(blocks, cut)
 
 
 def assemble(leaf: Param, draws: Sequence[Draw]) -> Draw:
@@ -172,14 +174,16 @@ def assemble(leaf: Param, draws: Sequence[Draw]) -> Draw:
 
     A part's key depends only on its place, so a rule for one part changes no other.
     """
+    cuts = cuts_of(spec_of(leaf))
     if not stack_sizes(leaf):
-        return _one_layer(leaf, draws)
-    count = len(split(spec_of(leaf)))
-    joined: dict[tuple[Draw, ...], Draw] = {}
-    layers = []
-    for start in range(0, len(draws), count):
-        own = tuple(draws[start : start + count])
-        if own not in joined:
-            joined[own] = _one_layer(leaf, own)
-        layers.append(joined[own])
-    return _stack(layers, stack_axes_of(leaf))
+        return _side_by_side(draws, cuts)
+    by_layer = _batches(draws, math.prod(len(cut.sizes) for cut in cuts))
+    # Layers whose parts are the same objects become the same object, as `_group` tests.
+    joined = {batch: _side_by_side(batch, cuts) for batch in set(by_layer)}
+    layers = [joined[batch] for batch in by_layer]
+
+    members: dict[Any, Shape] = defaultdict(tuple)
+    for index, layer in enumerate(layers):
+        members[structure_of(layer)] += (index,)
+    groups = tuple(_group(layers, indices) for indices in members.values())
+    return Stack(groups, stack_axes_of(leaf))

@@ -7,7 +7,7 @@ import jax
 
 from jinit._apply import placement
 from jinit._apply.drawing import draw_in_trace, draw_jobs
-from jinit._apply.normalizing import as_stored, as_used
+from jinit._apply.weight_norm import as_stored, as_used
 from jinit._core.errors import bullets
 from jinit._core.sharding import sharded_call
 from jinit._display.progress import Progress

@@ -23,14 +23,19 @@ from jinit._rules.planned import PlannedLeaf
 
 
 def namings_of(tree: Tree) -> list[dict[Keys, int]]:
-    """The leaves by their keys, with more or less of what wraps all the parameters."""
+    """The ways in which an optimizer's state may name the leaves, with their numbers.
+
+    It may leave out keys that wrap all parameters, or wrap them in "params".
+    """
     numbers = {
         keys: number
         for number, leaf in enumerate(tree.leaves)
         for keys in leaf.addresses
     }
-    own = [keys for keys, n in numbers.items() if tree.leaves[n].purpose == PARAMETER]
-    levels = zip(*(keys[:-1] for keys in own), strict=False)
+    parameters = [
+        keys for keys, n in numbers.items() if tree.leaves[n].purpose == PARAMETER
+    ]
+    levels = zip(*(keys[:-1] for keys in parameters), strict=False)
     common = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
     shared = tuple(names[0] for names in common)
     unwrapped = [
@@ -42,6 +47,7 @@ def namings_of(tree: Tree) -> list[dict[Keys, int]]:
 
 
 def _cleared(value: jax.Array, mask: np.ndarray) -> jax.Array:
+    """A JAX array with zeros where `mask` is True, in the same kind of memory."""
     # With a constant mask, XLA would make plain zeros and forget their sharding.
     hidden, present = lax.optimization_barrier(mask), in_device_memory(value)
     result = jnp.where(hidden, jnp.zeros_like(present), present)
@@ -52,10 +58,12 @@ def _cleared(value: jax.Array, mask: np.ndarray) -> jax.Array:
 
 @functools.lru_cache(maxsize=64)
 def _clearing(sharding: Any) -> Any:
+    """`_cleared`, compiled to give this sharding."""
     return jax.jit(_cleared, out_shardings=sharding)
 
 
 def _zeroed(value: Any, mask: np.ndarray) -> Any:
+    """Any leaf with zeros where `mask` is True, placed as it was."""
     if isinstance(value, jax.ShapeDtypeStruct) or not mask.any():
         return value
     if not isinstance(value, jax.Array):
@@ -74,7 +82,7 @@ def _warn(message: str, places: Sequence[Keys]) -> None:
 def reset_moments(
     state: Any, plans: Mapping[int, PlannedLeaf], namings: Sequence[Mapping[Keys, int]]
 ) -> Any:
-    """`plans` are those of the parameters that change, by their numbers."""
+    """`state` with zeroed moments for `plans`: the changing parameters, by number."""
     search = MomentSearch(state, namings)
     if not search.moments and (search.has_arrays or search.unplaced):
         raise ValueError(

@@ -35,18 +35,17 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
 
     def __init__(self, tree: Tree, plans: Mapping[int, PlannedLeaf]) -> None:
         self._plans = list(plans.values())
-        self._parts = {path: each.parts for each in self._plans for path in each.paths}
         self._skeleton = tree.skeleton
-        self._changes = [
-            n in plans and plans[n].draw is not None for n in range(len(tree.leaves))
-        ]
-        self._redrawn = {
-            number: each
-            for number, each in plans.items()
-            if each.draw is not None and not each.is_statistic
-        }
         self._namings = namings_of(tree)
-        self._notes = list(filter(None, [filled_zeros(tree, plans)]))
+        self._zeros_note = filled_zeros(tree, plans)
+        self._parts: dict[str, tuple[PlannedPart, ...]] = {}
+        self._changes = [False] * len(tree.leaves)
+        self._redrawn = {}  # the plans of the parameters that change, by leaf number
+        for number, planned in plans.items():
+            self._parts |= dict.fromkeys(planned.paths, planned.parts)
+            self._changes[number] = planned.draw is not None
+            if planned.draw is not None and not planned.is_statistic:
+                self._redrawn[number] = planned
 
     def __getitem__(self, path: str) -> tuple[PlannedPart, ...]:
         return self._parts[path]
@@ -59,7 +58,9 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
 
     def _table(self) -> Table:
         table = plan_table(self._plans)
-        return dataclasses.replace(table, notes=[*table.notes, *self._notes])
+        if self._zeros_note is None:
+            return table
+        return dataclasses.replace(table, notes=[*table.notes, self._zeros_note])
 
     @property
     def mask(self) -> Any:
@@ -116,14 +117,15 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
 
     def _aligned(self, tree: Tree) -> dict[int, PlannedLeaf]:
         """The plans by the leaf numbers of `tree`, which must match the plan."""
-        unseen = {(each.param.path, each.is_statistic): each for each in self._plans}
-        found, problems = {}, []
+        unseen = {(plan.param.path, plan.is_statistic): plan for plan in self._plans}
+        aligned, problems = {}, []
         for number, leaf in enumerate(tree.leaves):
             if leaf.purpose == OTHER and not leaf.is_quantized:
                 continue
             planned = unseen.pop((leaf.path, leaf.purpose != PARAMETER), None)
             if planned is not None:
-                found[number], expected = planned, planned.param
+                aligned[number] = planned
+                expected = planned.param
                 if (leaf.shape, leaf.dtype) != (expected.shape, expected.dtype):
                     problems.append(
                         f"{leaf.path}: {leaf.dtype}{leaf.shape}, but planned as "
@@ -137,10 +139,11 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
                 "This plan was made for another tree. Call jinit.plan on this one."
                 + bullets(problems, 10)
             )
-        return found
+        return aligned
 
 
 def _flatten(tree: Any) -> Tree:
+    """The leaves of `tree`, or an error for what is often passed in its place."""
     if is_definition(tree):
         raise TypeError(
             "A Linen module holds no parameters. Pass its variables, or write "
@@ -158,17 +161,6 @@ def _flatten(tree: Any) -> Tree:
             "takes no key: plan(tree, rules)."
         )
     return flat
-
-
-def _planned(
-    tree: Tree,
-    rules: Rules,
-    layers: Mapping[str, Param] | None,
-    unmatched: Unmatched,
-    statistics: Statistics,
-) -> dict[int, PlannedLeaf]:
-    params = read_params(tree, layers)
-    return plan_leaves(tree, params, as_rules(rules), unmatched, statistics)
 
 
 def plan(
@@ -198,7 +190,8 @@ def plan(
         (8, 0.5)
     """
     flat = _flatten(tree)
-    return Plan(flat, _planned(flat, rules, layers, unmatched, statistics))
+    params = read_params(flat, layers)
+    return Plan(flat, plan_leaves(flat, params, as_rules(rules), unmatched, statistics))
 
 
 def reinit(
@@ -242,6 +235,7 @@ def reinit(
         raise TypeError("The key comes first: reinit(key, tree, rules).")
     key = params_key(key)
     flat = _flatten(tree)
-    plans = _planned(flat, rules, layers, unmatched, statistics)
+    params = read_params(flat, layers)
+    plans = plan_leaves(flat, params, as_rules(rules), unmatched, statistics)
     new: _Tree = carry_out(key, flat, plans, shardings)
     return new

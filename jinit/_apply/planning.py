@@ -1,114 +1,146 @@
-"""From rules to a draw for every leaf. Nothing is allocated here."""
+"""From rules to a draw for every leaf. Nothing is allocated here.
+
+Each leaf goes through the same steps, once:
+
+1. Match: the first rule that fits wins each part, and `per_param` chooses its action.
+2. Resolve: each action becomes a draw, such as a normal with its std, or a copy.
+3. Assemble: the draws of the parts become one draw for the leaf.
+
+`execution` then runs those draws.
+"""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from jinit._apply.assembly import assemble
-from jinit._apply.statistics import Statistics, statistics_claims
-from jinit._apply.weight_norm import plan_magnitude
+from jinit._apply.statistics import Statistics, statistics_targets
+from jinit._apply.weight_norm import follow_kernel
 from jinit._checkpoints.copier import Copier
-from jinit._checkpoints.copying import CopyFrom
+from jinit._checkpoints.copying import CopyFrom, contains_copy
 from jinit._checkpoints.doubts import needs_computation
 from jinit._checkpoints.targets import Target
 from jinit._core.draws import Draw
 from jinit._core.errors import bullets, check_choice, in_context
-from jinit._core.scheme import Scheme, resolve
-from jinit._frameworks.walk import PARAMETER, STATISTIC
+from jinit._core.scheme import Action, resolve
+from jinit._frameworks.walk import PARAMETER
 from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of
-from jinit._rules.actions import ModelView, PerParam
+from jinit._rules.actions import ActionLike, ResolvedScheme, replace_actions
 from jinit._rules.for_recipes import warn_of_unplaced
 from jinit._rules.matching import Claim, Matcher
-from jinit._rules.planned import PlannedLeaf, PlannedPart
+from jinit._rules.planned import PlannedLeaf, PlannedPart, draw_of
 from jinit._rules.rules import Rule
 from jinit._rules.selectors import as_selector
-from jinit._schemes.deferred import Deferred, settled
 from jinit._schemes.foreign import as_scheme
 
 Unmatched: TypeAlias = Literal["keep", "error"]
 
 
 class _Planner:
-    def __init__(self, targets: Sequence[Target]) -> None:
-        self.copier = Copier(targets)
-        self._resolved: dict[object, Draw] = {}
+    """Resolves the claims on a tree's leaves, and assembles the draws."""
 
-    def leaf(self, target: Target, claims: Sequence[Claim]) -> PlannedLeaf:
-        leaf, draws = target.leaf, []
-        for claim in claims:
-            try:
-                draws.append(self._draw(claim, target))
-            except (TypeError, ValueError) as error:
-                raise in_context(error, str(claim)) from error
-        parts = tuple(
-            PlannedPart(
-                claim.part,
-                claim.rule,
-                claim.action,
-                draw,
-                claim.reason,
-                self.copier.source(claim),
-            )
-            for claim, draw in zip(claims, draws, strict=True)
-        )
-        join = functools.partial(assemble, leaf)
-        changes = any(part.changes for part in parts)
-        whole = self.copier.whole(target, draws, join) if changes else None
-        return PlannedLeaf(leaf, target.paths, parts, whole, not target.is_parameter)
+    def __init__(self, matcher: Matcher, copier: Copier) -> None:
+        self._matcher = matcher
+        self._copier = copier
+        self._draws: dict[object, Draw] = {}
 
-    def leaves(self, targets: Mapping[int, Target]) -> dict[int, PlannedLeaf]:
-        planned: dict[int, PlannedLeaf] = {}
-        by_path: dict[str, PlannedLeaf] = {}
-        # A weight norm's magnitude comes after its kernel, which it may follow.
-        for n in sorted(
-            targets, key=lambda n: bool(spec_of(targets[n].leaf).magnitude)
-        ):
-            target = targets[n]
-            plan = functools.partial(self.leaf, target)
+    def plan_all(self, targets: Mapping[int, Target]) -> dict[int, PlannedLeaf]:
+        """A plan for each target, by the same numbers."""
+        plans: dict[int, PlannedLeaf] = {}
+        magnitudes = {}
+        for number, target in targets.items():
             magnitude = spec_of(target.leaf).magnitude
-            if magnitude and (kernel := by_path.get(magnitude.kernel)):
-                planned[n] = plan_magnitude(target.leaf, target.claims, kernel, plan)
+            if magnitude is None:
+                plans[number] = self._plan_leaf(target, target.claims)
             else:
-                planned[n] = plan(target.claims)
-            by_path |= dict.fromkeys(target.paths, planned[n])
-        kept = (
-            n for n, each in targets.items() if each.is_parameter or planned[n].draw
-        )
-        return {n: planned[n] for n in kept}
+                magnitudes[number] = magnitude
 
-    def _draw(self, claim: Claim, target: Target) -> Draw:
-        part = claim.part
+        # Under weight norm a magnitude follows its kernel, so it is planned after it.
+        changed: dict[str, tuple[Sequence[Claim], PlannedLeaf]] = {}
+        for number, plan in plans.items():
+            if plan.draw is not None:
+                changed |= dict.fromkeys(plan.paths, (targets[number].claims, plan))
+        for number, magnitude in magnitudes.items():
+            target = targets[number]
+            if magnitude.kernel in changed:
+                plans[number] = self._plan_magnitude(target, *changed[magnitude.kernel])
+            else:
+                plans[number] = self._plan_leaf(target, target.claims)
+        return {number: plans[number] for number in targets}
 
-        def settle(inner: Deferred) -> Draw:
-            if inner.shape != part.shape:
-                raise ValueError(
-                    f"{inner.action!r} fills a whole part, not one block or row of it."
-                )
-            action = inner.action
-            if isinstance(action, PerParam) and claim.winner:
-                scope = ModelView(claim.winner.rule.selector, [], {})
-                return draw_of(action.choose(claim.winner.view(part), scope))
-            return draw_of(action)
+    def _plan_magnitude(
+        self, target: Target, kernel_claims: Sequence[Claim], kernel: PlannedLeaf
+    ) -> PlannedLeaf:
+        """The plan for a weight norm's magnitude, whose kernel changes."""
+        claims, weight_norm = follow_kernel(target, kernel_claims, kernel)
+        plan = self._plan_leaf(target, claims)
+        is_kept_or_copied = plan.draw is None or contains_copy(plan.draw)
+        if is_kept_or_copied and not weight_norm.follows.any():
+            return plan
+        return dataclasses.replace(plan, weight_norm=weight_norm)
 
-        def draw_of(action: object) -> Draw:
-            if isinstance(action, CopyFrom):
-                return settled(self.copier.part(action, claim, target), settle)
-            return settled(self._resolve(as_scheme(action), part), settle)
+    def _plan_leaf(self, target: Target, claims: Sequence[Claim]) -> PlannedLeaf:
+        parts = tuple(self._plan_part(claim, target) for claim in claims)
+        draw = None
+        if any(part.changes for part in parts):
+            # Copies are laid over the rest, so that each is read right where it lands.
+            draws = [draw_of(part) for part in parts]
+            drawn = assemble(target.leaf, self._copier.without_copies(draws))
+            draw = self._copier.with_copies(drawn, draws, target)
+        is_statistic = not target.is_parameter
+        return PlannedLeaf(target.leaf, target.paths, parts, draw, is_statistic)
 
-        return draw_of(claim.action)
+    def _plan_part(self, claim: Claim, target: Target) -> PlannedPart:
+        try:
+            draw = self._resolve(claim.action, claim, target)
+        except (TypeError, ValueError) as error:
+            raise in_context(error, str(claim)) from error
+        part = PlannedPart(claim.part, claim.rule, claim.action, draw, claim.reason)
+        if contains_copy(draw):
+            return dataclasses.replace(part, source=self._copier.tensor_names(claim))
+        return part
 
-    def _resolve(self, scheme: Scheme, part: Param) -> Draw:
-        """Equal layers share one draw, by which a stack knows that none differs."""
-        request = (scheme, spec_of(part).weight, part.dtype)
+    def _resolve(self, action: ActionLike, claim: Claim, target: Target) -> Draw:
+        """What `action` draws for the claimed part."""
+        if isinstance(action, CopyFrom):
+            return self._resolve_copy(action, claim, target)
+
+        def copy_as_scheme(copy: CopyFrom) -> ResolvedScheme:
+            draw = self._resolve_copy(copy, claim, target)
+            return ResolvedScheme(draw, repr(copy), claim.part.shape)
+
+        scheme = as_scheme(replace_actions(action, CopyFrom, copy_as_scheme))
+        request = (scheme, self._matcher.weight_of(claim), claim.part.dtype)
         try:
             hash(request)
         except TypeError:  # the scheme has a traced number
             return resolve(*request)
-        if request not in self._resolved:
-            self._resolved[request] = resolve(*request)
-        return self._resolved[request]
+        # Equal layers share one draw, by which a stack knows that none differs.
+        if request not in self._draws:
+            self._draws[request] = resolve(*request)
+        return self._draws[request]
+
+    def _resolve_copy(self, copy: CopyFrom, claim: Claim, target: Target) -> Draw:
+        """The copy of the claimed part, with `grow` for what the source lacks."""
+        growth = None
+        if isinstance(copy.grow, Action) and self._copier.lacks(copy, claim, target):
+            assert claim.winner is not None
+            grow = self._matcher.choose(copy.grow, claim.part, claim.winner)
+            growth = self._resolve(grow, claim, target)
+        return self._copier.copy_part(copy, claim, target, growth)
+
+
+def _check_all_matched(plans: Sequence[PlannedLeaf]) -> None:
+    missed = []
+    for plan in plans:
+        if any(part.rule is None for part in plan.parts):
+            missed.append(plan.param.path)
+    if missed:
+        raise ValueError(
+            "No rule matches these parameters, and unmatched='error'. Add rules for "
+            "them, with jinit.keep for those that should stay:" + bullets(missed, 30)
+        )
 
 
 def plan_leaves(
@@ -119,49 +151,39 @@ def plan_leaves(
     statistics: Statistics = "keep",
 ) -> dict[int, PlannedLeaf]:
     """What happens to each parameter and each changed statistic, by leaf number."""
-    check_choice("unmatched", unmatched, ("keep", "error"))
-    leaves = dict(enumerate(tree.leaves))
-    state = [leaf.path for leaf in tree.leaves if leaf.purpose != PARAMETER]
-    matcher = Matcher(rules, layers, state)
-    claims = {
-        number: matcher.claims(leaf.paths)
-        for number, leaf in leaves.items()
-        if leaf.purpose == PARAMETER
-    }
-    targets = {
-        n: Target([layers[path] for path in leaves[n].paths], own)
-        for n, own in claims.items()
-    }
-    running = {n: leaf for n, leaf in leaves.items() if leaf.purpose == STATISTIC}
-    quantized = {n: leaf for n, leaf in leaves.items() if leaf.is_quantized}
-    by_path = {path: own for n, own in claims.items() for path in leaves[n].paths}
-    for number, param, own in (
-        *statistics_claims(running, by_path, matcher, statistics),
-        *statistics_claims(quantized, by_path, matcher, "keep"),
-    ):
-        views = [dataclasses.replace(param, path=path) for path in leaves[number].paths]
-        targets[number] = Target(views, own, is_parameter=False)
-    planner = _Planner(list(targets.values()))
-    planned = planner.leaves(targets)
+    check_choice("unmatched", unmatched, get_args(Unmatched))
+    check_choice("statistics", statistics, get_args(Statistics))
+
+    state_paths = [leaf.path for leaf in tree.leaves if leaf.purpose != PARAMETER]
+    matcher = Matcher(rules, layers, state_paths)
+    parameters = {}
+    for number, leaf in enumerate(tree.leaves):
+        if leaf.purpose == PARAMETER:
+            views = [layers[path] for path in leaf.paths]
+            parameters[number] = Target(views, matcher.claims(leaf.paths))
+    followers = statistics_targets(tree, parameters.values(), matcher, statistics)
+    targets = parameters | followers
+
+    copier = Copier(list(targets.values()))
+    plans = _Planner(matcher, copier).plan_all(targets)
 
     matcher.check_all_used()
-    planner.copier.check()
-    missed = [
-        leaves[n].path for n in claims if not all(p.rule for p in planned[n].parts)
-    ]
-    if missed and unmatched == "error":
-        raise ValueError(
-            "No rule matches these parameters, and unmatched='error'. Add rules for "
-            "them, with jinit.keep for those that should stay:" + bullets(missed, 30)
-        )
-    warn_of_unplaced(rules, (planned[number] for number in claims))
-    return planned
+    copier.check()
+    parameter_plans = [plans[number] for number in parameters]
+    if unmatched == "error":
+        _check_all_matched(parameter_plans)
+    warn_of_unplaced(rules, parameter_plans)
+    return {
+        number: plan
+        for number, plan in plans.items()
+        if number in parameters or plan.draw is not None
+    }
 
 
 def plan_plain_copy(
     tree: Tree, layers: Mapping[str, Param], rules: Sequence[Rule], unmatched: Unmatched
 ) -> dict[int, PlannedLeaf] | None:
-    """The plan, if one source fills a model of stock layers as it is.
+    """The plan, if one source fills a model of stock layers as it is. Else None.
 
     Their classes say all that such a copy needs, which saves tracing the forward pass.
     """
@@ -170,7 +192,7 @@ def plan_plain_copy(
     action = rules[0].action
     if not isinstance(action, CopyFrom) or action.grow or action.resize:
         return None
-    if any(spec_of(each).inferred for each in layers.values()):
+    if any(spec_of(leaf).inferred for leaf in layers.values()):
         return None
     if needs_computation(action.source, layers.values()):
         return None

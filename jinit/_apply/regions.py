@@ -1,5 +1,10 @@
-"""Which entries of a leaf a plan changes."""
+"""Which entries of a leaf a plan changes.
 
+The answer is a mask that broadcasts to the leaf. An axis along which the mask doesn't
+vary has size 1, so that the mask of a large leaf is usually tiny.
+"""
+
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,66 +19,67 @@ from jinit._rules.planned import PlannedLeaf, PlannedPart, draw_of
 from jinit._schemes.combinators import Blocks, Rows
 
 
-def _joined(length: int, axis: int, blocks: Sequence[tuple[Any, np.ndarray]]) -> Any:
-    """One mask from blocks at given positions on an axis. Later ones overwrite."""
-    shapes = (with_size(mask.shape, axis, 1) for _, mask in blocks)
-    joined = np.zeros(with_size(np.broadcast_shapes(*shapes), axis, length), bool)
-    for where, mask in blocks:
-        joined[(slice(None),) * axis + (where,)] = mask
-    return joined
-
-
 def _compact(mask: np.ndarray) -> np.ndarray:
+    """The same mask, with size 1 on each axis along which it doesn't vary."""
     for axis in range(mask.ndim):
-        if mask.size and (mask == (first := mask.take([0], axis))).all():
-            mask = first
+        if mask.size and (mask == mask.take([0], axis)).all():
+            mask = mask.take([0], axis)
     return mask
 
 
-def _in_draw(draw: Draw, rank: int) -> np.ndarray:
+def _joined(
+    length: int, axis: int, blocks: Sequence[tuple[Any, np.ndarray]]
+) -> np.ndarray:
+    """One mask from pairs of a slice of `axis` and its mask. Later ones overwrite."""
+    shapes = (with_size(mask.shape, axis, 1) for _, mask in blocks)
+    joined = np.zeros(with_size(np.broadcast_shapes(*shapes), axis, length), bool)
+    for span, mask in blocks:
+        joined[(slice(None),) * axis + (span,)] = mask
+    return _compact(joined)
+
+
+def _changed_by(draw: Draw, rank: int) -> np.ndarray:
+    """The mask for one draw. `keep` may stand in some of its blocks or rows."""
     if isinstance(draw, Blocks):
         ends = np.cumsum(draw.sizes)
         blocks = [
-            (slice(end - size, end), _in_draw(block, rank))
+            (slice(end - size, end), _changed_by(block, rank))
             for block, size, end in zip(draw.blocks, draw.sizes, ends, strict=True)
         ]
-        return _compact(_joined(sum(draw.sizes), draw.axis, blocks))
+        return _joined(sum(draw.sizes), draw.axis, blocks)
     if isinstance(draw, Rows):
+        base = (slice(None), _changed_by(draw.base, rank))
         rows = [
-            (slice(index, index + 1), _in_draw(row, rank - 1)[None])
+            (slice(index, index + 1), _changed_by(row, rank - 1)[None])
             for index, row in zip(draw.indices, draw.rows, strict=True)
         ]
-        base = (slice(None), _in_draw(draw.base, rank))
-        return _compact(_joined(draw.length, 0, [base, *rows]))
+        return _joined(draw.length, 0, [base, *rows])
     return np.full((1,) * rank, not isinstance(draw, Keep))
 
 
-def _in_layer(parts: Sequence[PlannedPart], shape: Shape) -> np.ndarray:
-    masks = [_in_draw(draw_of(part), len(shape)) for part in parts]
-    if len(parts) == 1 or all(m.size == 1 and m == masks[0].all() for m in masks):
+def _changed_in_layer(parts: Sequence[PlannedPart], shape: Shape) -> np.ndarray:
+    """The mask for one layer of this shape, from those of its gates or projections."""
+    masks = [_changed_by(draw_of(part), len(shape)) for part in parts]
+    are_alike = all(mask.size == 1 and mask == masks[0].all() for mask in masks)
+    if len(parts) == 1 or are_alike:
         return masks[0]
     layer = np.zeros(shape, bool)
     for part, mask in zip(parts, masks, strict=True):
-        where = positions(spec_of(part.param))
-        # A stock layer's fused projections may share one draw of the whole layer.
-        is_of_layer = np.greater(mask.shape, part.param.shape).any()
-        layer[where] = np.broadcast_to(mask, shape)[where] if is_of_layer else mask
+        layer[positions(spec_of(part.param))] = mask
     return _compact(layer)
 
 
 def changed_entries(planned: PlannedLeaf) -> np.ndarray:
-    """True where the leaf changes. An axis along which that is alike has size 1."""
-    leaf, parts = planned.param, planned.parts
+    """A mask that is True where the leaf changes."""
+    leaf = planned.param
     axes, sizes = stack_axes_of(leaf), stack_sizes(leaf)
     shape = without_axes(leaf.shape, axes)
-    count = sum(part.param.index in (None, 0) for part in parts)
-    layers = [
-        _in_layer(parts[start : start + count], shape)
-        for start in range(0, len(parts), count)
-    ]
+    by_layer = itertools.groupby(planned.parts, lambda part: part.param.index)
+    layers = [_changed_in_layer(list(parts), shape) for _, parts in by_layer]
     stacked = np.stack(np.broadcast_arrays(*layers))
     stacked = stacked.reshape((*sizes, *stacked.shape[1:]))
     changed = np.moveaxis(stacked, range(len(axes)), axes)
-    if following := planned.following:
-        changed = changed & (following.redrawn | ~following.taken)
+    if planned.weight_norm:
+        # A magnitude that follows its kernel changes only where the kernel does.
+        changed = changed & (planned.weight_norm.redrawn | ~planned.weight_norm.follows)
     return _compact(changed)

@@ -1,151 +1,189 @@
-"""Running statistics are no parameters, but follow the parameters of their norm."""
+"""Running statistics are no parameters, but follow the parameters of their norm.
+
+If a norm's parameters are copied, its statistics come along. If they are redrawn,
+`statistics="reset"` restarts them. Integer kernels come along with a copy likewise.
+"""
 
 import dataclasses
-import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Literal, TypeAlias, get_args
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, TypeAlias
 
 from jinit._checkpoints.copying import CopyFrom
-from jinit._core.errors import Scalar, bullets, check_choice
+from jinit._checkpoints.targets import Target
+from jinit._core.errors import Scalar, bullets
 from jinit._core.geometry import Geometry, without_axes
-from jinit._core.scheme import Action, Scheme, resolve
+from jinit._core.scheme import Action, Scheme, arguments_of, definition_of
 from jinit._display.warnings import warn
 from jinit._frameworks.conventions import statistic_start
+from jinit._frameworks.walk import STATISTIC
 from jinit._jax.tracers import is_traced
-from jinit._model.tree import Leaf
+from jinit._model.tree import Leaf, Tree
+from jinit._params import aliases
 from jinit._params.param import Param, parts, spec_of, stack_sizes
 from jinit._params.paths import ancestors
 from jinit._params.spec import Spec
 from jinit._params.stock import by_name, plain
 from jinit._random.precision import kind_of
-from jinit._rules.actions import Blend, blend, keep
+from jinit._rules.actions import PerParam, actions_in, blend, keep
 from jinit._rules.matching import Claim, Matcher
+from jinit._rules.rules import origin_of
+from jinit._rules.selectors import UserFunctionError
 from jinit._schemes.basic import ones, zeros
-from jinit._schemes.deferred import deferred_in
-
-_log = logging.getLogger("jinit")
 
 Statistics: TypeAlias = Literal["keep", "reset"]
+_ClaimsByModule: TypeAlias = Mapping[str, Sequence[Claim]]
+
+
+def _claims_beside(leaf: Leaf, by_module: _ClaimsByModule) -> Sequence[Claim]:
+    """The claims on the parameters of the layer that `leaf` belongs to."""
+    module, parent = [*ancestors(leaf.path), "", ""][:2]
+    if module in by_module:
+        return by_module[module]
+    # A running average may be a submodule of its norm.
+    return [claim for claim in by_module.get(parent, ()) if claim.part.layer == "norm"]
 
 
 def _as_param(leaf: Leaf, beside: Sequence[Claim], matcher: Matcher) -> Param:
-    """A statistic is stacked as the parameters beside it are."""
+    """A `Param` for a statistic, which is stacked as the parameters beside it are."""
     weight = plain(leaf.shape)
-    if beside and (axes := spec_of(beside[0].part).weight.stack_axes):
+    if beside:
+        axes = spec_of(beside[0].part).weight.stack_axes
         sizes = tuple(size for axis, size in enumerate(leaf.shape) if axis in axes)
-        if sizes == stack_sizes(beside[0].part):
+        if axes and sizes == stack_sizes(beside[0].part):
             weight = Geometry(without_axes(leaf.shape, axes), stack_axes=axes)
-    spec, owners = Spec("norm", "other", weight), matcher.owners_above(leaf.path)
+    spec = Spec("norm", "other", weight)
     name = leaf.path.rpartition("/")[2]
-    if leaf.is_quantized and name in ("kernel", "w", "weight") and weight.shape[1:]:
-        kernel = by_name(name, weight.shape)
-        spec = Spec("other", "kernel", kernel).with_weight(stack_axes=weight.stack_axes)
+    is_kernel = name in aliases.KERNEL and len(weight.shape) >= 2
+    if leaf.is_quantized and is_kernel:
+        spec = Spec("other", "kernel", by_name(name, weight.shape))
+        spec = spec.with_weight(stack_axes=weight.stack_axes)
+    owners = matcher.owners_above(leaf.path)
     return Param(leaf.path, leaf.shape, leaf.dtype, spec, _owners=owners)
 
 
-def _own_claim(part: Param, matcher: Matcher) -> list[Claim]:
-    """What the rules say of a norm that has no parameter to go by."""
+def _leaders(part: Param, beside: Sequence[Claim], matcher: Matcher) -> list[Claim]:
+    """The claims that a statistic follows: those on the same layer's parameters.
+
+    A norm without parameters follows the rule that matches the statistic itself.
+    """
+    if beside:
+        return [claim for claim in beside if part.index in (None, claim.part.index)]
     winner = matcher.winner(part)
+    if winner is None:
+        return []
+    # A function of a `Param` is written for parameters. A recipe's is not asked about
+    # a statistic, and the user's is allowed to fail on one.
+    if origin_of(winner.rule) and actions_in(winner.rule.action, PerParam):
+        return []
     try:
         return [matcher.claim(part, winner)]
-    except Exception as error:  # a function written for parameters may fail in any way
-        _log.debug("%s leaves the statistic %r alone: %r", winner, part.path, error)
+    except UserFunctionError:
         return []
 
 
-def _copying(claim: Claim, part: Param) -> Action | None:
-    """The action for a statistic, if the claim's source has it."""
-    action, path = claim.action, part.path
-    share: Scalar | None = None
-    if isinstance(action, Scheme) and claim.part.path != path:
-        draw = resolve(action, spec_of(claim.part).weight, claim.part.dtype)
-        action = next((each.action for each in deferred_in(draw)), keep)
-        if isinstance(draw, Blend) and (
-            is_traced(total := draw.shrink + draw.perturb) or total
-        ):
-            share = draw.perturb / total
-            if kind_of(part.dtype) not in ("f", "c"):
-                return keep  # a count of batches has no mean
-    if not isinstance(action, CopyFrom) or not action.brings(claim, path):
+def _blended_share(action: object) -> Scalar | None:
+    """The new values' weight in the mean that `action` takes, if it is a blend."""
+    if not isinstance(action, Scheme) or definition_of(action).name != "blend":
         return None
-    # What a grown layer gains keeps the statistics that it had.
-    action = dataclasses.replace(action, grow=action.grow and keep)
-    return action if share is None else blend(action, 1 - share, share)
+    arguments = arguments_of(action)
+    total = arguments["shrink"] + arguments["perturb"]
+    return arguments["perturb"] / total if is_traced(total) or total != 0 else None
 
 
-def _followed(part: Param, candidates: Sequence[Claim]) -> Claim | None:
-    for claim in candidates:
-        if claim.winner and (action := _copying(claim, part)):
-            claim.winner.has_won = True
-            return Claim(part, claim.winner, action)
-    return None
+def _copy_along(leader: Claim, part: Param) -> Action | None:
+    """The action that copies a statistic, if `leader` has a source that holds it."""
+    copies = actions_in(leader.action, CopyFrom)
+    if not copies or not copies[0].brings(leader, part.path):
+        return None
+    copy = copies[0]
+    # Arithmetic on a copy is meant for parameters, and this leaf has none beside it.
+    if leader.part is part and copy is not leader.action:
+        return None
+    if copy.grow:  # what a grown layer gains keeps the statistics that it had
+        copy = dataclasses.replace(copy, grow=keep)
+    share = _blended_share(leader.action)
+    if share is None:
+        return copy
+    if kind_of(part.dtype) not in ("f", "c"):
+        return keep  # a count of batches has no mean
+    return blend(copy, 1 - share, share)
 
 
-def _changes(claim: Claim) -> bool:
-    return claim.action != keep
+def _follow(part: Param, leaders: Sequence[Claim], restart: Scheme | None) -> Claim:
+    """The claim on a statistic: a copy, or else `restart` if its layer changes."""
+    options = [(leader, _copy_along(leader, part)) for leader in leaders]
+    options += [(leader, restart) for leader in leaders if leader.action != keep]
+    for leader, action in options:
+        if leader.winner is not None and action is not None:
+            leader.winner.has_won = True
+            return Claim(part, leader.winner, action)
+    return Claim(part)
 
 
-def _restarted(part: Param, cause: Claim, start: float) -> Claim:
-    assert cause.winner is not None
-    cause.winner.has_won = True
-    return Claim(part, cause.winner, ones if start else zeros)
+def _restart_of(leaf: Leaf) -> Scheme | None:
+    """What a running statistic starts at, if that is known."""
+    start = statistic_start(leaf.path) if leaf.start is None else leaf.start
+    if start is None:
+        return None
+    return ones if start else zeros
 
 
-def _warn(message: str, paths: Iterable[str]) -> None:
-    if listed := list(dict.fromkeys(paths)):
-        warn(f"statistics='reset' {message}:{bullets(listed, 5)}")
-
-
-def _lacking(
-    statistics: Iterable[Leaf], by_module: Mapping[str, Sequence[Claim]]
-) -> Iterator[str]:
+def _norms_without_statistics(tree: Tree, by_module: _ClaimsByModule) -> list[str]:
     """The norms that change, and may have statistics, but none in this tree."""
-    holders = {above for leaf in statistics for above in ancestors(leaf.path)}
+    holders: set[str] = set()
+    for leaf in tree.leaves:
+        if leaf.purpose == STATISTIC:
+            holders.update(ancestors(leaf.path))
+    norms = []
     for module, claims in by_module.items():
-        for claim in filter(_changes, () if module in holders else claims):
+        for claim in claims:
             spec = spec_of(claim.part)
-            may_be = spec.layer == "norm" and spec.inferred and not holders
-            if spec.norm == "batch" or may_be:
-                yield module or claim.part.path
+            is_of_unknown_kind = spec.layer == "norm" and spec.inferred
+            may_have = spec.norm == "batch" or (is_of_unknown_kind and not holders)
+            if may_have and module not in holders and claim.action != keep:
+                norms.append(module or claim.part.path)
+    return norms
 
 
-def statistics_claims(
-    statistics: Mapping[int, Leaf],
-    claims: Mapping[str, Sequence[Claim]],
-    matcher: Matcher,
-    policy: Statistics,
-) -> Iterator[tuple[int, Param, list[Claim]]]:
-    """Each statistic's number, its `Param`, and a claim for each of its parts."""
-    check_choice("statistics", policy, get_args(Statistics))
-    restarts, unknown = policy == "reset", []
+def _warn(message: str, paths: Sequence[str]) -> None:
+    if paths:
+        warn(f"statistics='reset' {message}:{bullets(list(dict.fromkeys(paths)), 5)}")
+
+
+def statistics_targets(
+    tree: Tree, parameters: Iterable[Target], matcher: Matcher, policy: Statistics
+) -> dict[int, Target]:
+    """The running statistics and integer kernels with their claims, by leaf number."""
     by_module: dict[str, list[Claim]] = defaultdict(list)
-    for path, own in claims.items() if statistics or restarts else ():
-        by_module[path.rpartition("/")[0]] += own
-    for number, leaf in statistics.items():
-        module, above = [*ancestors(leaf.path), "", ""][:2]
-        # A running average may be a submodule of its norm.
-        beside = by_module.get(module) or [
-            claim for claim in by_module.get(above, ()) if claim.part.layer == "norm"
-        ]
-        whole, found = _as_param(leaf, beside, matcher), []
-        start = statistic_start(leaf.path) if leaf.start is None else leaf.start
-        for part in parts(whole):
-            same_layer = [c for c in beside if part.index in (None, c.part.index)]
-            candidates = same_layer if beside else _own_claim(part, matcher)
-            claim = _followed(part, candidates)
-            cause = next(filter(_changes, candidates), None)
-            if restarts and cause and not claim:
-                if start is None:
-                    unknown.append(leaf.path)
-                else:
-                    claim = _restarted(part, cause, start)
-            found.append(claim or Claim(part))
-        yield number, whole, found
-    if restarts:
-        _warn("leaves these alone, as it can't tell at what they start", unknown)
+    for target in parameters:
+        for path in target.paths:
+            by_module[path.rpartition("/")[0]] += target.claims
+
+    targets, unknown_starts = {}, []
+    for number, leaf in enumerate(tree.leaves):
+        if leaf.purpose != STATISTIC and not leaf.is_quantized:
+            continue
+        resets = policy == "reset" and not leaf.is_quantized
+        restart = _restart_of(leaf) if resets else None
+        beside = _claims_beside(leaf, by_module)
+        param = _as_param(leaf, beside, matcher)
+        claims = []
+        for part in parts(param):
+            leaders = _leaders(part, beside, matcher)
+            claim = _follow(part, leaders, restart)
+            layer_changes = any(leader.action != keep for leader in leaders)
+            if resets and layer_changes and claim.winner is None:
+                unknown_starts.append(leaf.path)
+            claims.append(claim)
+        views = [dataclasses.replace(param, path=path) for path in leaf.paths]
+        targets[number] = Target(views, claims, is_parameter=False)
+
+    if policy == "reset":
+        _warn("leaves these alone, as it can't tell at what they start", unknown_starts)
         _warn(
             "finds no statistics of these norms. If they have any, pass the tree that "
             "holds those too: all the variables, or (params, state)",
-            _lacking(statistics.values(), by_module),
+            _norms_without_statistics(tree, by_module),
         )
+    return targets

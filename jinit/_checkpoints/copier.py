@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from jinit._checkpoints.resizing import looks_like_a_grid
 from jinit._checkpoints.targets import Target
 from jinit._core.distributions import Constant, Keep
 from jinit._core.draws import Draw
-from jinit._core.scheme import Scheme, resolve
 from jinit._display.warnings import warn
 from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
 from jinit._params.spec import positions
@@ -68,6 +67,13 @@ def _mask_of(leaf: Param, parts: Sequence[Param]) -> Lazy:
     return stack.transposed(np.argsort(order).tolist())
 
 
+def _both(first: Lazy | None, second: Lazy) -> Lazy:
+    """True where both masks are. A mask of None is True everywhere."""
+    if first is None:
+        return second
+    return Computed(first.shape, first.dtype, (first, second), operator.and_, True)
+
+
 def _warn_of_a_grid(values: Lazy, leaf: Param) -> None:
     if looks_like_a_grid(values, leaf):
         warn(
@@ -113,57 +119,73 @@ class Copier:
             _warn_of_a_grid(values, leaf)
         return result
 
-    def part(self, action: CopyFrom, claim: Claim, target: Target) -> Draw:
-        root, leaf, part = action.root(claim), target.leaf, claim.part
+    def _fitted_to(
+        self, action: CopyFrom, claim: Claim, target: Target
+    ) -> Adapted | None:
+        """The source's values for the whole leaf, or None if it has none that fit."""
+        root = action.root(claim)
         growth = action.grow if isinstance(action.grow, str) else bool(action.grow)
         key = (target, action.source, root, growth, action.resize)
         if key not in self._fitted:
             self._fitted[key] = self._fit(action, target, root)
-        if (fitted := self._fitted[key]) is None:
+        return self._fitted[key]
+
+    def lacks(self, action: CopyFrom, claim: Claim, target: Target) -> bool:
+        """Whether the source leaves entries of the claimed part for `grow` to draw."""
+        fitted = self._fitted_to(action, claim, target)
+        if fitted is None:
+            return False
+        return fitted.mask is not None or claim.part.index in fitted.absent
+
+    def copy_part(
+        self, action: CopyFrom, claim: Claim, target: Target, growth: Draw | None
+    ) -> Draw:
+        """The draw that copies the claimed part, and takes what it lacks from `growth`.
+
+        A part that can't be copied stays, and `check` reports it.
+        """
+        root, leaf, part = action.root(claim), target.leaf, claim.part
+        fitted = self._fitted_to(action, claim, target)
+        if fitted is None:
             return Keep()
-        account, rest = self._account(action), None
+        account = self._account(action)
         is_absent = part.index in fitted.absent
-        if isinstance(action.grow, Scheme) and (fitted.mask or is_absent):
-            rest = resolve(action.grow, spec_of(part).weight, leaf.dtype)
         if isinstance(account, CheckpointAccount):
             self._sources[claim] = account.names_of(target, root, part.index)
-            if is_absent and rest is None:
+            if is_absent and growth is None:
                 account.miss_layer(target, root, part)
         if is_absent:
-            return rest or Keep()
-        mask = fitted.mask and _part_of(fitted.mask, leaf, part)
-        draw = Copy(_part_of(fitted.values, leaf, part), mask, rest)
+            return growth or Keep()
+        mask = None if fitted.mask is None else _part_of(fitted.mask, leaf, part)
+        draw = Copy(_part_of(fitted.values, leaf, part), mask, growth)
         self._origins[draw] = fitted
         return draw
 
-    def whole(
-        self,
-        target: Target,
-        draws: Sequence[Draw],
-        join: Callable[[Sequence[Draw]], Draw],
-    ) -> Draw:
-        """Lays the copied parts over the rest, so that each is read where it lands."""
-        leaf, copied, rests = target.leaf, defaultdict(list), list(draws)
-        for number, (claim, draw) in enumerate(zip(target.claims, draws, strict=True)):
-            if isinstance(draw, Copy) and draw in self._origins:
-                copied[self._origins[draw]].append(claim.part)
-                rests[number] = draw.rest or _UNSEEN
-        for fitted, parts in copied.items():
-            if len(parts) == len(draws) and fitted.mask is None:
-                return Copy(fitted.values)
-        whole = join(rests)
-        for fitted, parts in copied.items():
-            masks = [fitted.mask] if fitted.mask else []
-            masks += [_mask_of(leaf, parts)] if len(parts) < len(draws) else []
-            mask = masks[0]
-            if len(masks) > 1:
-                mask = Computed(
-                    mask.shape, mask.dtype, tuple(masks), operator.and_, True
-                )
-            whole = Copy(fitted.values, mask, whole)
-        return whole
+    def without_copies(self, draws: Sequence[Draw]) -> list[Draw]:
+        """The draws of a leaf's parts, with each plain copy swapped for its growth."""
+        remaining = list(draws)
+        for number, draw in enumerate(draws):
+            if isinstance(draw, Copy):
+                remaining[number] = draw.rest or _UNSEEN
+        return remaining
 
-    def source(self, claim: Claim) -> tuple[str, ...]:
+    def with_copies(self, drawn: Draw, draws: Sequence[Draw], target: Target) -> Draw:
+        """Lays the plain copies among the parts' `draws` over the leaf's `drawn`."""
+        copied_parts = defaultdict(list)
+        for claim, draw in zip(target.claims, draws, strict=True):
+            if isinstance(draw, Copy):
+                copied_parts[self._origins[draw]].append(claim.part)
+        for fitted, parts in copied_parts.items():
+            mask = fitted.mask
+            if len(parts) < len(draws):
+                mask = _both(mask, _mask_of(target.leaf, parts))
+            if mask is None:
+                return Copy(fitted.values)
+            drawn = Copy(fitted.values, mask, drawn)
+        return drawn
+
+    def tensor_names(self, claim: Claim) -> tuple[str, ...]:
+        """The names in a checkpoint from which the claimed part is copied."""
         return self._sources.get(claim, ())
 
     def check(self) -> None:

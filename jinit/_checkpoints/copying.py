@@ -11,7 +11,7 @@ from jinit._checkpoints.checkpoint import Checkpoint
 from jinit._checkpoints.trees import TreeSource, tree_source
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, draw_type
 from jinit._core.errors import check_choice
-from jinit._core.scheme import Action, InitializerLike, Scheme
+from jinit._core.scheme import Action, InitializerLike
 from jinit._frameworks.conventions import running_statistic
 from jinit._params.paths import path_of
 from jinit._rules.matching import Claim
@@ -41,6 +41,11 @@ class Copy(Draw):
         return () if self.rest is None else (self.rest,)
 
 
+def contains_copy(draw: Draw) -> bool:
+    """Whether any of a draw's values come from a source."""
+    return isinstance(draw, Copy) or any(map(contains_copy, draw.children()))
+
+
 def _root_of(at: str) -> str:
     return f"{path_of([at])}/".removeprefix("params/").rstrip("/")
 
@@ -49,14 +54,16 @@ def _root_of(at: str) -> str:
 class CopyFrom(Action):
     source: TreeSource | Checkpoint
     at: str
-    grow: Scheme | Literal["mean"] | None
+    grow: Action | Literal["mean"] | None
     resize: Resize | None = None
 
     def root(self, claim: Claim) -> str:
         """The part of our paths that the source's names leave out."""
         module = claim.winner.root if claim.winner else ""
         # A tree's paths have `at` in them already.
-        return module + _root_of(self.at) * isinstance(self.source, Checkpoint)
+        if isinstance(self.source, TreeSource):
+            return module
+        return module + _root_of(self.at)
 
     def brings(self, claim: Claim, path: str) -> bool:
         """Whether a leaf that is no parameter comes along with the claimed one."""
@@ -110,4 +117,6 @@ def copy_from(
         )
     if isinstance(grow, str) and grow == "mean":
         return CopyFrom(source, at, "mean", resize)
-    return CopyFrom(source, at, None if grow is None else as_scheme(grow), resize)
+    if grow is None or isinstance(grow, Action):
+        return CopyFrom(source, at, grow, resize)
+    return CopyFrom(source, at, as_scheme(grow), resize)

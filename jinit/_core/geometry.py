@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import TypeAlias
 
+import numpy as np
+
 Shape: TypeAlias = tuple[int, ...]
 Fans: TypeAlias = tuple[float, float]
 
@@ -17,7 +19,37 @@ def without_axes(shape: Shape, axes: Shape) -> Shape:
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    """`shape` with another size on one axis."""
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """One of the gates or projections that lie side by side along an axis of a weight.
+
+    The keys of a fused q, k and v of width 64 are number 1 of the sizes (64, 64, 64).
+    If they are stored head by head, for 4 heads, the sizes are (16, 16, 16) and repeat
+    4 times.
+    """
+
+    axis: int
+    sizes: Shape  # of all the sections, in one repeat
+    repeats: int = 1
+    number: int = 0  # which of them this is
+    # Whether the rule is written for this section alone, and not for the whole axis.
+    is_singled_out: bool = False
+
+    @property
+    def lengths(self) -> Shape:
+        """How much of the axis each section takes, over all repeats."""
+        return tuple(self.repeats * size for size in self.sizes)
+
+    @property
+    def indices(self) -> np.ndarray:
+        """The positions of this section along the whole axis."""
+        first = sum(self.sizes[: self.number])
+        starts = first + sum(self.sizes) * np.arange(self.repeats)
+        return np.add.outer(starts, np.arange(self.sizes[self.number])).ravel()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +69,13 @@ class Geometry:
     fixed_fans: Fans | None = None  # where the axes don't tell, as for an embedding
     is_lookup: bool = False
     kernel: "Geometry | None" = None  # a bias counts its kernel's fans
-    # Other frameworks store this many gates or attention projections as one matrix.
+    # Other frameworks store gates, or attention's projections, as one matrix that has
+    # this many times the outputs.
     fused_gates: int = 1
-    fused_projections: int = 1
-    gate: tuple[int, int] = (0, 1)  # which of how many gates in its leaf this is
-    in_tree: bool = False
+    fused_projections: float = 1
+    # Where it lies in its layer's weight: a section for each axis that was cut.
+    sections: tuple[Section, ...] = ()
+    in_tree: bool = False  # whether a rule draws it, and not a direct call
     stack_axes: Shape = ()  # where the stored leaf stacks such weights
     input_dilation: int = 1  # its product, for a convolution not stored as transposed
     # For each axis of the window, where in it the output's own position lies. None
@@ -50,10 +84,12 @@ class Geometry:
     window: Shape = ()  # a locally connected layer's, folded into its input axis
 
     def size_of(self, axes: Shape | None) -> int:
+        """The product of these axes' sizes."""
         return math.prod(self.shape[axis] for axis in axes or ())
 
     @property
     def has_axes(self) -> bool:
+        """Whether the input and output axes are known."""
         return self.in_axes is not None and self.out_axes is not None
 
     @property
@@ -83,22 +119,22 @@ class Geometry:
             return None
         fan_in, fan_out = self.plain_fans
         spacing = (self.transposed_stride or 1) * self.input_dilation
-        return int_if_whole(fan_in / spacing), int_if_whole(
-            fan_out / (self.groups or 1)
-        )
+        groups = self.groups or 1
+        return int_if_whole(fan_in / spacing), int_if_whole(fan_out / groups)
 
     @property
     def centre(self) -> Shape:
         """The tap that reads the output's own position, or else the middle one."""
+        # Of an even window's two middle taps, an unmirrored transpose takes the later.
         is_late = self.transposed_stride is not None and not self.flipped
         own_taps = dict(enumerate(self.own_taps))
         centre = []
         for number, axis in enumerate(self.spatial_axes):
-            size, own = self.shape[axis], own_taps.get(number)
-            middle = size // 2 if is_late else (size - 1) // 2
-            centre.append(
-                int(own) if own is not None and own in range(size) else middle
-            )
+            size, tap = self.shape[axis], own_taps.get(number)
+            if tap is not None and tap in range(size):
+                centre.append(int(tap))
+            else:
+                centre.append(size // 2 if is_late else (size - 1) // 2)
         return tuple(centre)
 
     @property
@@ -117,3 +153,15 @@ class Geometry:
 
     def resized(self, axis: int, size: int) -> "Geometry":
         return dataclasses.replace(self, shape=with_size(self.shape, axis, size))
+
+    def block(self, axis: int, size: int) -> "Geometry":
+        """A slice of `size` along `axis`. Fewer outputs hold fewer of the groups."""
+        block = self.resized(axis, size)
+        if self.groups and size and axis in (self.out_axes or ()):
+            groups = max(self.groups * size // self.shape[axis], 1)
+            return dataclasses.replace(block, groups=groups)
+        return block
+
+    def section_on(self, axis: int) -> Section | None:
+        """Which section of `axis` this weight is, or None if it has all of the axis."""
+        return next((cut for cut in self.sections if cut.axis == axis), None)

@@ -1,5 +1,11 @@
-"""What an adapter says about a parameter, in terms that no framework owns."""
+"""What an adapter says about a parameter, in terms that no framework owns.
 
+A `Spec` describes the weight of one layer. Where that weight holds several gates or
+projections, `split` cuts it into one `Spec` for each, and `positions` says where each
+of them lies.
+"""
+
+import collections
 import dataclasses
 import itertools
 from collections.abc import Mapping
@@ -7,7 +13,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from jinit._core.geometry import Geometry, Shape, int_if_whole, with_size, without_axes
+from jinit._core.geometry import Geometry, Section, Shape, int_if_whole, without_axes
 from jinit._params.context import LayerContext
 
 Layer: TypeAlias = Literal[
@@ -35,7 +41,9 @@ PROJECTIONS = get_args(Projection)
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    hidden: int
+    """How a recurrent cell uses its weights."""
+
+    hidden: int  # the width of its state
     biases: int = 1  # how many stored biases add up in one gate
     forget_offset: float = 0.0  # what the cell adds to its forget gate by itself
     stacks_inputs: bool = False  # one matrix holds the rows for input and for state
@@ -49,11 +57,7 @@ class Fused:
     axis: int
     repeats: int
     sizes: Shape  # in one turn
-    labels: tuple[str | None, ...]
-
-    def indices(self, share: int) -> np.ndarray:
-        turns = sum(self.sizes) * np.arange(self.repeats) + sum(self.sizes[:share])
-        return np.add.outer(turns, np.arange(self.sizes[share])).ravel()
+    labels: tuple[str | None, ...]  # "query", "key", ..., or None if not known
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +74,13 @@ class Magnitude:
         return tuple(axis for axis in range(rank) if axis not in self.axes)
 
     @property
+    def unit_axes(self) -> Shape:
+        """The magnitude's axes of size 1, which stand for none of the kernel's."""
+        return tuple(number for number, axis in enumerate(self.axes) if axis is None)
+
+    @property
     def order(self) -> Shape:
-        """What sorts the magnitude's axes, less those of size 1, as the kernel's."""
+        """The transposition that puts the squeezed magnitude in the kernel's order."""
         kept = [axis for axis in self.axes if axis is not None]
         return tuple(sorted(range(len(kept)), key=kept.__getitem__))
 
@@ -87,6 +96,8 @@ class ModuleRules:
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
+    """What a parameter is to its layer. `Param` is its public face."""
+
     layer: str
     role: str
     weight: Geometry  # of one layer, if the leaf is a stack
@@ -96,8 +107,7 @@ class Spec:
     norm: str | None = None  # "batch", "layer", "group", "instance" or "rms"
     projection: str | None = None  # in attention: "query", "key", "value" or "out"
     heads: int | None = None  # of that attention, if they share one axis of the weight
-    inferred: bool = False
-    corner: Shape = ()  # where a part starts in its layer's weight
+    inferred: bool = False  # guessed from names and shapes
     offset: float = 0.0  # what the model adds to the stored value
     # One for each layer of a stack, and none if the computation was not read.
     contexts: tuple[LayerContext, ...] = ()
@@ -106,7 +116,13 @@ class Spec:
     magnitude: Magnitude | None = None  # if it is one
     starts_at_zero: bool = dataclasses.field(default=False, compare=False)
 
+    @property
+    def corner(self) -> Shape:
+        """Where a part starts along each axis that was cut. Empty for a whole layer."""
+        return tuple(sum(cut.sizes[: cut.number]) for cut in self.weight.sections)
+
     def with_weight(self, **changes: Any) -> "Spec":
+        """A copy with these fields of its `weight` changed."""
         weight = dataclasses.replace(self.weight, **changes)
         return dataclasses.replace(self, weight=weight)
 
@@ -119,53 +135,67 @@ class Spec:
         )
 
 
-def _cut(spec: Spec, axis: int, start: int, size: int, **changes: Any) -> Spec:
-    corner = with_size(spec.corner or (0,) * len(spec.weight.shape), axis, start)
-    weight = spec.weight.resized(axis, size)
-    return dataclasses.replace(spec, weight=weight, corner=corner, **changes)
+def cuts_of(spec: Spec) -> list[Section]:
+    """The first section of each axis along which a layer's weight divides."""
+    if spec.fused and spec.share is None:
+        return [Section(spec.fused.axis, spec.fused.sizes, spec.fused.repeats)]
+    cuts = []
+    if spec.rows:
+        assert spec.weight.in_axes
+        row_sizes = tuple(size for _, size in spec.rows)
+        cuts.append(Section(spec.weight.in_axes[0], row_sizes))
+    if spec.rows or len(spec.gates) > 1:
+        axis, count = spec.weight.block_axis, len(spec.gates)
+        cuts.append(Section(axis, (spec.weight.shape[axis] // count,) * count))
+    return cuts
 
 
-def _share(spec: Spec, fused: Fused, share: int) -> Spec:
-    weight = spec.weight.resized(fused.axis, fused.repeats * fused.sizes[share])
-    if weight.kernel is not None and (fans := weight.kernel.fans):
-        fan_out = int_if_whole(fans[1] * fused.sizes[share] / sum(fused.sizes))
-        kernel = dataclasses.replace(weight.kernel, fixed_fans=(fans[0], fan_out))
-        weight = dataclasses.replace(weight, kernel=kernel)
-    return dataclasses.replace(spec, weight=weight, share=share)
+def _as_projection(spec: Spec, section: Section) -> Spec:
+    """Marks a section of a fused layer as one projection, with that one's fans."""
+    size, total = section.sizes[section.number], sum(section.sizes)
+    spec = dataclasses.replace(spec, share=section.number)
+    kernel = spec.weight.kernel
+    if kernel is None:
+        return spec.with_weight(fused_projections=int_if_whole(total / size))
+    if kernel.fans is None:
+        return spec
+    fan_in, fan_out = kernel.fans
+    return spec.with_kernel(fixed_fans=(fan_in, int_if_whole(fan_out * size / total)))
 
 
-def positions(part: Spec) -> tuple[slice | np.ndarray, ...]:
-    """The index of a part in its layer's weight."""
-    shape = part.weight.shape
-    starts = part.corner or (0,) * len(shape)
-    index: list[slice | np.ndarray] = [
-        slice(start, start + size) for start, size in zip(starts, shape, strict=True)
-    ]
-    if part.fused and part.share is not None:
-        own = part.fused.indices(part.share)
-        is_run = part.fused.repeats == 1
-        index[part.fused.axis] = slice(int(own[0]), int(own[-1]) + 1) if is_run else own
-    return tuple(index)
+def _part(spec: Spec, section: Section) -> Spec:
+    """One section of `spec`: a projection, the rows for one input, or a gate."""
+    number = section.number
+    weight = spec.weight.block(section.axis, section.lengths[number])
+    weight = dataclasses.replace(weight, sections=(*weight.sections, section))
+    part = dataclasses.replace(spec, weight=weight)
+    if spec.fused:
+        return _as_projection(part, section)
+    if spec.rows:
+        role, _ = spec.rows[number]
+        return dataclasses.replace(part, role=role, rows=())
+    return dataclasses.replace(part, gates=(spec.gates[number],))
 
 
 def split(spec: Spec) -> list[Spec]:
     """The parts of one layer's weight: its projections, or its rows and their gates."""
-    if spec.fused and spec.share is None:
-        return [_share(spec, spec.fused, n) for n in range(len(spec.fused.sizes))]
-    if len(spec.gates) < 2 and not spec.rows:
-        return [spec]
-    rows, start = [], 0
-    for role, size in spec.rows:
-        assert spec.weight.in_axes
-        rows.append(_cut(spec, spec.weight.in_axes[0], start, size, role=role, rows=()))
-        start += size
-    axis, count = spec.weight.block_axis, len(spec.gates)
-    size = spec.weight.shape[axis] // count
-    return [
-        _cut(row.with_weight(gate=(n, count)), axis, n * size, size, gates=(gate,))
-        for row in rows or [spec]
-        for n, gate in enumerate(spec.gates)
-    ]
+    parts = [spec]
+    for cut in cuts_of(spec):
+        sections = [dataclasses.replace(cut, number=n) for n in range(len(cut.sizes))]
+        parts = [_part(part, section) for part in parts for section in sections]
+    return parts
+
+
+def positions(part: Spec) -> tuple[slice | np.ndarray, ...]:
+    """The index of a part in its layer's weight: slices, wherever those will do."""
+    index: list[slice | np.ndarray] = [slice(0, size) for size in part.weight.shape]
+    for section in part.weight.sections:
+        if section.repeats > 1:
+            index[section.axis] = section.indices
+        else:
+            start = sum(section.sizes[: section.number])
+            index[section.axis] = slice(start, start + section.sizes[section.number])
+    return tuple(index)
 
 
 def stack_candidates(stored: Shape, layer: Shape) -> list[Shape]:
@@ -180,18 +210,16 @@ def stacked(specs: Mapping[str, Spec], shapes: Mapping[str, Shape]) -> dict[str,
 
     A leaf whose shape doesn't fit the layer is left out.
     """
-    options = {
-        name: stack_candidates(shapes[name], spec.weight.shape)
-        for name, spec in specs.items()
-        if name in shapes
-    }
-    options = {name: choices for name, choices in options.items() if choices}
+    candidates = {}
+    for name, spec in specs.items():
+        if name in shapes:
+            candidates[name] = stack_candidates(shapes[name], spec.weight.shape)
+    votes = collections.Counter(itertools.chain(*candidates.values()))
 
-    def agreement(choice: Shape) -> int:
-        return sum(choice in choices for choices in options.values())
-
-    best = {name: max(choices, key=agreement) for name, choices in options.items()}
-    return {
-        name: specs[name].with_weight(stack_axes=axes) if axes else specs[name]
-        for name, axes in best.items()
-    }
+    fitting = {}
+    for name, choices in candidates.items():
+        if choices:
+            axes = max(choices, key=votes.__getitem__)
+            spec = specs[name]
+            fitting[name] = spec.with_weight(stack_axes=axes) if axes else spec
+    return fitting

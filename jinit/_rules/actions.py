@@ -1,25 +1,42 @@
-"""What a rule can do to a part, besides drawing it anew."""
+"""What a rule can do to a part, besides drawing it anew.
+
+`per_param` and `copy_from` are no schemes: they need to know which parameter they act
+on. Yet they may stand inside one, as in `blend(copy_from(source), 0.5, 0.5)`. A plan
+therefore swaps them for schemes with `replace_actions`, before it resolves the whole.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
+from jinit._core import registry
 from jinit._core.arguments import show
 from jinit._core.distributions import Keep
 from jinit._core.draws import Draw, Slot, Traits, draw_type
 from jinit._core.errors import Scalar, check_number
 from jinit._core.factory import bare, factory_with
-from jinit._core.geometry import Geometry
-from jinit._core.scheme import Action, InitializerLike, Resolver, Scheme, resolve
+from jinit._core.geometry import Geometry, Shape
+from jinit._core.scheme import (
+    Action,
+    Definition,
+    InitializerLike,
+    Resolver,
+    Scheme,
+    arguments_of,
+    definition_of,
+    resolve,
+)
 from jinit._params.param import Param, spec_of
 from jinit._random.precision import DType, working_dtype
+from jinit._rules.selectors import blaming_the_user
 from jinit._schemes.basic import constant, ones, zeros
 from jinit._schemes.foreign import as_scheme, checked
 
+_Kind = TypeVar("_Kind", bound=Action)
 ActionLike: TypeAlias = Action | InitializerLike
 
 
@@ -36,16 +53,17 @@ def keep() -> Resolver:
 
 @draw_type
 class Blend(Draw):
+    """`shrink` times the present values, plus `perturb` times `inner`."""
+
     own_traits = Traits("fc", is_random=False, reads_old=True)
     inner: Draw
     shrink: Scalar
     perturb: Scalar
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
-        noise = slot.times(self.inner.sample(key, slot.widened()), self.perturb)
-        return slot.finish(
-            slot.times(slot.old.astype(slot.working), self.shrink) + noise
-        )
+        new = slot.times(self.inner.sample(key, slot.widened()), self.perturb)
+        old = slot.times(slot.old.astype(slot.working), self.shrink)
+        return slot.finish(old + new)
 
     def children(self) -> tuple[Draw, ...]:
         return (self.inner,)
@@ -76,9 +94,8 @@ def blend(init: ActionLike, shrink: Scalar, perturb: Scalar) -> Resolver:
     check_number("perturb", perturb)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        return Blend(
-            resolve(inner, weight, working_dtype(dtype)), shrink * 1.0, perturb * 1.0
-        )
+        new = resolve(inner, weight, working_dtype(dtype))
+        return Blend(new, shrink * 1.0, perturb * 1.0)
 
     return resolver
 
@@ -100,19 +117,23 @@ class ModelView:
         parts: Iterable[Param],
         leaves: Mapping[str, Param],
     ) -> None:
-        self._selector, self._unread = selector, parts
+        self._selector = selector
+        self._lazy_parts = parts  # few rules ask for them
         self._surveys: dict[Callable[[ModelView], object], object] = {}
         self.leaves = leaves  # as `describe` gives them
 
     @functools.cached_property
     def parts(self) -> list[Param]:
-        return list(self._unread)
+        """Every part that the rule could match."""
+        return list(self._lazy_parts)
 
     @property
     def matched(self) -> list[Param]:
+        """The parts that the rule matches, whether or not it wins them."""
         return list(filter(self._selector, self.parts))
 
     def surveyed(self, survey: Callable[["ModelView"], object]) -> object:
+        """`survey(self)`, computed once."""
         if survey not in self._surveys:
             self._surveys[survey] = survey(self)
         return self._surveys[survey]
@@ -130,10 +151,13 @@ class PerParam(Action):
     arguments: tuple[object, ...] = ()
     survey: Callable[[ModelView], object] | None = None
 
-    def choose(self, part: Param, scope: ModelView) -> ActionLike:
-        surveyed = [scope.surveyed(self.survey)] if self.survey else []
-        action = as_action(self.function(part, *self.arguments, *surveyed))
-        return action.choose(part, scope) if isinstance(action, PerParam) else action
+    def choose(self, part: Param, model: ModelView) -> ActionLike:
+        """The action that the function returns for this part."""
+        arguments = self.arguments
+        if self.survey:
+            arguments += (model.surveyed(self.survey),)
+        with blaming_the_user(self.function, part):
+            return as_action(self.function(part, *arguments))
 
     def __repr__(self) -> str:
         return f"<{self.text}>" if self.text else f"per_param({show(self.function)})"
@@ -170,12 +194,69 @@ def effective(part: Param, value: Scalar | np.ndarray) -> Scheme:
 
 
 def as_effective(part: Param, action: ActionLike) -> ActionLike:
-    """A recipe's 0 or 1 is what the model should see, whatever it adds to a scale."""
+    """A recipe's `zeros` or `ones` for a scale, less what the model adds to it."""
     if part.offset and part.role == "scale" and action in (zeros, ones):
-        return effective(part, int(action == ones))
+        return effective(part, 1 if action == ones else 0)
     return action
 
 
 def as_action(action: ActionLike) -> ActionLike:
     """The action itself, checked, or the scheme that it names."""
     return action if isinstance(action, Action) else checked(action)
+
+
+def choose_action(action: ActionLike, part: Param, model: ModelView) -> ActionLike:
+    """`action`, with each `per_param` in it replaced by its choice for this part."""
+
+    def choose(chooser: PerParam) -> ActionLike:
+        return choose_action(chooser.choose(part, model), part, model)
+
+    chosen: ActionLike = replace_actions(action, PerParam, choose)
+    return chosen
+
+
+def actions_in(action: object, kind: type[_Kind]) -> list[_Kind]:
+    """The actions of one kind in `action`: itself, or its arguments at any depth."""
+    if isinstance(action, kind):
+        return [action]
+    nested = []
+    if isinstance(action, Scheme):
+        for argument in jax.tree.leaves(arguments_of(action)):
+            nested += actions_in(argument, kind)
+    return nested
+
+
+def replace_actions(
+    action: Any, kind: type[_Kind], replacement: Callable[[_Kind], ActionLike]
+) -> Any:
+    """`action`, rebuilt with a replacement for each of `actions_in(action, kind)`."""
+    if isinstance(action, kind):
+        return replacement(action)
+    if not actions_in(action, kind):
+        return action
+    replace = functools.partial(replace_actions, kind=kind, replacement=replacement)
+    factory = registry.lookup(definition_of(action).name)
+    return factory(**jax.tree.map(replace, arguments_of(action)))
+
+
+class ResolvedScheme(Scheme):
+    """A draw that a plan has made already, in the role of a scheme.
+
+    It prints as `label`. With a `shape`, it refuses a weight of any other.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, draw: Draw, label: str, shape: Shape | None = None) -> None:
+        def resolver(weight: Geometry, dtype: DType) -> Draw:
+            if shape not in (None, weight.shape):
+                raise ValueError(
+                    f"{label} fills a whole part, not one block or row of it."
+                )
+            return draw
+
+        # The closure stands for the draw: two such schemes are never equal.
+        super().__init__(Definition(resolver, label), {}, resolver)
+
+    def __repr__(self) -> str:
+        return definition_of(self).name

@@ -27,6 +27,7 @@ class NeedsComputation(Selector):
         return repr(self.selector)
 
     def complaint(self, recipe: str) -> str:
+        """The message of that error, for the recipe of this name."""
         way_out = f" Or give the recipe {self.instead}." if self.instead else ""
         return (
             f"recipes.{recipe} reads {self.need} from the model's computation, which "
@@ -35,9 +36,9 @@ class NeedsComputation(Selector):
 
 
 def _is_unplaced(part: PlannedPart) -> bool:
-    """Role "other" from a class, the computation or the user is an answer. From a
-    name, it only means that the name says nothing."""
+    """Whether it is a matrix that no rule won, and of which nothing is known."""
     param = part.param
+    # Only an inferred "other" means unknown. From a class or the user, it is an answer.
     is_unknown = param.role == param.layer == "other" and spec_of(param).inferred
     return part.rule is None and is_unknown and len(param.shape) >= 2
 
@@ -45,10 +46,10 @@ def _is_unplaced(part: PlannedPart) -> bool:
 def warn_of_unplaced(rules: Sequence[Rule], plans: Iterable[PlannedLeaf]) -> None:
     """One warning for the weights that a recipe would draw, if it knew them."""
     origins = filter(None, map(origin_of, rules))
-    recipe = next((each.recipe for each in origins if each.is_whole), None)
+    recipe = next((origin.recipe for origin in origins if origin.is_whole), None)
     if recipe is None:
         return
-    leaves = [each.param for each in plans if any(map(_is_unplaced, each.parts))]
+    leaves = [plan.param for plan in plans if any(map(_is_unplaced, plan.parts))]
     if not leaves:
         return
     advice = HOW_TO_READ

@@ -39,6 +39,7 @@ class PlannedPart:
 
     @property
     def changes(self) -> bool:
+        """Whether the part gets new values."""
         return not isinstance(self._draw, Keep)
 
     @property
@@ -58,18 +59,17 @@ class PlannedPart:
         return None if moments is None else float(moments.std)
 
     def _fan(self, which: int, default: float | None) -> float | None:
+        """The fan in (0) or fan out (1) that the draw counted, or else `default`."""
         counted = self._draw.fans()[which]
         return default if counted is None or is_traced(counted) else counted
 
     def __repr__(self) -> str:
-        place = {
-            "index": self.param.index,
-            "gate": self.param.gate,
-            "projection": self.param.projection,
-        }
-        shown = [f"{name}={v!r}" for name, v in place.items() if v is not None]
+        shown = []
+        for name in ("index", "gate", "projection"):
+            if getattr(self.param, name) is not None:
+                shown.append(f"{name}={getattr(self.param, name)!r}")
         shown.append(f"action={show(self.action)}")
-        shown += [f"{n}={getattr(self, n)}" for n in ("fan_in", "fan_out", "std")]
+        shown.append(f"fan_in={self.fan_in}, fan_out={self.fan_out}, std={self.std}")
         return f"Part({', '.join(shown)})"
 
 
@@ -80,10 +80,10 @@ def draw_of(part: PlannedPart) -> Draw:
 class WeightNormPlan(NamedTuple):
     """How a weight norm's magnitude follows its kernel. The masks have its shape."""
 
-    kernel: str
+    kernel: str  # its path
     magnitude: Magnitude
     redrawn: np.ndarray  # where its share of the kernel changes
-    taken: np.ndarray  # where no other rule has claimed it
+    follows: np.ndarray  # where no other rule has claimed it
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,8 +91,8 @@ class PlannedLeaf:
     """A leaf's parts, and the one draw that makes them all."""
 
     param: Param
-    paths: Sequence[str]
+    paths: Sequence[str]  # several, for a tie
     parts: tuple[PlannedPart, ...]
     draw: Draw | None  # None: it stays as it is
     is_statistic: bool = False
-    following: WeightNormPlan | None = None
+    weight_norm: WeightNormPlan | None = None  # for a magnitude whose kernel changes

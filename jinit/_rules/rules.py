@@ -55,19 +55,26 @@ class Rule:
             )
         check_flag("optional", optional)
         check_flag("fallback", fallback)
-        vars(self).update(selector=as_selector(selector), action=as_action(action))
-        vars(self).update(optional=optional, fallback=fallback)
+        # The class is frozen, so plain assignment would raise.
+        vars(self).update(
+            selector=as_selector(selector),
+            action=as_action(action),
+            optional=optional,
+            fallback=fallback,
+        )
 
     def __repr__(self) -> str:
-        flags = "".join(
-            f", {name}=True" for name in ("optional", "fallback") if getattr(self, name)
-        )
-        return f"Rule({self.selector!r}, {show(self.action)}{flags})"
+        flags = [
+            f"{name}=True" for name in ("optional", "fallback") if vars(self)[name]
+        ]
+        return f"Rule({', '.join([repr(self.selector), show(self.action), *flags])})"
 
 
 # Rules and (selector, action) pairs in a list, one of them alone, or a dict.
-_Pair: TypeAlias = tuple[SelectorLike, ActionLike]
-Rules: TypeAlias = Iterable[Rule | _Pair] | Mapping[Any, ActionLike] | Rule | _Pair
+_RulePair: TypeAlias = tuple[SelectorLike, ActionLike]
+Rules: TypeAlias = (
+    Iterable[Rule | _RulePair] | Mapping[Any, ActionLike] | Rule | _RulePair
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,28 +87,46 @@ class Origin:
     is_whole: bool = True  # whether the recipe is for all of a model's weights
 
     def stamp(self) -> None:
+        """Makes this the origin of its rules."""
         for rule in self.rules:
             vars(rule)["_origin"] = self
 
 
 def origin_of(rule: Rule) -> Origin | None:
+    """The call of a recipe that made this rule, or None for a rule written out."""
     return rule._origin
 
 
 def _is_pair(item: Any) -> bool:
+    """Whether `item` is (selector, action), and not a list of two rules or pairs."""
     if not isinstance(item, tuple | list) or len(item) != 2:
         return False
-    lists_globs = isinstance(item[0], tuple | list) and not isinstance(
-        item[1], Rule | tuple | list
-    )
-    return lists_globs or not isinstance(item[0], Rule | tuple | list)
+    first, second = item
+    return not isinstance(first, Rule) and not isinstance(second, Rule | tuple | list)
+
+
+def _as_rule(item: Any, label: str) -> Rule:
+    """One item of a list of rules. Errors call it `label`."""
+    if isinstance(item, Rule):
+        return item
+    items = item if isinstance(item, tuple | list) else ()
+    holds_rules = any(isinstance(inner, Rule) for inner in items)
+    if len(items) == 2 and not holds_rules:
+        try:
+            return Rule(*item)
+        except (TypeError, ValueError) as error:
+            raise in_context(error, f"{label} ({show(item[0])})") from None
+    message = f"{label} is not a Rule or a (selector, action) pair."
+    if holds_rules:
+        message += " Unpack a recipe with a star: [rule, *recipe]."
+    raise TypeError(message)
 
 
 def as_rules(rules: Any) -> list[Rule]:
     """Rules from a list of rules and pairs, a dict, or a single rule."""
-    if isinstance(rules, Rule) or (
-        _is_pair(rules) and not isinstance(rules[1], Rule | tuple | list)
-    ):
+    if isinstance(rules, Mapping):
+        rules = rules.items()
+    elif isinstance(rules, Rule) or _is_pair(rules):
         rules = [rules]
     if isinstance(rules, str | Scheme) or not isinstance(rules, Iterable):
         is_uncalled = callable(rules) and not isinstance(rules, Scheme)
@@ -110,25 +135,4 @@ def as_rules(rules: Any) -> list[Rule]:
             f"rules must be a list of (selector, action) pairs or a dict, such as "
             f"[('**/kernel', jinit.he_normal())], but got {show(rules)[:80]}. {advice}"
         )
-    found = []
-    for number, item in enumerate(
-        rules.items() if isinstance(rules, Mapping) else rules
-    ):
-        if isinstance(item, Rule):
-            found.append(item)
-        elif _is_pair(item):
-            try:
-                found.append(Rule(*item))
-            except (TypeError, ValueError) as error:
-                raise in_context(error, f"rules[{number}] ({show(item[0])})") from None
-        else:
-            is_nested = (
-                isinstance(item, list | tuple) and item and isinstance(item[0], Rule)
-            )
-            advice = (
-                " Unpack a recipe with a star: [rule, *recipe]." if is_nested else ""
-            )
-            raise TypeError(
-                f"rules[{number}] is not a Rule or a (selector, action) pair.{advice}"
-            )
-    return found
+    return [_as_rule(item, f"rules[{number}]") for number, item in enumerate(rules)]

@@ -1,8 +1,9 @@
 """Selectors: which parts of a tree a rule is for."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from jinit._core.arguments import show
@@ -26,11 +27,30 @@ SelectorLike: TypeAlias = (
     str | re.Pattern[str] | Callable[[Param], object] | Sequence["SelectorLike"]
 )
 _T = TypeVar("_T")
-# Not a Collection, which any misspelled string would pass for.
+# Not a Collection: to a type checker, any misspelled string is one.
 _Several: TypeAlias = list[_T] | tuple[_T, ...] | set[_T] | frozenset[_T]
+# The keywords of `where` that take names, and those names.
 FIELDS = {"role": ROLES, "layer": LAYERS, "gate": GATES, "projection": PROJECTIONS}
 # The keywords of `where` that take no names. Only the computation tells them.
 PLACES = ("residual", "depth", "head")
+
+
+class UserFunctionError(TypeError, ValueError):
+    """A user's function of a `Param` has failed. What it raised is the cause."""
+
+
+@contextlib.contextmanager
+def blaming_the_user(function: Callable[..., object], param: Param) -> Iterator[None]:
+    """Around a call of `function`: if it is the user's, says on what it failed."""
+    try:
+        yield
+    except Exception as error:
+        module = getattr(function, "__module__", None) or ""
+        if module.startswith("jinit."):
+            raise
+        raise UserFunctionError(
+            f"{show(function)} failed on {param!r}: {type(error).__name__}: {error}"
+        ) from error
 
 
 class Selector:
@@ -60,10 +80,12 @@ class Selector:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Glob(Selector):
+    """Matches a whole path."""
+
     pattern: str
 
     def __post_init__(self) -> None:
-        compile_glob(self.pattern)
+        compile_glob(self.pattern)  # raises if it is malformed
 
     def __call__(self, param: Param) -> bool:
         return compile_glob(self.pattern)(param.path)
@@ -74,6 +96,8 @@ class Glob(Selector):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Regex(Selector):
+    """Matches anywhere in a path."""
+
     pattern: re.Pattern[str]
 
     def __call__(self, param: Param) -> bool:
@@ -85,10 +109,13 @@ class Regex(Selector):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Predicate(Selector):
+    """Any function of a `Param`."""
+
     function: Callable[[Param], object]
 
     def __call__(self, param: Param) -> bool:
-        return bool(self.function(param))
+        with blaming_the_user(self.function, param):
+            return bool(self.function(param))
 
     def __repr__(self) -> str:
         return show(self.function)
@@ -96,6 +123,8 @@ class Predicate(Selector):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Where(Selector):
+    """The result of `where`. `fields` pairs each keyword with the values it allows."""
+
     path: Selector | None
     fields: tuple[tuple[str, tuple[str | int, ...]], ...]
 
@@ -107,11 +136,14 @@ class Where(Selector):
 
     def __repr__(self) -> str:
         shown = [] if self.path is None else [f"path={self.path!r}"]
-        shown += [f"{name}={v[0] if len(v) == 1 else v!r}" for name, v in self.fields]
+        for name, allowed in self.fields:
+            value = allowed[0] if len(allowed) == 1 else allowed
+            shown.append(f"{name}={value!r}")
         return f"where({', '.join(shown)})"
 
 
 def _operand(selector: Selector) -> str:
+    """The selector as text, in the parentheses that it needs beside an operator."""
     return f"({selector!r})" if isinstance(selector, AllOf | AnyOf) else repr(selector)
 
 
@@ -150,9 +182,9 @@ class Not(Selector):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Required(Selector):
-    """What the user passed to a recipe, among one kind of parameter.
+    """The `selector` that a user gave a recipe as `argument`, limited to one `kind`.
 
-    It must match, even where it doesn't win, and so must each selector of a list.
+    It is an error if it matches nothing, though the recipe's rules are optional.
     """
 
     selector: Selector
@@ -161,9 +193,10 @@ class Required(Selector):
 
     @property
     def alternatives(self) -> list[Selector]:
+        """The selectors that must each match: several, if the user gave a list."""
         given = self.selector
         listed = given.selectors if isinstance(given, AnyOf) else [given]
-        return [each & self.kind for each in listed]
+        return [selector & self.kind for selector in listed]
 
     def __call__(self, param: Param) -> bool:
         return self.selector(param) and self.kind(param)
@@ -210,38 +243,44 @@ def as_selector(selector: SelectorLike) -> Selector:
 
 
 def globs_in(selector: Selector | None) -> list[str]:
-    if isinstance(selector, Glob):
-        return [selector.pattern]
-    if isinstance(selector, Where):
-        return globs_in(selector.path)
-    if isinstance(selector, AllOf | AnyOf):
-        return [glob for each in selector.selectors for glob in globs_in(each)]
+    """The globs that a selector asks paths to match. Negated ones don't count."""
+    match selector:
+        case Glob(pattern):
+            return [pattern]
+        case Where(path):
+            return globs_in(path)
+        case AllOf(selectors) | AnyOf(selectors):
+            return [glob for inner in selectors for glob in globs_in(inner)]
     return []
 
 
 def places_in(selector: Selector | None) -> list[str]:
     """The fields that a selector tests, among those that only the computation tells."""
-    if isinstance(selector, Where):
-        own = [name for name, _ in selector.fields if name in PLACES]
-        return own + places_in(selector.path)
-    if isinstance(selector, AllOf | AnyOf):
-        return [name for each in selector.selectors for name in places_in(each)]
-    return places_in(selector.selector) if isinstance(selector, Not) else []
+    match selector:
+        case Where(path, fields):
+            return [name for name, _ in fields if name in PLACES] + places_in(path)
+        case AllOf(selectors) | AnyOf(selectors):
+            return [name for inner in selectors for name in places_in(inner)]
+        case Not(negated):
+            return places_in(negated)
+    return []
 
 
 def _allowed(name: str, given: Any) -> tuple[str | int, ...]:
+    """The values that one keyword of `where` allows: checked, and in a fixed order."""
     if name in ("residual", "head"):
         check_flag(name, given)
         return (bool(given),)
+    # An empty list is checked as one value, and so refused.
     is_list = isinstance(given, list | tuple | set | frozenset | range)
-    values = (list(given) if is_list else []) or [given]
+    values = list(given) if is_list and given else [given]
     if name == "depth":
-        if not all(is_integer(each) and each >= 0 for each in values):
+        if not all(is_integer(depth) and depth >= 0 for depth in values):
             raise ValueError(f"depth={given!r} must be branches' numbers, from 0.")
         return tuple(sorted(set(map(int, values))))
-    for each in values:
-        check_choice(name, each, FIELDS[name])
-    return tuple(each for each in FIELDS[name] if each in values)
+    for value in values:
+        check_choice(name, value, FIELDS[name])
+    return tuple(choice for choice in FIELDS[name] if choice in values)
 
 
 def where(
@@ -285,5 +324,9 @@ def where(
         "depth": depth,
         "head": head,
     }
-    fields = [(name, _allowed(name, v)) for name, v in given.items() if v is not None]
-    return Where(None if path is None else as_selector(path), tuple(fields))
+    fields = tuple(
+        (name, _allowed(name, value))
+        for name, value in given.items()
+        if value is not None
+    )
+    return Where(None if path is None else as_selector(path), fields)

@@ -1,6 +1,6 @@
 """Schemes that ignore the layer: constants, uniforms and normals."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -13,7 +13,7 @@ from jinit._core.distributions import Constant, Normal, Uniform
 from jinit._core.draws import Draw
 from jinit._core.errors import Scalar, check_flag, check_interval, check_number
 from jinit._core.factory import bare_with, factory_with
-from jinit._core.geometry import Geometry, Shape
+from jinit._core.geometry import Geometry
 from jinit._core.scheme import OutSharding, Resolver
 from jinit._core.truncation import standard_moments, truncated
 from jinit._jax.tracers import is_traced
@@ -24,48 +24,53 @@ Fill: TypeAlias = ArrayLike | Sequence["Fill"]
 _DEFAULT_SCALE = 0.01
 
 
-def _listed(value: Any) -> Any:
-    """A list of numbers as an array."""
+def _as_array(value: Any) -> Any:
+    """A list of numbers, which arrives here as a tuple, as an array."""
     if not isinstance(value, tuple):
         return value
     return jnp.asarray(value) if is_traced(*value) else freeze(np.asarray(value))
 
 
-def _arrays(names: str) -> dict[str, Any]:
-    return dict.fromkeys(names.split(), _listed)
+def _entries_for(weight: Geometry, name: str, value: Any) -> Any:
+    """The argument `name`, checked to broadcast to the weight.
+
+    An array that spans all gates or projections of a leaf is cut to the weight's own.
+    """
+    given_shape = np.shape(value)
+    for section in weight.sections:
+        axis = section.axis - len(weight.shape)  # arrays broadcast from the last axis
+        if len(given_shape) >= -axis and given_shape[axis] == sum(section.lengths):
+            value = value.take(section.indices, axis)
+    sizes = zip(np.shape(value)[::-1], weight.shape[::-1], strict=False)
+    fits = all(size in (1, wanted) for size, wanted in sizes)
+    if len(given_shape) > len(weight.shape) or not fits:
+        raise ValueError(
+            f"{name} has shape {given_shape}, which does not broadcast to "
+            f"{weight.shape}. Give a scalar, or an array that matches the trailing "
+            "axes."
+        )
+    return value
 
 
-def _check_broadcasts(shape: Shape, **values: Any) -> None:
-    for name, value in values.items():
-        own = np.shape(value)
-        fits = all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False))
-        if len(own) > len(shape) or not fits:
-            raise ValueError(
-                f"{name} has shape {own}, which does not broadcast to {shape}. "
-                "Give a scalar, or an array that matches the trailing axes."
-            )
+def _elementwise(distribution: Callable[..., Draw], **arguments: Any) -> Resolver:
+    """Resolves to `distribution(*arguments)`. Each is a number or an array."""
 
-
-def _always(draw: Draw, **values: Any) -> Resolver:
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        _check_broadcasts(weight.shape, **values)
-        return draw
+        values = [_entries_for(weight, *argument) for argument in arguments.items()]
+        # Whole numbers become floats, so that they need no program of their own.
+        return distribution(*(value * 1.0 for value in values))
 
     return resolver
 
 
-def _own_gate(value: Any, weight: Geometry) -> Any:
-    """One gate's share of an array that spans all gates of a cell."""
-    gate, gates = weight.gate
-    axis = weight.block_axis - len(weight.shape)
-    if (
-        gates == 1
-        or np.ndim(value) < -axis
-        or value.shape[axis] != gates * weight.shape[axis]
-    ):
-        return value
-    size = weight.shape[axis]
-    return value.take(np.arange(gate * size, (gate + 1) * size), axis)
+def _floats_fit(values: np.ndarray, dtype: DType) -> bool:
+    """Whether `dtype` has the range for these values, and their infinities and NaNs."""
+    is_finite = np.isfinite(values)
+    if np.any(np.abs(values[is_finite]) > float(float_info(dtype).max)):
+        return False
+    special = values[~is_finite]
+    stored = special.astype(dtype).astype(values.dtype)
+    return np.array_equal(stored, special, equal_nan=True)
 
 
 def constant_draw(value: Any, dtype: DType) -> Constant:
@@ -80,14 +85,10 @@ def constant_draw(value: Any, dtype: DType) -> Constant:
     if kind == "i":
         with np.errstate(invalid="ignore"):
             stored = given.astype(dtype)
-        fits = bool(np.all(stored == given))
+        fits = np.array_equal(stored, given)
     else:
         stored = given.astype(complex if kind == "c" else float)
-        finite = np.isfinite(stored)
-        fits = bool(np.all(np.abs(stored[finite]) <= float(float_info(dtype).max)))
-        fits &= np.array_equal(
-            stored[~finite].astype(dtype).astype(stored.dtype), stored[~finite], True
-        )
+        fits = _floats_fit(stored, dtype)
     if not fits:
         raise ValueError(
             f"{dtype} cannot hold the value {value!r}. Use a wider or a floating-point "
@@ -96,7 +97,7 @@ def constant_draw(value: Any, dtype: DType) -> Constant:
     return Constant(stored)
 
 
-@factory_with(value=_listed)
+@factory_with(value=_as_array)
 def constant(value: Fill, dtype: DTypeLike | None = None) -> Resolver:
     """Fills with `value`, a number or an array that broadcasts.
 
@@ -117,9 +118,7 @@ def constant(value: Fill, dtype: DTypeLike | None = None) -> Resolver:
         raise TypeError(f"value={value!r} must be a number or an array of numbers.")
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        own = _own_gate(value, weight)
-        _check_broadcasts(weight.shape, value=own)
-        return constant_draw(own, dtype)
+        return constant_draw(_entries_for(weight, "value", value), dtype)
 
     return resolver
 
@@ -173,7 +172,10 @@ def ones(  # type: ignore[empty-body]
 
 
 @factory_with(
-    "For an interval, write uniform(low=-1, high=1).", **_arrays("scale low high")
+    "For an interval, write uniform(low=-1, high=1).",
+    scale=_as_array,
+    low=_as_array,
+    high=_as_array,
 )
 def uniform(
     scale: Scalar = _DEFAULT_SCALE,
@@ -200,23 +202,22 @@ def uniform(
     """
     if low is None and high is None:
         check_number("scale", scale, at_least=0, arrays=True)
-        return _always(Uniform(0.0, scale), scale=scale)
-    if (
-        low is None
-        or high is None
-        or np.any(is_traced(scale) or scale != _DEFAULT_SCALE)
-    ):
+        return _elementwise(Uniform, low=0.0, scale=scale)
+    has_scale = is_traced(scale) or np.any(scale != _DEFAULT_SCALE)
+    if low is None or high is None or has_scale:
         raise ValueError(
             "Give either scale, or low and high together: uniform(low=-1, high=1)."
         )
     check_number("low", low, arrays=True)
     check_number("high", high, arrays=True)
     check_interval(low=low, high=high)
-    return _always(Uniform(low * 1.0, high * 1.0), low=low, high=high)
+    return _elementwise(Uniform, low=low, high=high)
 
 
 @factory_with(
-    "For a mean and a std, write normal(0.02, mean=0).", **_arrays("stddev mean")
+    "For a mean and a std, write normal(0.02, mean=0).",
+    stddev=_as_array,
+    mean=_as_array,
 )
 def normal(
     stddev: Scalar = _DEFAULT_SCALE,
@@ -240,12 +241,15 @@ def normal(
     """
     check_number("stddev", stddev, at_least=0, arrays=True)
     check_number("mean", mean, arrays=True)
-    return _always(Normal(mean * 1.0, stddev * 1.0), stddev=stddev, mean=mean)
+    return _elementwise(Normal, mean=mean, stddev=stddev)
 
 
 @factory_with(
     "Write truncated_normal(0.02, mean=0, lower=-2, upper=2).",
-    **_arrays("stddev mean lower upper"),
+    stddev=_as_array,
+    mean=_as_array,
+    lower=_as_array,
+    upper=_as_array,
 )
 def truncated_normal(
     stddev: Scalar = _DEFAULT_SCALE,
@@ -284,6 +288,7 @@ def truncated_normal(
     check_number("upper", upper, infinite=True, arrays=True)
     check_interval(lower=lower, upper=upper, strict=True)
     check_flag("corrected", corrected)
-    scale = stddev / (standard_moments(lower, upper)[1] if corrected else 1.0)
-    draw = truncated(mean * 1.0, scale, lower * 1.0, upper * 1.0)
-    return _always(draw, stddev=stddev, mean=mean, lower=lower, upper=upper)
+    if corrected:
+        _, std_after_cut = standard_moments(lower, upper)
+        stddev = stddev / std_after_cut
+    return _elementwise(truncated, mean=mean, stddev=stddev, lower=lower, upper=upper)

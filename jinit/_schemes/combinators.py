@@ -1,7 +1,6 @@
 """Schemes made of other schemes."""
 
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +23,7 @@ from jinit._core.draws import (
 )
 from jinit._core.errors import Scalar, check_count, check_number, is_integer
 from jinit._core.factory import factory_with
-from jinit._core.geometry import Geometry, Shape, with_size
+from jinit._core.geometry import Geometry, Section, Shape, with_size
 from jinit._core.scheme import InitializerLike, Resolver, resolve
 from jinit._jax.tracers import is_traced
 from jinit._random.precision import DType, kind_of, working_dtype
@@ -34,6 +33,8 @@ from jinit._schemes.foreign import as_scheme, checked
 
 @draw_type
 class Scaled(Draw):
+    """`inner` times `factor`. The slot carries the factor to where values round."""
+
     own_traits = Traits("fc", is_random=False)
     inner: Draw
     factor: Scalar
@@ -46,8 +47,10 @@ class Scaled(Draw):
 
     def moments(self) -> Moments | None:
         inner = self.inner.moments()
+        if inner is None:
+            return None
         factor = float(self.factor)
-        return inner and Moments(inner.mean * factor, inner.std * abs(factor))
+        return Moments(inner.mean * factor, inner.std * abs(factor))
 
     def children(self) -> tuple[Draw, ...]:
         return (self.inner,)
@@ -73,11 +76,9 @@ def scaled(init: InitializerLike, factor: Scalar) -> Resolver:
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
         draw = resolve(inner, weight, working_dtype(dtype))
-        if (
-            kind_of(dtype) == "i"
-            and isinstance(draw, Constant)
-            and not is_traced(factor)
-        ):
+        # Integers have no rounding step, so their product is made and checked here.
+        is_known_integer = kind_of(dtype) == "i" and not is_traced(factor)
+        if is_known_integer and isinstance(draw, Constant):
             return constant_draw(draw.value.astype(float) * factor, dtype)
         return Scaled(draw, factor * 1.0)
 
@@ -85,29 +86,30 @@ def scaled(init: InitializerLike, factor: Scalar) -> Resolver:
 
 
 def _fold_in(key: Any, number: int) -> Any:
+    """`jax.random.fold_in`, or None for the absent key of a draw that needs none."""
     return None if key is None else jax.random.fold_in(key, number)
 
 
 @draw_type
 class Blocks(Draw):
+    """Draws side by side along `axis`, each with a key of its own."""
+
     own_traits = DETERMINISTIC
     blocks: tuple[Draw, ...]
     axis: int = static()
     sizes: Shape = static()
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
-        axis, filled = self.axis, []
-        ends = itertools.accumulate(self.sizes)
-        for number, (block, size, end) in enumerate(
-            zip(self.blocks, self.sizes, ends, strict=True)
-        ):
-            shape = with_size(slot.shape, axis, size)
+        filled, start = [], 0
+        for number, size in enumerate(self.sizes):
             old = slot.old
             if old is not None:
-                old = lax.slice_in_dim(old, end - size, end, axis=axis)
+                old = lax.slice_in_dim(old, start, start + size, axis=self.axis)
+            shape = with_size(slot.shape, self.axis, size)
             part = dataclasses.replace(slot, shape=shape, old=old)
-            filled.append(block.sample(_fold_in(key, number), part))
-        return jnp.concatenate(filled, axis)
+            filled.append(self.blocks[number].sample(_fold_in(key, number), part))
+            start += size
+        return jnp.concatenate(filled, self.axis)
 
     def moments(self) -> Moments | None:
         blocks = zip(self.sizes, self.blocks, strict=True)
@@ -117,12 +119,36 @@ class Blocks(Draw):
         return self.blocks
 
 
-def _block(weight: Geometry, axis: int, size: int) -> Geometry:
-    block = weight.resized(axis, size)
-    if weight.groups and size and axis in (weight.out_axes or ()):
-        groups = max(weight.groups * size // weight.shape[axis], 1)
-        return dataclasses.replace(block, groups=groups)
-    return block
+def _block_lengths(
+    shape: Shape, axis: int, count: int, sizes: Sequence[int] | None
+) -> Shape:
+    """The lengths of `count` blocks that fill `axis`: `sizes`, or else equal ones."""
+    length = shape[axis]
+    lengths = (length // count,) * count if sizes is None else tuple(map(int, sizes))
+    if sum(lengths) != length:
+        raise ValueError(
+            f"Axis {axis} of shape {shape} does not split into blocks of "
+            f"{lengths}. Give sizes= that add up to {length}."
+        )
+    return lengths
+
+
+def _is_one_block_each(
+    section: Section, count: int, sizes: Sequence[int] | None
+) -> bool:
+    """Whether the blocks are the gates or projections of the section's leaf.
+
+    If not, they must be meant to divide this one section.
+    """
+    if count == len(section.sizes) and (not sizes or tuple(sizes) == section.lengths):
+        return True
+    if section.is_singled_out:
+        return False
+    raise ValueError(
+        f"This leaf holds {len(section.sizes)} gates or projections, of sizes "
+        f"{section.lengths} along axis {section.axis}. Give one block for each, or a "
+        "rule for each with where(gate=...) or where(projection=...)."
+    )
 
 
 def _checked_blocks(inits: Any) -> tuple[Any, ...]:
@@ -142,7 +168,8 @@ def blocks(
     """Cuts `axis` into blocks, and draws each as a weight of its own, with its fans.
 
     For fused projections or gates. The axis defaults to the last, or in a tree to
-    the leaf's outputs. The blocks are equal unless `sizes` says otherwise.
+    the leaf's outputs. The blocks are equal unless `sizes` says otherwise. A leaf that
+    is known to hold gates or projections takes one block for each, in stored order.
 
     Args:
         inits: One initializer for each block.
@@ -168,36 +195,29 @@ def blocks(
             check_count("sizes", size)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        (cut,) = locate(
-            "axis", weight.block_axis if axis is None else axis, weight.shape
+        # Where a leaf is cut twice, its outputs are cut last.
+        default = weight.sections[-1].axis if weight.sections else weight.block_axis
+        (cut,) = locate("axis", default if axis is None else axis, weight.shape)
+        section = weight.section_on(cut)
+        # Within a block, an array or a row number refers to that block.
+        others = tuple(other for other in weight.sections if other is not section)
+        weight = dataclasses.replace(weight, sections=others)
+        if section and _is_one_block_each(section, len(schemes), sizes):
+            return resolve(schemes[section.number], weight, dtype)
+        lengths = _block_lengths(weight.shape, cut, len(schemes), sizes)
+        draws = tuple(
+            resolve(scheme, weight.block(cut, length), dtype)
+            for scheme, length in zip(schemes, lengths, strict=True)
         )
-        length, (gate, gates) = weight.shape[cut], weight.gate
-        if gates > 1 and cut == weight.block_axis:
-            if len(schemes) != gates or set(sizes or [length]) != {length}:
-                raise ValueError(
-                    f"This leaf holds {gates} gates of {length}. Give one block for "
-                    "each, or a rule for each with where(gate=...)."
-                )
-            return resolve(schemes[gate], weight, dtype)
-        lengths = (length // len(schemes),) * len(schemes)
-        if sizes is not None:
-            lengths = tuple(map(int, sizes))
-        if sum(lengths) != length:
-            raise ValueError(
-                f"Axis {cut} of shape {weight.shape} does not split into blocks of "
-                f"{lengths}. Give sizes= that add up to {length}."
-            )
-        draws = (
-            resolve(scheme, _block(weight, cut, size), dtype)
-            for scheme, size in zip(schemes, lengths, strict=True)
-        )
-        return Blocks(tuple(draws), cut, lengths)
+        return Blocks(draws, cut, lengths)
 
     return resolver
 
 
 @draw_type
 class Rows(Draw):
+    """`base`, but with `rows` at these `indices` of its `length` rows."""
+
     own_traits = DETERMINISTIC
     base: Draw
     rows: tuple[Draw, ...]
@@ -207,15 +227,13 @@ class Rows(Draw):
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         values = self.base.sample(key, slot)
         position = lax.broadcasted_iota(np.int32, slot.shape, 0)
-        # Apart from the keys that the base derives for its own blocks.
+        # A number that no block has, so that no row shares a key with one of the base.
         key = _fold_in(key, 2**31 - 1)
         for index, row in zip(self.indices, self.rows, strict=True):
             old = None if slot.old is None else slot.old[index]
             part = dataclasses.replace(slot, shape=slot.shape[1:], old=old)
-            drawn = row.sample(_fold_in(key, index), part)
-            values = lax.select(
-                position == index, jnp.broadcast_to(drawn, slot.shape), values
-            )
+            drawn = jnp.broadcast_to(row.sample(_fold_in(key, index), part), slot.shape)
+            values = lax.select(position == index, drawn, values)
         return values
 
     def moments(self) -> Moments | None:
@@ -232,6 +250,42 @@ def _checked_rows(rows: Any) -> dict[int, Any]:
             f"rows={rows!r} must map row numbers to initializers: {{0: zeros}}."
         )
     return {index: checked(row) for index, row in rows.items()}
+
+
+def _places_of_rows(rows: list[int], weight: Geometry) -> dict[int, int]:
+    """For each of these row numbers that falls in `weight`, its place there.
+
+    The numbers count the rows of the whole leaf, of which `weight` may be one section.
+    """
+    shape, section = weight.shape, weight.section_on(0)
+    held: Sequence[int] = range(shape[0] if shape else 0)
+    length = len(held)
+    if section and not section.is_singled_out:
+        held, length = section.indices.tolist(), sum(section.lengths)
+        shape = with_size(shape, 0, length)
+    if not shape or not all(-length <= row < length for row in rows):
+        raise ValueError(
+            f"Rows {rows} are not all within shape {shape}, whose first axis has "
+            f"{length}."
+        )
+    if len({row % length for row in rows}) < len(rows):
+        raise ValueError(f"Rows {rows} name a row twice. List each once.")
+    return {row: held.index(row % length) for row in rows if row % length in held}
+
+
+def _one_row(weight: Geometry) -> Geometry:
+    """A row of `weight`. Like a bias, it counts the fans of the whole."""
+    if not weight.in_tree and len(weight.shape) >= 2:
+        weight = Axes().apply(weight)
+    sections = tuple(
+        dataclasses.replace(section, axis=section.axis - 1)
+        for section in weight.sections
+        if section.axis > 0
+    )
+    kernel = weight if weight.fans else None
+    return Geometry(
+        weight.shape[1:], kernel=kernel, sections=sections, in_tree=weight.in_tree
+    )
 
 
 @factory_with(init=checked, rows=_checked_rows)
@@ -256,21 +310,11 @@ def with_rows(init: InitializerLike, rows: Mapping[int, InitializerLike]) -> Res
     schemes = {index: as_scheme(row) for index, row in sorted(rows.items())}
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        length = weight.shape[0] if weight.shape else 0
-        if not weight.shape or not all(-length <= index < length for index in schemes):
-            raise ValueError(
-                f"Rows {list(schemes)} are not all within shape {weight.shape}, whose "
-                f"first axis has {length}."
-            )
-        indices = tuple(index % length for index in schemes)
-        if len(set(indices)) < len(indices):
-            raise ValueError(f"Rows {list(schemes)} name a row twice. List each once.")
-        whole = (
-            weight if weight.in_tree or len(weight.shape) < 2 else Axes().apply(weight)
-        )
-        lender = whole if whole.fans else None
-        row = Geometry(weight.shape[1:], kernel=lender, in_tree=weight.in_tree)
-        draws = tuple(resolve(scheme, row, dtype) for scheme in schemes.values())
-        return Rows(resolve(base, weight, dtype), draws, indices, length)
+        places = _places_of_rows(list(schemes), weight)
+        draw = resolve(base, weight, dtype)
+        if not places:
+            return draw
+        draws = tuple(resolve(schemes[row], _one_row(weight), dtype) for row in places)
+        return Rows(draw, draws, tuple(places.values()), weight.shape[0])
 
     return resolver
