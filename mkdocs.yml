@@ -14,6 +14,9 @@ nav:
   - auto.md
   - schemes.md
   - rules.md
+  - layers.md
+  - init.md
+  - redrawing.md
   - reading.md
   - checkpoints.md
   - recipes.md
