@@ -1,5 +1,6 @@
 """`plan.reset`."""
 
+import functools
 from typing import Any, NamedTuple
 
 import chex
@@ -38,12 +39,12 @@ def used(optimizer, params):
 
 
 def is_zero(tree):
-    return jax.tree.map(lambda x: x == 0, tree)
+    return jax.tree.map(lambda x: np.asarray(x) == 0, tree)
 
 
 def zeroed(state):
     leaves = jax.tree.leaves_with_path(state)
-    paths = (path for path, value in leaves if not np.all(value))
+    paths = (path for path, value in leaves if not np.asarray(value).all())
     return [jax.tree_util.keystr(each, simple=True, separator="/") for each in paths]
 
 
@@ -55,7 +56,7 @@ def assert_zero_where_changed(key, plan, params, wrap=lambda tree: tree):
         (adam, _) = reset(state)
         chex.assert_trees_all_equal(adam.mu, adam.nu, expected)
         assert adam.count == 1
-    assert any(0 < np.mean(each) < 1 for each in jax.tree.leaves(expected))
+    assert any(0 < np.asarray(leaf).mean() < 1 for leaf in jax.tree.leaves(expected))
 
 
 @pytest.mark.parametrize(
@@ -189,24 +190,29 @@ def test_one_projection_of_a_fused_kernel(key, is_stock, is_by_head):
     x = jnp.ones((1, 5, 4))
     params = filled(jax.eval_shape(Attention().init, key, x))
     layers = jinit.describe(Attention(), x)
-    halves = jinit.blocks([jinit.zeros, jinit.keep])
-    for rule in [(jinit.where(projection="key"), "zeros"), ("**", halves)]:
+    keys = jinit.where(projection="key")
+    for rule in [
+        (keys, "zeros"),
+        (keys, jinit.blocks([jinit.zeros, jinit.keep])),
+        ("**", jinit.blocks([jinit.zeros, jinit.keep, jinit.zeros])),
+    ]:
         assert_zero_where_changed(
             key, jinit.plan(params, [rule], layers=layers), params
         )
 
 
 def test_an_nnx_optimizer_with_a_tie(key):
-    model = Tied(key)
+    model = jinit.init(key, Tied)
     optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
-    gradients = jax.tree.map(jnp.ones_like, nnx.state(model, nnx.Param))
-    optimizer.update(model, gradients)
+    gradients = filled(nnx.state(model, nnx.Param))
+    update = nnx.jit(nnx.Optimizer.update)
+    update(optimizer, model, gradients)
     plan = jinit.plan(model, {"head/kernel": "normal"})
     new = plan.reset(optimizer)
     assert not zeroed(optimizer)
     expected = [f"opt_state/0/{each}/embed/embedding/value" for each in ("mu", "nu")]
     assert zeroed(new) == zeroed(plan.reset(nnx.state(optimizer))) == expected
-    new.update(model, gradients)
+    update(new, model, gradients)
     assert (new.step[...], optimizer.step[...]) == (2, 1)
 
 
@@ -241,9 +247,13 @@ def test_hand_written_states():
     assert zeroed(chained) == ["0/velocity/0", "1/mu/0", "1/nu/0"]
 
 
+def state_after_one_step(optimizer, params, gradients):
+    return optimizer.update(gradients, optimizer.init(params), params)[1]
+
+
 @pytest.mark.parametrize("shape", [(6, 8), (8, 6), (8, 8)])
 def test_factored_moments_restart_where_all_that_they_stand_for_changes(shape):
-    params = {"kernel": jnp.ones(shape)}
+    params = {"kernel": np.ones(shape, "f4")}
     half = jinit.plan(params, {"kernel": jinit.blocks([jinit.zeros, jinit.keep])})
     # A gradient that spares the changed columns shows which numbers are theirs alone.
     spared = half.apply(jax.random.key(0), params)
@@ -251,12 +261,11 @@ def test_factored_moments_restart_where_all_that_they_stand_for_changes(shape):
         optax.scale_by_factored_rms(min_dim_size_to_factor=2, epsilon=0),
         optax.scale_by_sm3(b1=0),
     ):
-        start = optimizer.init(params)
-        expected = optimizer.update(spared, start, params)[1]
-        state = optimizer.update(params, start, params)[1]
+        step = jax.jit(functools.partial(state_after_one_step, optimizer, params))
+        expected, state = step(spared), step(params)
         chex.assert_trees_all_equal(is_zero(half.reset(state)), is_zero(expected))
         whole = jinit.plan(params, {"kernel": "zeros"}).reset(state)
-        assert not any(x.any() for x in jax.tree.leaves(whole) if x.ndim)
+        assert not any(np.any(np.asarray(x)) for x in jax.tree.leaves(whole) if x.ndim)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

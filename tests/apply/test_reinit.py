@@ -14,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jinit
+from jinit._rules.selectors import Glob
 from tests.helpers import TOKENS, Mlp, Tied, Transformer, by_path, compilations
 
 NUMPY_RNG = np.random.default_rng(0)
@@ -24,6 +25,11 @@ X = np.ones((2, 4), "f4")
 @pytest.fixture(scope="module")
 def variables(key):
     return jinit.init(key, Mlp(), X)
+
+
+@pytest.fixture
+def tied(key):
+    return jinit.init(key, Tied)
 
 
 def test_one_rule_fits_however_the_tree_is_wrapped(variables, key):
@@ -70,8 +76,8 @@ def test_only_parameters_change(variables, key):
     chex.assert_trees_all_equal(result[1].opt_state, state.opt_state)
 
 
-def test_an_nnx_model_is_a_new_object_with_its_state_and_ties(key):
-    model = Tied(key)
+def test_an_nnx_model_is_a_new_object_with_its_state_and_ties(tied, key):
+    model = tied
     before = jax.tree.map(lambda x: x, nnx.state(model))
     result = jinit.reinit(
         key, model, {"bn/*": jinit.normal(1.0), "head/**": jinit.zeros}
@@ -82,16 +88,18 @@ def test_an_nnx_model_is_a_new_object_with_its_state_and_ties(key):
     assert (result.bn.var[...] == 1).all()
     assert (result.bn.scale[...] != 1).all()
     x = jnp.arange(32.0).reshape(2, 16)
-    dropped = result.drop(result.bn(x))
+    dropped = nnx.jit(lambda net: net.drop(net.bn(x)))(result)
     chex.assert_trees_all_equal(
         nnx.state(model, nnx.Not(nnx.RngKey)),
         nnx.filter_state(before, nnx.Not(nnx.RngKey)),
     )
-    np.testing.assert_array_equal(dropped == 0, model.drop(x + 1) == 0)
+    np.testing.assert_array_equal(
+        dropped == 0, nnx.jit(lambda net: net.drop(x + 1))(model) == 0
+    )
 
 
-def test_rules_on_a_tie(key):
-    model = Tied(key)
+def test_rules_on_a_tie(tied, key):
+    model = tied
     assert "embed/embedding = head/kernel" in str(
         jinit.plan(model, {"head/**": "zeros"})
     )
@@ -189,8 +197,8 @@ def test_under_vmap_and_jit(key):
 
 
 def test_blend_per_param_and_kept_rows(key):
-    tree = {"kernel": jnp.full((4, 4000), 2.0), "bias": jnp.ones(4000)}
-    fresh = jinit.reinit(key, tree, EVERYTHING)
+    tree = {"kernel": np.full((4, 4000), 2.0, "f4"), "bias": np.ones(4000, "f4")}
+    fresh = jax.device_get(jinit.reinit(key, tree, EVERYTHING))
     blended = jinit.reinit(key, tree, {"**": jinit.blend(jinit.normal(1.0), 0.25, 0.1)})
     np.testing.assert_allclose(
         blended["kernel"], 0.5 + 0.1 * fresh["kernel"], atol=1e-6
@@ -198,19 +206,23 @@ def test_blend_per_param_and_kept_rows(key):
     bounded = jinit.per_param(
         lambda p: jinit.uniform(low=-(p.fan_in**-0.5), high=p.fan_in**-0.5)
     )
-    assert 0.499 < abs(jinit.reinit(key, tree, {"bias": bounded})["bias"]).max() <= 0.5
+    bias = np.asarray(jinit.reinit(key, tree, {"bias": bounded})["bias"])
+    assert 0.499 < abs(bias).max() <= 0.5
     rows = jinit.reinit(
         key, tree, {"kernel": jinit.with_rows(jinit.normal(1.0), {0: jinit.keep})}
     )
-    np.testing.assert_array_equal(rows["kernel"], fresh["kernel"].at[0].set(2.0))
+    np.testing.assert_array_equal(
+        rows["kernel"], [tree["kernel"][0], *fresh["kernel"][1:]]
+    )
 
 
 def test_each_layer_of_a_stack_can_have_its_own_action(key):
-    stack = {"kernel": jnp.full((4, 8, 8), 7.0), "bias": jnp.zeros((4, 8))}
+    stack = {"kernel": np.full((4, 8, 8), 7.0, "f4"), "bias": np.zeros((4, 8), "f4")}
     actions = [jinit.constant(1.0), jinit.keep, jinit.constant(3.0), jinit.orthogonal()]
     kernel = jinit.reinit(
         key, stack, {"kernel": jinit.per_param(lambda p: actions[p.index])}
     )["kernel"]
+    kernel = np.asarray(kernel)
     np.testing.assert_array_equal(kernel[:3].mean((1, 2)), [1, 7, 3])
     np.testing.assert_allclose(
         kernel[3],
@@ -377,3 +389,21 @@ def test_numpy_leaves_of_float64(key):
 def test_faults_in_the_users_functions(rules, message, variables, key):
     with pytest.raises((ValueError, TypeError), match=message):
         jinit.reinit(key, variables, rules)
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_rule(variables, monkeypatch):
+    monkeypatch.setattr(Glob, "__call__", lambda self, param: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        jinit.plan(variables, EVERYTHING)
+
+
+def test_per_param_chooses_inside_rows_and_growth(key):
+    tree, source = {"w": np.full((3, 2), 7, "f4")}, {"w": np.ones((2, 2), "f4")}
+    height = jinit.per_param(lambda part: jinit.constant(part.shape[0]))
+    action = jinit.with_rows(jinit.copy_from(source, grow=height), {0: height})
+    values = jinit.reinit(key, tree, {"w": action})["w"]
+    np.testing.assert_array_equal(values, [[3, 3], [1, 1], [3, 3]])
+    with pytest.raises(ValueError, match="fills a whole part"):
+        jinit.plan(tree, {"w": jinit.with_rows("keep", {0: jinit.copy_from(tree)})})
+    with pytest.raises(TypeError, match="only as the action of a rule"):
+        jinit.scaled(height, 2)(key, (2,))

@@ -1,5 +1,7 @@
 """`statistics="reset"`, against each library's own fresh state."""
 
+import functools
+
 import chex
 import equinox as eqx
 import haiku as hk
@@ -26,7 +28,9 @@ class Norms(nn.Module):
         return nn.BatchNorm(False, name="b", **options)(x + 1), None
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def trained(net, key):
+    """The variables when fresh, and after one batch."""
     fresh = net.init(key, X, None)
     return fresh, fresh | net.apply(fresh, X, None, mutable="batch_stats")[1]
 
@@ -59,9 +63,10 @@ def test_one_layer_of_a_stack(key):
     _, old = trained(net, key)
     rules, layers = [(lambda p: p.index == 1, "ones")], jinit.describe(net, X, None)
     new = jinit.reinit(key, old, rules, layers=layers, statistics="reset")
-    expected = old["batch_stats"]["b"]["mean"].at[1].set(0)
+    expected = np.array(old["batch_stats"]["b"]["mean"])
+    expected[1] = 0
     assert expected.any()
-    assert (new["batch_stats"]["b"]["mean"] == expected).all()
+    np.testing.assert_array_equal(new["batch_stats"]["b"]["mean"], expected)
 
 
 def test_nnx(key):
@@ -85,11 +90,12 @@ def test_haiku(key):
         return x
 
     net = hk.transform_with_state(forward)
-    params, fresh = net.init(key, X)
-    _, old = net.apply(params, fresh, None, X)
+    apply = jax.jit(net.apply)
+    params, fresh = jinit.init(key, net.init, X)
+    _, old = apply(params, fresh, None, X)
     _, new = jinit.reinit(key, (params, old), RULES, statistics="reset")
     assert (new["b/~/var_ema"]["average"] == 1).all()
-    _, later = net.apply(params, new, None, X)
+    _, later = apply(params, new, None, X)
     for name in old:
         if name.startswith("a"):
             chex.assert_trees_all_equal(new[name], old[name])
@@ -113,6 +119,7 @@ class EqxNorms(eqx.Module):
 
 @pytest.mark.parametrize("mode", ["ema", "batch"])
 def test_equinox(key, mode):
+    @eqx.filter_jit
     def run(model, state):
         over = {"in_axes": (0, None), "out_axes": (0, None), "axis_name": "batch"}
         return jax.vmap(model, **over)(X, state)[1]
@@ -154,3 +161,12 @@ def test_what_it_cannot_reset_is_said(key):
     with pytest.warns(UserWarning, match="b/u"):
         new = jinit.reinit(key, old, RULES, statistics="reset")
     assert (new["batch_stats"]["b"]["u"] == 7).all()
+
+
+def test_a_function_for_parameters_may_fail_on_a_statistic(key):
+    _, old = trained(Norms(is_affine=False), key)
+    by_name = {"a/scale": jinit.ones, "a/bias": jinit.zeros}
+    rules = {"**": jinit.per_param(lambda part: by_name[part.path])}
+    new = jinit.reinit(key, old, rules, statistics="reset")
+    chex.assert_trees_all_equal(new["batch_stats"]["b"], old["batch_stats"]["b"])
+    np.testing.assert_array_equal(new["batch_stats"]["a"]["var"], 1)

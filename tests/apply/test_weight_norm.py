@@ -42,10 +42,14 @@ def in_equinox(key, **options):
     return eqx.nn.WeightNorm(eqx.nn.Linear(4, 4, False, key=key), **options)
 
 
+# How to build the layer, and how to see its kernel. Each is one program for all tests.
 LIBRARIES = {
-    "linen": (lambda key: Normed().init(key, EYE), lambda v: Normed().apply(v, EYE)),
-    "nnx": (in_nnx, lambda model: nnx.clone(model)(EYE)),
-    "equinox": (in_equinox, lambda model: jax.vmap(model)(EYE).T),
+    "linen": (
+        lambda key: Normed().init(key, EYE),
+        jax.jit(lambda variables: Normed().apply(variables, EYE)),
+    ),
+    "nnx": (in_nnx, jax.jit(lambda model: nnx.clone(model)(EYE))),
+    "equinox": (in_equinox, eqx.filter_jit(lambda model: jax.vmap(model)(EYE).T)),
 }
 
 
@@ -69,12 +73,18 @@ def test_the_kernel_in_use_is_the_draw(key, library):
     assert "<its kernel's norm>" in str(jinit.plan(new, RULES))
 
 
+@jax.jit
+@jax.grad
+def linen_gradient(variables):
+    return Normed().apply(variables, EYE).sum()
+
+
 def test_zeros_are_zeros_and_can_learn(key, library):
     build, used = library
     for rules in ([(KERNEL, "zeros")], [(KERNEL, "zeros"), ("**", "zeros")]):
         assert not used(jinit.init(key, build, rules=rules)).any()
     variables = jinit.init(key, Normed(), EYE, rules=[(KERNEL, "zeros")])
-    gradient = jax.grad(lambda v: Normed().apply(v, EYE).sum())(variables)
+    gradient = linen_gradient(variables)
     assert gradient["params"]["WeightNorm_0"]["Dense_0/kernel/scale"].all()
 
 
@@ -185,9 +195,9 @@ def test_by_hand(key, layer):
         return jax.lax.scan(lambda x, own: (x, layer(*own, x)), x, params)[1]
 
     for run, stack in ((forward, ()), (scanning, (3,))):
-        params = [jnp.ones((*stack, 4, 4)), jnp.ones((*stack, 4))]
+        params = [np.ones((*stack, 4, 4), "f4"), np.ones((*stack, 4), "f4")]
         layers = jinit.describe(params, EYE, forward=run)
-        used = run(jinit.reinit(key, params, RULES, layers=layers), EYE)
+        used = jax.jit(run)(jinit.reinit(key, params, RULES, layers=layers), EYE)
         assert_allclose(used, np.broadcast_to(WANTED, used.shape), atol=1e-5)
     params = [jnp.ones((4, 4)), jnp.ones(4), jnp.ones(4)]
     layers = jinit.describe(params, EYE, forward=lambda p, x: layer(*p[:2], x) + p[2])

@@ -1,5 +1,6 @@
 """What `init`, `reinit` and `plan` make of the reading."""
 
+import functools
 import pickle
 
 import flax.linen as nn
@@ -34,6 +35,7 @@ class FusedAttention(nn.Module):
         return x + nn.Dense(D, name="out")(zoo.attend(q, k, v).reshape(x.shape))
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def projections(net, variables):
     _, state = net.apply({"params": variables["params"]}, X, mutable="intermediates")
     return state["intermediates"]["projections"][0]
@@ -42,7 +44,7 @@ def projections(net, variables):
 @pytest.mark.parametrize("heads_first", [False, True])
 def test_a_rule_reaches_one_projection_of_a_fused_kernel(heads_first, key):
     net = FusedAttention(heads_first)
-    own = net.init(key, X)
+    own = jinit.init(key, net, X)
     rules = [
         (where(projection="key"), jinit.zeros),
         (where(projection="value", role="bias"), jinit.ones),
@@ -54,7 +56,7 @@ def test_a_rule_reaches_one_projection_of_a_fused_kernel(heads_first, key):
     np.testing.assert_allclose(v, own_v + 1, atol=1e-5)
 
     layers = jinit.describe(net, X)
-    blank = jax.tree.map(jnp.zeros_like, own)
+    blank = jax.tree.map(np.zeros_like, jax.device_get(own))
     rules = [(where(projection="value"), jinit.copy_from(own))]
     q, _, v = projections(net, jinit.reinit(key, blank, rules, layers=layers))
     assert not q.any()
@@ -79,11 +81,12 @@ def test_true_fans_keep_a_signal_through_hand_written_layers(key):
     def forward(w, x):
         return jnp.einsum("bd,fed->bef", x, w[0]) * jax.nn.sigmoid(x[:, :4, None])
 
-    x, w = jax.random.normal(key, (64, 96)), [jnp.zeros((50, 4, 96))]
+    x = np.random.default_rng(0).standard_normal((64, 96), "f4")
+    w = [np.zeros((50, 4, 96), "f4")]
     layers = jinit.describe(w, x, forward=forward)
     for init in (jinit.lecun_normal(), nn.initializers.lecun_normal()):
         (drawn,) = jinit.reinit(key, w, {"0": init}, layers=layers)
-        assert jnp.einsum("bd,fed->bef", x, drawn).std() == pytest.approx(1, rel=0.05)
+        assert np.einsum("bd,fed->bef", x, drawn).std() == pytest.approx(1, rel=0.05)
 
 
 def test_rules_set_stored_values_and_recipes_effective_ones(key):
@@ -115,7 +118,7 @@ def test_a_constructor_with_inputs(scan, key):
     shape = jax.ShapeDtypeStruct(TOKENS.shape, TOKENS.dtype)
     net = jinit.init(key, NnxTransformer, 2, 8, scan, inputs=(shape,), rules=rules)
     kernels = [
-        (block.attn.out.kernel[...], block.down.kernel[...])
+        jax.device_get((block.attn.out.kernel[...], block.down.kernel[...]))
         for block in ([net.blocks] if scan else net.blocks)
     ]
     if scan:
