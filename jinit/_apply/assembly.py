@@ -34,9 +34,6 @@ class Interleaved(Draw):
     blocks: Blocks
     cut: Section = static()
 
-    def children(self) -> tuple[Draw, ...]:
-        return (self.blocks,)
-
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         numbers, axis = range(len(self.cut.sizes)), self.cut.axis
         sections = [dataclasses.replace(self.cut, number=number) for number in numbers]
@@ -54,9 +51,6 @@ class LayerGroup(Draw):
     draw: Draw
     members: Shape = static()  # their places in the stack
     varies: bool = static()  # whether the draw's numbers have a leading layer axis
-
-    def children(self) -> tuple[Draw, ...]:
-        return (self.draw,)
 
     def sample_layers(
         self, key: jax.Array, slot: Slot, indices: np.ndarray
@@ -84,9 +78,6 @@ class Stack(Draw):
     own_traits = DETERMINISTIC
     groups: tuple[LayerGroup, ...]
     axes: Shape = static()
-
-    def children(self) -> tuple[Draw, ...]:
-        return self.groups
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         front = tuple(range(len(self.axes)))

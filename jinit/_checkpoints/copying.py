@@ -37,9 +37,6 @@ class Copy(Draw):
             self.mask, slot.finish(self.values), self.rest.sample(key, slot)
         )
 
-    def children(self) -> tuple[Draw, ...]:
-        return () if self.rest is None else (self.rest,)
-
 
 def contains_copy(draw: Draw) -> bool:
     """Whether any of a draw's values come from a source."""

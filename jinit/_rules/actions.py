@@ -65,9 +65,6 @@ class Blend(Draw):
         old = slot.times(slot.old.astype(slot.working), self.shrink)
         return slot.finish(old + new)
 
-    def children(self) -> tuple[Draw, ...]:
-        return (self.inner,)
-
 
 @factory_with(init=checked)
 def blend(init: ActionLike, shrink: Scalar, perturb: Scalar) -> Resolver:

@@ -52,9 +52,6 @@ class Scaled(Draw):
         factor = float(self.factor)
         return Moments(inner.mean * factor, inner.std * abs(factor))
 
-    def children(self) -> tuple[Draw, ...]:
-        return (self.inner,)
-
 
 @factory_with(init=checked)
 def scaled(init: InitializerLike, factor: Scalar) -> Resolver:
@@ -114,9 +111,6 @@ class Blocks(Draw):
     def moments(self) -> Moments | None:
         blocks = zip(self.sizes, self.blocks, strict=True)
         return mixture([(size, block.moments()) for size, block in blocks])
-
-    def children(self) -> tuple[Draw, ...]:
-        return self.blocks
 
 
 def _block_lengths(
@@ -239,9 +233,6 @@ class Rows(Draw):
     def moments(self) -> Moments | None:
         rest = (self.length - len(self.rows), self.base.moments())
         return mixture([rest, *((1, row.moments()) for row in self.rows)])
-
-    def children(self) -> tuple[Draw, ...]:
-        return (self.base, *self.rows)
 
 
 def _checked_rows(rows: Any) -> dict[int, Any]:
