@@ -1,4 +1,5 @@
 import copy
+import functools
 import inspect
 import pickle
 
@@ -16,6 +17,8 @@ import jinit
 from tests.helpers import compilations, scanned
 from tests.schemes.catalogue import SHAPE, SOURCES, build
 
+NARROW = ["bfloat16", "float8_e4m3fn"]
+
 
 @pytest.fixture(autouse=True)
 def _strict_promotion():
@@ -25,7 +28,39 @@ def _strict_promotion():
 
 def call_parameters(function):
     parameters = inspect.signature(function).parameters.values()
-    return [(each.name, each.default) for each in parameters if each.name != "self"]
+    return [(arg.name, arg.default) for arg in parameters if arg.name != "self"]
+
+
+def draw_all(key, dtype=None):
+    """Every scheme's array. One program for all compiles faster than one for each."""
+    return {source: build(source)(key, SHAPE, dtype) for source in SOURCES}
+
+
+@functools.cache
+def narrow_draws():
+    """By dtype and then by source, the draws for key 0."""
+    return jax.jit(lambda key: {dtype: draw_all(key, dtype) for dtype in NARROW})(
+        jax.random.key(0)
+    )
+
+
+@functools.cache
+def batched_draws():
+    """By source, the draws for keys 1 and 0."""
+    keys = jnp.stack([jax.random.key(1), jax.random.key(0)])
+    return jax.jit(jax.vmap(draw_all))(keys)
+
+
+@functools.cache
+def planned_and_drawn():
+    """The plan and the result for a tree with one kernel for each scheme."""
+    kernel = np.zeros((64, 64, 12), np.float32)
+    tree = {f"conv{number}": {"kernel": kernel} for number in range(len(SOURCES))}
+    rules = {
+        f"{name}/kernel": build(source)
+        for name, source in zip(tree, SOURCES, strict=True)
+    }
+    return jinit.plan(tree, rules), jinit.reinit(jax.random.key(0), tree, rules)
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -63,29 +98,19 @@ class TestEveryScheme:
         assert rbg.shape == SHAPE
 
     def test_vmap_under_jit(self, source, key):
-        init = build(source)
-        batch = jax.jit(jax.vmap(lambda k: init(k, SHAPE)))(
-            jnp.stack([jax.random.key(1), key])
-        )
-        np.testing.assert_allclose(batch[1], init(key, SHAPE), atol=2e-6)
+        batch = np.asarray(batched_draws()[source])
+        np.testing.assert_allclose(batch[1], build(source)(key, SHAPE), atol=2e-6)
 
-    @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e4m3fn])
+    @pytest.mark.parametrize("dtype", NARROW)
     def test_narrow_types_round_the_float32_draw(self, source, dtype, key):
-        wide, narrow = (
-            np.asarray(build(source)(key, SHAPE)),
-            build(source)(key, SHAPE, dtype),
-        )
+        wide = np.asarray(build(source)(key, SHAPE))
+        narrow = narrow_draws()[dtype][source]
         assert narrow.dtype == dtype
         info, narrow = jnp.finfo(dtype), np.asarray(narrow).astype(np.float32)
         np.testing.assert_allclose(
             narrow, wide, rtol=float(info.eps), atol=float(info.smallest_subnormal)
         )
         assert np.mean(narrow == wide.astype(dtype).astype(np.float32)) > 0.9
-
-    def test_lowers_for_every_platform(self, source, key):
-        draw = jax.jit(lambda key: build(source)(key, SHAPE, jnp.bfloat16))
-        exported = jax.export.export(draw, platforms=["cpu", "cuda", "tpu"])(key)
-        assert exported.out_avals[0].shape == SHAPE
 
     def test_float64_when_asked(self, source, key):
         with jax.enable_x64(True):
@@ -98,15 +123,21 @@ class TestEveryScheme:
                 == "float32"
             )
 
-    def test_the_plan_expects_the_std_that_is_drawn(self, source, key):
-        tree = {"conv": {"kernel": np.zeros((64, 64, 12), np.float32)}}
-        rules = {"conv/kernel": build(source)}
-        (part,) = jinit.plan(tree, rules)["conv/kernel"]
+    def test_the_plan_expects_the_std_that_is_drawn(self, source):
+        plan, tree = planned_and_drawn()
+        layer = f"conv{SOURCES.index(source)}"
+        (part,) = plan[f"{layer}/kernel"]
         if source.startswith("shifted"):
             assert part.std is None
         else:
-            drawn = np.asarray(jinit.reinit(key, tree, rules)["conv"]["kernel"], float)
+            drawn = np.asarray(tree[layer]["kernel"], float)
             assert drawn.std() == pytest.approx(part.std, rel=0.025, abs=1e-9)
+
+
+def test_every_scheme_lowers_for_every_platform(key):
+    draw = jax.jit(lambda key: draw_all(key, jnp.bfloat16))
+    exported = jax.export.export(draw, platforms=["cpu", "cuda", "tpu"])(key)
+    assert [array.shape for array in exported.out_avals] == [SHAPE] * len(SOURCES)
 
 
 class TestVariants(chex.TestCase):
@@ -147,9 +178,10 @@ def test_a_rebuilt_model_is_not_traced_again(key):
     ],
 )
 def test_numbers_can_be_swept_with_vmap(make, key):
-    swept = jax.vmap(lambda x: make(x)(key, (8, 8)))(jnp.array([0.25, 0.75]))
+    sweep = jax.jit(jax.vmap(lambda x, key: make(x)(key, SHAPE), in_axes=(0, None)))
+    swept = np.asarray(sweep(np.float32([0.25, 0.75]), key))
     for row, number in zip(swept, (0.25, 0.75), strict=True):
-        np.testing.assert_allclose(row, make(number)(key, (8, 8)), rtol=2e-5, atol=1e-6)
+        np.testing.assert_allclose(row, make(number)(key, SHAPE), rtol=2e-5, atol=1e-6)
 
 
 def test_a_traced_scheme_is_not_hashable():

@@ -77,10 +77,14 @@ def test_complex_lecun_has_the_exact_std(key):
     assert values.std() * 32 == pytest.approx(1, abs=0.002)
 
 
-@pytest.mark.parametrize("shape", [(6, 6), (9, 4), (4, 9), (1, 1), (200, 130)])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.complex64])
-def test_orthogonal_is_orthonormal(shape, dtype, key):
-    assert_orthonormal(jinit.orthogonal(2.0)(key, shape, dtype) / 2)
+def test_orthogonal_is_orthonormal(dtype):
+    shapes = [(6, 6), (9, 4), (4, 9), (1, 1), (200, 130)]
+    init = jinit.orthogonal(2.0)
+    # One program with an rbg key compiles faster than five with Threefry's.
+    draw = jax.jit(lambda key: [init(key, shape, dtype) for shape in shapes])
+    for matrix in draw(jax.random.key(0, impl="rbg")):
+        assert_orthonormal(np.asarray(matrix) / 2)
 
 
 @pytest.mark.parametrize("shape", [(4, 4), (4, 2), (3, 4)])
@@ -93,7 +97,7 @@ def test_orthogonal_is_haar(shape, key):
     ]
     for row, column in np.ndindex(shape):
         assert stats.ks_2samp(ours[:, row, column], haar[:, row, column]).pvalue > 1e-4
-    traces = (np.trace(each, axis1=1, axis2=2) for each in (ours, haar))
+    traces = (np.trace(batch, axis1=1, axis2=2) for batch in (ours, haar))
     assert stats.ks_2samp(*traces).pvalue > 1e-3
     if shape == (4, 4):
         assert np.mean(np.linalg.det(ours) > 0) == pytest.approx(0.5, abs=0.03)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from jax.nn import initializers
 
 import jinit
+from tests.schemes.catalogue import SHAPE
 
 NAMES = [name for name in dir(initializers) if not name.startswith("_")]
 PRESETS = [
@@ -36,6 +37,7 @@ CALLS = [
 
 
 def assert_same(ours, theirs):
+    ours, theirs = np.asarray(ours), np.asarray(theirs)
     assert ours.dtype == theirs.dtype
     np.testing.assert_allclose(
         ours, theirs, rtol=2e-6, atol=5e-7 * float(abs(theirs).max())
@@ -58,7 +60,8 @@ def test_positional_arguments_are_those_of_jax(name):
 @pytest.mark.parametrize(("name", "args"), CALLS)
 def test_values_are_those_of_jax(name, args, key):
     ours, theirs = (
-        getattr(each, name)(*args)(key, (5, 30, 40)) for each in (jinit, initializers)
+        getattr(library, name)(*args)(key, (5, 30, 40))
+        for library in (jinit, initializers)
     )
     assert_same(ours, theirs)
 
@@ -68,27 +71,28 @@ def test_zeros_and_ones(key):
         assert getattr(jinit, name)() is getattr(jinit, name)
         for dtype in (jnp.float32, jnp.int8, bool, jnp.complex64):
             ours, theirs = (
-                getattr(each, name)(None, (2,), dtype) for each in (jinit, initializers)
+                getattr(library, name)(None, (2,), dtype)
+                for library in (jinit, initializers)
             )
             np.testing.assert_array_equal(ours, theirs, strict=True)
 
 
 def test_the_far_tails_of_a_large_normal(key):
     assert_same(
-        *(each.normal(1.0)(key, (2048, 2048)) for each in (jinit, initializers))
+        *(library.normal(1.0)(key, (2048, 2048)) for library in (jinit, initializers))
     )
 
 
 @pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg", "philox2x32"])
 def test_other_key_types(impl):
     key = jax.random.key(1, impl=impl)
-    assert_same(*(each.he_normal()(key, (20, 30)) for each in (jinit, initializers)))
+    assert_same(*(library.he_normal()(key, SHAPE) for library in (jinit, initializers)))
 
 
 def test_threefry_that_is_not_partitionable(key):
     with jax.threefry_partitionable(False):
         assert_same(
-            *(each.he_normal()(key, (20, 30)) for each in (jinit, initializers))
+            *(library.he_normal()(key, SHAPE) for library in (jinit, initializers))
         )
 
 
@@ -96,7 +100,7 @@ def test_threefry_that_is_not_partitionable(key):
 def test_float64(name, key):
     with jax.enable_x64(True):
         ours, theirs = (
-            getattr(each, name)()(key, (20, 30)) for each in (jinit, initializers)
+            getattr(library, name)()(key, SHAPE) for library in (jinit, initializers)
         )
         assert ours.dtype == "float64"
         np.testing.assert_allclose(ours, theirs, rtol=1e-12)
@@ -105,10 +109,10 @@ def test_float64(name, key):
 @pytest.mark.parametrize("distribution", ["normal", "uniform"])
 def test_complex(distribution, key):
     inits = (
-        each.variance_scaling(1.0, "fan_in", distribution)
-        for each in (jinit, initializers)
+        library.variance_scaling(1.0, "fan_in", distribution)
+        for library in (jinit, initializers)
     )
-    assert_same(*(init(key, (20, 30), jnp.complex64) for init in inits))
+    assert_same(*(init(key, SHAPE, jnp.complex64) for init in inits))
 
 
 @pytest.mark.slow

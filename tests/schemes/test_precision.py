@@ -1,3 +1,6 @@
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,11 +28,11 @@ def test_a_narrow_normal_is_the_float32_draw_rounded(dtype, key):
 @pytest.mark.slow
 def test_he_in_bfloat16_keeps_a_signal(key):
     x = np.random.default_rng(0).normal(size=(32, 2048)).astype(np.float32)
-    for each in jax.random.split(key, 10):
+    for layer_key in jax.random.split(key, 10):
         x = np.maximum(
             x
             @ np.asarray(
-                jinit.he_normal()(each, (2048, 2048), jnp.bfloat16), np.float32
+                jinit.he_normal()(layer_key, (2048, 2048), jnp.bfloat16), np.float32
             ),
             0,
         )
@@ -45,23 +48,31 @@ def test_small_scales_survive(key):
     assert floats(half).std() == pytest.approx(1.5625e-4, rel=0.01)
 
 
+BOUNDS = {
+    jinit.glorot_uniform(): (-((6 / 600) ** 0.5), (6 / 600) ** 0.5),
+    jinit.uniform(low=0.3, high=1): (0.3, np.nextafter(1, 0)),
+    jinit.truncated_normal(0.33, mean=1): (0.34, 1.66),
+    jinit.scaled(jinit.uniform(1.0), -0.47): (-0.47, 0),
+    jinit.blocks([jinit.he_uniform(), jinit.zeros]): (
+        -((6 / 300) ** 0.5),
+        (6 / 300) ** 0.5,
+    ),
+}
+
+
+@functools.cache
+def bounded_draws():
+    """One program for all cases. With an rbg key, they share its random bits too."""
+    cases = list(itertools.product(BOUNDS, [jnp.float32, *NARROW]))
+    draw = jax.jit(lambda key: [init(key, (300, 300), dtype) for init, dtype in cases])
+    return dict(zip(cases, draw(jax.random.key(0, impl="rbg")), strict=True))
+
+
 @pytest.mark.parametrize("dtype", [jnp.float32, *NARROW])
-@pytest.mark.parametrize(
-    ("init", "low", "high"),
-    [
-        (jinit.glorot_uniform(), -((6 / 600) ** 0.5), (6 / 600) ** 0.5),
-        (jinit.uniform(low=0.3, high=1), 0.3, np.nextafter(1, 0)),
-        (jinit.truncated_normal(0.33, mean=1), 0.34, 1.66),
-        (jinit.scaled(jinit.uniform(1.0), -0.47), -0.47, 0),
-        (
-            jinit.blocks([jinit.he_uniform(), jinit.zeros]),
-            -((6 / 300) ** 0.5),
-            (6 / 300) ** 0.5,
-        ),
-    ],
-)
-def test_rounding_stays_inside_the_bounds(init, low, high, dtype, key):
-    values = floats(init(key, (300, 300), dtype))
+@pytest.mark.parametrize("init", BOUNDS, ids=repr)
+def test_rounding_stays_inside_the_bounds(init, dtype):
+    low, high = BOUNDS[init]
+    values = floats(bounded_draws()[init, dtype])
     assert low <= values.min() < values.max() <= high
 
 

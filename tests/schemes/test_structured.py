@@ -7,6 +7,7 @@ from scipy import ndimage
 
 import jinit
 from tests.helpers import assert_orthonormal
+from tests.schemes.catalogue import SHAPE
 
 RNG = np.random.default_rng
 
@@ -101,9 +102,11 @@ def test_blocks_have_their_own_fans_and_keys(key):
 
 
 def test_with_rows_changes_no_other_row(key):
-    table = jinit.with_rows(jinit.normal(), {0: jinit.zeros, -1: "ones"})(key, (5, 3))
-    np.testing.assert_array_equal(table[1:4], jinit.normal()(key, (5, 3))[1:4])
-    np.testing.assert_array_equal(table[jnp.array([0, 4])], [[0] * 3, [1] * 3])
+    init = jinit.with_rows(jinit.normal(), {0: jinit.zeros, -1: "ones"})
+    table = np.asarray(init(key, (5, 3)))
+    plain = np.asarray(jinit.normal()(key, (5, 3)))
+    np.testing.assert_array_equal(table[1:4], plain[1:4])
+    np.testing.assert_array_equal(table[[0, 4]], [[0] * 3, [1] * 3])
 
 
 @pytest.mark.parametrize(
@@ -146,16 +149,17 @@ def test_combinators_share_no_keys_and_keep_the_inner_dtype(key):
 @pytest.mark.parametrize(
     ("sparsity", "shape", "kept"),
     [
-        (0.9, (9, 16), 1),
+        (0.9, (9, 4), 1),
         (0.01, (1, 4), 1),
-        (0.99, (3, 2, 4), 1),
+        (0.99, SHAPE, 1),
         (0.5, (9, 4), 4),
         (1.0, (9, 4), 0),
     ],
 )
 def test_sparse_leaves_each_unit_an_input_unless_asked(sparsity, shape, kept, key):
     def draw(sparsity):
-        return jinit.sparse(sparsity)(key, shape).reshape(-1, shape[-1])
+        return jinit.sparse(sparsity)(key, shape)
 
     for values in (draw(sparsity), jax.jit(draw)(sparsity)):
-        np.testing.assert_array_equal(np.count_nonzero(values, axis=0), kept)
+        by_output = np.asarray(values).reshape(-1, shape[-1])
+        np.testing.assert_array_equal(np.count_nonzero(by_output, axis=0), kept)
