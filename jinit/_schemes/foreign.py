@@ -25,7 +25,6 @@ from jinit._jax.tracers import is_traced
 from jinit._random.precision import DType
 from jinit._schemes.arranged import Arranged, in_flax_layout
 from jinit._schemes.basic import ones, zeros
-from jinit._schemes.deferred import Deferred
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +102,14 @@ class _UnnamedScheme(Scheme):
 _UNNAMED = Definition(_function_resolver, "function")
 
 
+def _refuse_outside_rule(weight: Geometry, dtype: DType) -> Draw:
+    """The resolver of an action such as `copy_from`, which only a plan can resolve."""
+    raise TypeError(
+        "This needs a parameter, so it works only as the action of a rule, in "
+        "jinit.reinit or jinit.init."
+    )
+
+
 def _check_signature(function: Callable[..., Any]) -> None:
     """Requires that `function` can be called as `(key, shape, dtype)`."""
     try:
@@ -128,9 +135,7 @@ def as_scheme(init: Any) -> Scheme:
         named: Scheme = registry.lookup(init)()
         return named
     if isinstance(init, Action):
-        return _UnnamedScheme(
-            _UNNAMED, {"function": init}, lambda weight, _: Deferred(init, weight.shape)
-        )
+        return _UnnamedScheme(_UNNAMED, {"function": init}, _refuse_outside_rule)
     if not callable(init):
         advice = f" Write constant({init})." if isinstance(init, int | float) else ""
         raise TypeError(
