@@ -7,10 +7,9 @@ from jinit.recipes._auto import auto
 from jinit.recipes._espnet import espnet
 from jinit.recipes._frameworks import forget_bias, keras_default, torch_default
 from jinit.recipes._methods import fixup, ppo, siren
-from jinit.recipes._models import bert, gpt2, llama, resnet
-from jinit.recipes._mup import mup
-from jinit.recipes._mup_multipliers import mup_multipliers
-from jinit.recipes._transformers import t5, vit
+from jinit.recipes._models import bert, gpt2, llama, resnet, t5, vit
+from jinit.recipes._mup.multipliers import mup_multipliers
+from jinit.recipes._mup.weights import mup
 
 __all__ = [
     "auto",

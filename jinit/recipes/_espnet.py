@@ -1,6 +1,12 @@
-"""ESPnet's `initialize(model, method)`."""
+"""ESPnet's `initialize(model, method)`.
+
+ESPnet goes by a parameter's rank and name rather than by its role. It draws everything
+of two or more axes, zeroes what is named like a bias, and then resets embeddings and
+some norms. The selectors here make the same choices.
+"""
 
 import math
+from collections.abc import Mapping
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -21,9 +27,11 @@ from jinit.recipes._recipe import (
     NORM_SCALES,
     Pairs,
     recipe,
+    whole_leaves,
     width_of,
 )
 
+# The arguments of `variance_scaling` for each method.
 _SCALINGS: dict[str, tuple[float, Mode, Distribution]] = {
     "xavier_uniform": (1.0, "fan_avg", "uniform"),
     "xavier_normal": (1.0, "fan_avg", "normal"),
@@ -39,56 +47,6 @@ Method: TypeAlias = Literal[
     "chainer",
     "normal",
 ]
-
-
-def _matrix(part: Param, method: str) -> Scheme:
-    if part.layer == "token" or part.role == part.layer == "other":
-        # No layer rearranges such a parameter, so it has PyTorch's shape already.
-        fan_in, fan_out = fans(part.shape, layout="torch")
-    else:
-        fan_in, fan_out = stored_fans(part)
-    if not fan_in or not fan_out:
-        return zeros
-    return variance_scaling(*_SCALINGS[method], fan_in=fan_in, fan_out=fan_out)
-
-
-def _vector(part: Param) -> Scheme:
-    mean = -part.offset if part.role == "scale" and part.offset else 0.0
-    return normal(max(math.prod(part.shape), 1) ** -0.5, mean=mean)
-
-
-def _misplaced_forget_bias(part: Param, value: Scalar) -> Scheme:
-    """ESPnet fills the second quarter of every cell's bias, as if it were an LSTM."""
-    gates, width = GRU_GATES if part.layer == "gru" else (part.gate,), width_of(part)
-    total = len(gates) * width
-    place = gates.index(part.gate) * width + np.arange(width)
-    is_filled = (total // 4 <= place) & (place < total // 2)
-    return effective(part, is_filled * value) if is_filled.any() else zeros
-
-
-def has_two_axes_or_more(part: Param) -> bool:
-    return len(part.shape) >= 2
-
-
-def is_vector(part: Param) -> bool:
-    return len(part.shape) == 1
-
-
-def is_layer_or_group_norm(part: Param) -> bool:
-    return part.norm in ("layer", "group")
-
-
-def is_a_layers_table(part: Param) -> bool:
-    """As opposed to a raw table of positions, which is drawn like any matrix."""
-    return part.path.rpartition("/")[2] in ("embedding", "embeddings", "weight")
-
-
-def is_zeroed(part: Param) -> bool:
-    """ESPnet looks for ".bias" in the name, so it finds `bias_k` but not `pos_bias`."""
-    name = part.path.rpartition("/")[2]
-    if name.startswith("bias"):
-        return part.role == "bias" or is_vector(part)
-    return part.role == "bias" and not name.endswith("bias")
 
 
 @recipe()
@@ -117,24 +75,94 @@ def espnet(
     """
     check_choice("method", method, get_args(Method))
     check_flag("quirks", quirks)
-    is_chainer = method == "chainer"
-    if forget_bias is None and is_chainer:
+    if method == "chainer" and forget_bias is None:
         forget_bias = 1.0
-    raw = where(role="other") & ~where(layer="lora")
-    matrices = KERNELS | ((EMBEDDINGS | raw) & has_two_axes_or_more)
-    draw = normal(0.02) if method == "normal" else PerParam(_matrix, method, (method,))
-    vector = PerParam(_vector, "N(1/√n)")
-    rules: Pairs = [(EMBEDDINGS & is_a_layers_table, normal(1.0)), (matrices, draw)]
+
+    raw_parameters = where(role="other") & ~where(layer="lora")
+    matrices = KERNELS | ((EMBEDDINGS | raw_parameters) & has_two_axes_or_more)
+    by_fans = PerParam(_matrix, method, (method,), survey=whole_leaves)
+    pairs: Pairs = [
+        (EMBEDDINGS & is_a_layers_table, normal(1.0)),
+        (matrices, normal(0.02) if method == "normal" else by_fans),
+    ]
     if forget_bias is not None:
-        rules.append(forget_rule(forget_bias))
-    if is_chainer and quirks:
-        misplaced = PerParam(
-            _misplaced_forget_bias,
-            f"{forget_bias} in the second quarter",
-            (forget_bias,),
-        )
-        rules.append((where(role="bias", layer=("gru", "rnn")), misplaced))
-    rules.append((is_zeroed, zeros))
-    if not is_chainer:
-        return [*rules, (NORM_SCALES & is_layer_or_group_norm, ones)]
-    return [*rules, (NORM_SCALES, vector if quirks else ones), (is_vector, vector)]
+        pairs.append(forget_rule(forget_bias))
+    if method != "chainer":
+        return [
+            *pairs,
+            (is_zeroed, zeros),
+            (NORM_SCALES & is_layer_or_group_norm, ones),
+        ]
+
+    if quirks:
+        text = f"{forget_bias} in the second quarter"
+        misplaced = PerParam(_misplaced_forget_bias, text, (forget_bias,))
+        pairs.append((where(role="bias", layer=("gru", "rnn")), misplaced))
+    vector = PerParam(_vector, "N(1/√n)")
+    return [
+        *pairs,
+        (is_zeroed, zeros),
+        (NORM_SCALES, vector if quirks else ones),
+        (is_vector, vector),
+    ]
+
+
+def _matrix(part: Param, method: str, leaves: Mapping[str, Param]) -> Scheme:
+    """The method's scheme for a weight, with the fans that PyTorch counts."""
+    if part.layer == "token" or part.role == part.layer == "other":
+        # No layer rearranges such a parameter, so it has PyTorch's shape already.
+        fan_in, fan_out = fans(part.shape, layout="torch")
+    else:
+        fan_in, fan_out = stored_fans(part, leaves[part.path])
+    if not fan_in or not fan_out:
+        return zeros
+    return variance_scaling(*_SCALINGS[method], fan_in=fan_in, fan_out=fan_out)
+
+
+def _vector(part: Param) -> Scheme:
+    """N(1/√n) for n entries. A scale is shifted by whatever the model adds to it."""
+    size = max(math.prod(part.shape), 1)
+    if part.role == "scale" and part.offset:
+        return normal(size**-0.5, mean=-part.offset)
+    return normal(size**-0.5)
+
+
+def _misplaced_forget_bias(part: Param, value: Scalar) -> Scheme:
+    """ESPnet fills the second quarter of every cell's bias, as if it were an LSTM.
+
+    This gives one gate's share of that, with the gates in PyTorch's order.
+    """
+    gates = GRU_GATES if part.layer == "gru" else (part.gate,)
+    width = width_of(part)
+    fused_width = len(gates) * width
+    positions = gates.index(part.gate) * width + np.arange(width)
+    is_filled = (fused_width // 4 <= positions) & (positions < fused_width // 2)
+    if not is_filled.any():
+        return zeros
+    return effective(part, np.where(is_filled, value, 0))
+
+
+def has_two_axes_or_more(part: Param) -> bool:
+    return len(part.shape) >= 2
+
+
+def is_vector(part: Param) -> bool:
+    return len(part.shape) == 1
+
+
+def is_layer_or_group_norm(part: Param) -> bool:
+    return part.norm in ("layer", "group")
+
+
+def is_a_layers_table(part: Param) -> bool:
+    """Whether an embedding layer holds it. A raw table is drawn like any matrix."""
+    name = part.path.rpartition("/")[2]
+    return name in ("embedding", "embeddings", "weight")
+
+
+def is_zeroed(part: Param) -> bool:
+    """ESPnet looks for ".bias" in the path, so it finds `bias_k` but not `pos_bias`."""
+    name = part.path.rpartition("/")[2]
+    if name.startswith("bias"):
+        return part.role == "bias" or is_vector(part)
+    return part.role == "bias" and not name.endswith("bias")

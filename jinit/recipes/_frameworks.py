@@ -1,12 +1,17 @@
-"""The defaults of PyTorch and Keras, and the forget bias that both leave to users."""
+"""The defaults of PyTorch and Keras, and the forget bias that both leave to users.
+
+These frameworks count fans from the shape in which they store a weight, which is not
+always the true fan: they hold a cell's gates as one matrix, for example.
+"""
 
 import math
+from collections.abc import Mapping
 
 from jinit._core.axes import fans
 from jinit._core.errors import Scalar, check_number
 from jinit._core.geometry import Fans
 from jinit._core.scheme import Scheme
-from jinit._params.param import Param, spec_of
+from jinit._params.param import Param
 from jinit._rules.actions import PerParam, effective
 from jinit._rules.selectors import Selector, where
 from jinit._schemes.basic import normal, uniform, zeros
@@ -15,34 +20,34 @@ from jinit._schemes.presets import glorot_uniform
 from jinit.compat import torch
 from jinit.recipes._recipe import (
     BIASES,
+    CELLS,
     DEFAULTS,
     EMBEDDINGS,
     KERNELS,
     Pairs,
     fans_of,
     recipe,
+    whole_leaves,
     width_of,
     within_inverse_root,
 )
 
-_FUSED_GATES = {"lstm": 4, "gru": 3}
+_GATE_COUNTS = {"lstm": 4, "gru": 3}
 
 
-def stored_fans(part: Param) -> Fans:
-    """A weight's fans, from the shape in which PyTorch and Keras store it."""
-    fans_of(part)
-    fan_in, fan_out = fans(part.shape, part.in_axis, part.out_axis, part.batch_axis)
+def stored_fans(part: Param, leaf: Param) -> Fans:
+    """The fans of a part of `leaf`, from the shape that PyTorch and Keras store."""
+    fans_of(part)  # raises if the axes are unknown
+    # Projections that the model fuses are one matrix there too. Gates are always
+    # fused there, however the model stores them, so they are counted below.
+    matrix = part if part.gate else leaf
+    axes = (matrix.in_axis, matrix.out_axis, matrix.batch_axis)
+    fan_in, fan_out = fans(matrix.shape, *axes)
     if part.role == "embedding":
         return fan_out, fan_in
     if part.layer == "conv_transpose":
         return fan_out // part.groups, fan_in * part.groups
-    return fan_in, fan_out * _FUSED_GATES.get(part.layer, 1)
-
-
-def forget_rule(value: Scalar) -> tuple[Selector, PerParam]:
-    check_number("the forget bias", value)
-    action = PerParam(effective, f"an effective {value}", (value,))
-    return where(role="bias", layer="lstm", gate="forget"), action
+    return fan_in, fan_out * _GATE_COUNTS.get(part.layer, 1)
 
 
 @recipe(is_whole=False)
@@ -66,24 +71,11 @@ def forget_bias(value: Scalar = 1.0) -> Pairs:
     return [forget_rule(value)]
 
 
-def _torch_bias(part: Param) -> Scheme:
-    fan_in, fan_out = fans_of(part)
-    return within_inverse_root(fan_out if part.layer == "conv_transpose" else fan_in)
-
-
-def _torch_cell(part: Param) -> Scheme:
-    # A hand-written cell shows no gates, but its recurrent kernel reads the state.
-    is_stock = spec_of(part).cell is not None
-    return within_inverse_root(width_of(part) if is_stock else fans_of(part)[0])
-
-
-def is_in_stock_attention(part: Param) -> bool:
-    """In PyTorch, attention that is written by hand is made of plain linear layers."""
-    return spec_of(part).projection is not None
-
-
-def is_query_key_or_value(part: Param) -> bool:
-    return is_in_stock_attention(part) and part.projection != "output"
+def forget_rule(value: Scalar) -> tuple[Selector, PerParam]:
+    """The pair that makes every LSTM's forget biases add up to `value`."""
+    check_number("the forget bias", value)
+    action = PerParam(effective, f"an effective {value}", (value,))
+    return where(role="bias", layer="lstm", gate="forget"), action
 
 
 @recipe()
@@ -102,36 +94,39 @@ def torch_default() -> Pairs:
         >>> jinit.plan(layer, jinit.recipes.torch_default())["bias"][0].action
         uniform(low=-0.1, high=0.1)
     """
-    linear = where(role="bias", layer=("dense", "conv", "conv_transpose", "attention"))
+    biases = where(role="bias", layer=("dense", "conv", "conv_transpose", "attention"))
     return [
         (EMBEDDINGS, normal(1.0)),
-        (where(layer=("lstm", "gru", "rnn")), PerParam(_torch_cell, "U(±1/√hidden)")),
+        (CELLS, PerParam(_torch_cell, "U(±1/√hidden)")),
         (KERNELS & is_query_key_or_value, torch.xavier_uniform()),
         (KERNELS, torch.kaiming_uniform(a=math.sqrt(5))),
         (BIASES & is_in_stock_attention, zeros),
-        (linear, PerParam(_torch_bias, "U(±1/√fan_in)")),
+        (biases, PerParam(_torch_bias, "U(±1/√fan_in)")),
         *DEFAULTS,
     ]
 
 
-def _inputs(part: Param) -> int:
-    return math.prod(part.shape[axis] for axis in part.in_axis or ())
+def _torch_cell(part: Param) -> Scheme:
+    """U(±1/√hidden), where hidden is the size of the cell's state."""
+    # A hand-written cell may fuse gates in its outputs, but its inputs are the state.
+    hidden = width_of(part) if part.stock_block else fans_of(part)[0]
+    return within_inverse_root(hidden)
 
 
-def _keras_kernel(part: Param) -> Scheme:
-    fan_in, fan_out = stored_fans(part)
-    if part.layer == "conv" and part.groups > 1 and _inputs(part) == 1:
-        # Keras stores a depthwise kernel as (*window, channels, multiplier).
-        fan_in, fan_out = fan_in * part.groups, fan_out / part.groups
-    return (
-        glorot_uniform(fan_in=fan_in, fan_out=fan_out) if fan_in and fan_out else zeros
-    )
+def _torch_bias(part: Param) -> Scheme:
+    """U(±1/√fan_in). In a transposed convolution, PyTorch has the fans swapped."""
+    fan_in, fan_out = fans_of(part)
+    return within_inverse_root(fan_out if part.layer == "conv_transpose" else fan_in)
 
 
-def _keras_recurrent(part: Param) -> Scheme:
-    rows, columns = max(fans_of(part)[0], 1), width_of(part)
-    fused = columns * _FUSED_GATES.get(part.layer, 1)
-    return orthogonal(math.sqrt(max(rows, columns) / max(rows, fused)))
+def is_in_stock_attention(part: Param) -> bool:
+    """Whether PyTorch would use its `MultiheadAttention`, not plain linear layers."""
+    return part.stock_block and part.layer == "attention"
+
+
+def is_query_key_or_value(part: Param) -> bool:
+    """Whether it is one of the input projections of a stock attention layer."""
+    return is_in_stock_attention(part) and part.projection != "output"
 
 
 @recipe()
@@ -150,13 +145,33 @@ def keras_default() -> Pairs:
         >>> round(jinit.plan(layer, jinit.recipes.keras_default())["kernel"][0].std, 3)
         0.1
     """
+    recurrent = PerParam(_keras_recurrent, "orthogonal, at 1/√gates")
+    glorot = PerParam(_keras_kernel, "Glorot uniform, gates fused", survey=whole_leaves)
     return [
         (EMBEDDINGS, uniform(low=-0.05, high=0.05)),
-        (
-            where(role="recurrent_kernel"),
-            PerParam(_keras_recurrent, "orthogonal, at 1/√gates"),
-        ),
-        (KERNELS, PerParam(_keras_kernel, "Glorot uniform, gates fused")),
+        (where(role="recurrent_kernel"), recurrent),
+        (KERNELS, glorot),
         forget_rule(1.0),
         *DEFAULTS,
     ]
+
+
+def _keras_kernel(part: Param, leaves: Mapping[str, Param]) -> Scheme:
+    """Glorot-uniform, with the fans that Keras counts."""
+    fan_in, fan_out = stored_fans(part, leaves[part.path])
+    if not fan_in or not fan_out:
+        return zeros
+    inputs_per_group = math.prod(part.shape[axis] for axis in part.in_axis or ())
+    if part.layer == "conv" and part.groups > 1 and inputs_per_group == 1:
+        # Keras stores a depthwise kernel as (*window, channels, multiplier).
+        fan_in, fan_out = fan_in * part.groups, fan_out / part.groups
+    return glorot_uniform(fan_in=fan_in, fan_out=fan_out)
+
+
+def _keras_recurrent(part: Param) -> Scheme:
+    """One orthogonal gate, with the variance of an orthogonal matrix of all gates."""
+    rows = max(fans_of(part)[0], 1)
+    columns = width_of(part)
+    fused_columns = columns * _GATE_COUNTS.get(part.layer, 1)
+    # The entries of an orthogonal matrix have the variance 1 / (its longer side).
+    return orthogonal(math.sqrt(max(rows, columns) / max(rows, fused_columns)))

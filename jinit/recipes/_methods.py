@@ -1,54 +1,41 @@
-"""Initializations that belong to a method: PPO, Fixup and SIREN."""
+"""The initializations of PPO, Fixup and SIREN. Each recipe's helpers follow it."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
 
 from jinit._core.errors import Scalar, bullets, check_number
 from jinit._core.scheme import Scheme
-from jinit._params.param import Param, context_of, spec_of
+from jinit._params.param import Param
 from jinit._rules.actions import ModelView, PerParam
 from jinit._rules.for_recipes import NeedsComputation
-from jinit._rules.selectors import SelectorLike, where
+from jinit._rules.selectors import SelectorLike
 from jinit._schemes.basic import uniform, zeros
 from jinit._schemes.orthogonal import orthogonal
 from jinit._schemes.presets import he_normal
 from jinit._schemes.scaling import variance_scaling
 from jinit.recipes._depth import branch_count
 from jinit.recipes._recipe import (
+    CELLS,
     DEFAULTS,
     HEAD_KERNELS,
     KERNELS,
     RESIDUAL_KERNELS,
     WEIGHTS,
     Pairs,
-    chosen,
     fans_of,
+    must_match,
     optional_selector,
     recipe,
     width_of,
     within_inverse_root,
 )
 
-_POLICY, _VALUE, _TRUNK = orthogonal(0.01), orthogonal(1.0), orthogonal(math.sqrt(2))
-_CELLS = where(layer=("lstm", "gru", "rnn"))
-
-
-def _head_widths(scope: ModelView) -> dict[str, int]:
-    return {part.path: width_of(part) for part in scope.matched if part.head}
-
-
-def _by_head(part: Param, widths: Mapping[str, int]) -> Scheme:
-    if widths and not part.head:
-        return _VALUE if _CELLS(part) else _TRUNK
-    if len(widths) == 2 and list(widths.values()).count(1) == 1:
-        return _VALUE if widths[part.path] == 1 else _POLICY
-    heads = [f"{path}, of width {width}" for path, width in widths.items()]
-    raise ValueError(
-        "Select a head by policy= or value=. That can be left out only for two heads, "
-        "of which one has a single output. The heads are:"
-        + bullets(heads or ["none found"], 10)
-    )
+_PPO_TRUNK = orthogonal(math.sqrt(2))
+_PPO_POLICY = orthogonal(0.01)
+_PPO_VALUE = orthogonal(1.0)
+_PPO_CELL = orthogonal(1.0)
 
 
 @recipe(policy=optional_selector, value=optional_selector)
@@ -74,39 +61,48 @@ def ppo(
         >>> jinit.plan(heads, rules)["pi"][0].action
         orthogonal(scale=0.01)
     """
-    if policy is None and value is None:
-        every = NeedsComputation(KERNELS, "the heads", "policy= and value=")
+    # A kind of head that isn't selected takes all the heads that remain.
+    heads: Pairs
+    if policy is not None and value is not None:
+        heads = [
+            (must_match("policy", policy, KERNELS), _PPO_POLICY),
+            (must_match("value", value, KERNELS), _PPO_VALUE),
+        ]
+    elif policy is not None:
+        heads = [
+            (must_match("policy", policy, KERNELS), _PPO_POLICY),
+            (NeedsComputation(HEAD_KERNELS, "the value head", "value="), _PPO_VALUE),
+        ]
+    elif value is not None:
+        heads = [
+            (must_match("value", value, KERNELS), _PPO_VALUE),
+            (NeedsComputation(HEAD_KERNELS, "the policy head", "policy="), _PPO_POLICY),
+        ]
+    else:
+        kernels = NeedsComputation(KERNELS, "the heads", "policy= and value=")
         text = "orthogonal: √2, policy 0.01, value and cells 1"
-        return [(every, PerParam(_by_head, text, survey=_head_widths)), *DEFAULTS]
-    given: Pairs = []
-    found: Pairs = []
-    for name, own, draw in (("policy", policy, _POLICY), ("value", value, _VALUE)):
-        if own is None:
-            found.append(
-                (NeedsComputation(HEAD_KERNELS, f"the {name} head", f"{name}="), draw)
-            )
-        else:
-            given.append((chosen(name, own, KERNELS), draw))
-    return [*given, *found, (KERNELS & _CELLS, _VALUE), (KERNELS, _TRUNK), *DEFAULTS]
+        return [(kernels, PerParam(_ppo_kernel, text, survey=_head_widths)), *DEFAULTS]
+    return [*heads, (KERNELS & CELLS, _PPO_CELL), (KERNELS, _PPO_TRUNK), *DEFAULTS]
 
 
-def _branch_factors(scope: ModelView) -> dict[int | None, float]:
-    """For each branch of m kernels, the factor B^(-1/(m - 1)) on their variance."""
-    kernels: dict[int | None, set[object]] = defaultdict(set)
-    for part in filter(KERNELS, scope.parts):
-        if part.depth is not None and (site := context_of(part)):
-            # The experts of one leaf are at one level, and so count once.
-            kernels[part.depth].add((part.path, spec_of(part).share, site.level))
-    count = max(branch_count(scope), 1)
-    return {n: count ** (-1 / max(len(own) - 1, 1)) for n, own in kernels.items()}
+def _head_widths(model: ModelView) -> dict[str, int]:
+    """The number of outputs of each head, by the path of its kernel."""
+    return {part.path: width_of(part) for part in model.parts if HEAD_KERNELS(part)}
 
 
-def _inside_branch(part: Param, factors: Mapping[int | None, float]) -> Scheme:
-    return variance_scaling(2 * factors[part.depth], "fan_in", "normal")
-
-
-def is_in_a_branch(part: Param) -> bool:
-    return part.depth is not None
+def _ppo_kernel(part: Param, head_widths: Mapping[str, int]) -> Scheme:
+    """A kernel's scheme, where only their widths tell the two heads apart."""
+    if head_widths and not part.head:
+        return _PPO_CELL if CELLS(part) else _PPO_TRUNK
+    widths = list(head_widths.values())
+    if len(widths) == 2 and widths.count(1) == 1:
+        return _PPO_VALUE if head_widths[part.path] == 1 else _PPO_POLICY
+    heads = [f"{path}, of width {width}" for path, width in head_widths.items()]
+    raise ValueError(
+        "Select a head by policy= or value=. That can be left out only for two heads, "
+        "of which one has a single output. The heads are:"
+        + bullets(heads or ["none found"], 10)
+    )
 
 
 @recipe()
@@ -130,33 +126,43 @@ def fixup() -> Pairs:
 
     Reference: Zhang et al., 2019.
     """
-    scaled = PerParam(_inside_branch, "He/B^(1/(2m - 2))", survey=_branch_factors)
+    ends = NeedsComputation(
+        RESIDUAL_KERNELS | HEAD_KERNELS, "the branches and the head"
+    )
+    scaled = PerParam(_fixup_kernel, "He/B^(1/(2m - 2))", survey=_variance_factors)
     return [
-        (
-            NeedsComputation(
-                RESIDUAL_KERNELS | HEAD_KERNELS, "the branches and the head"
-            ),
-            zeros,
-        ),
+        (ends, zeros),
         (KERNELS & is_in_a_branch, scaled),
         (WEIGHTS, he_normal(truncated=False)),
         *DEFAULTS,
     ]
 
 
-def _sine_kernel(part: Param, omega: Scalar) -> Scheme:
-    inputs, site = max(fans_of(part)[0], 1), context_of(part)
-    is_first = site is not None and site.level == 1
-    bound = 1 / inputs if is_first else math.sqrt(6 / inputs) / omega
-    return uniform(low=-bound, high=bound)
+def is_in_a_branch(part: Param) -> bool:
+    return part.depth is not None
 
 
-def _sine_bias(part: Param) -> Scheme:
-    return within_inverse_root(fans_of(part)[0])
+def _fixup_kernel(part: Param, factors: Mapping[int | None, float]) -> Scheme:
+    """He-normal, with the variance scaled by the factor of the kernel's branch."""
+    return variance_scaling(2 * factors[part.depth], "fan_in", "normal")
 
 
-def is_a_kernels_bias(part: Param) -> bool:
-    return part.role == "bias" and part.layer != "norm" and part.fan_in is not None
+def _variance_factors(model: ModelView) -> dict[int | None, float]:
+    """B^(-1/(m - 1)) for each of the B branches, where m counts its kernels."""
+    branches = max(branch_count(model), 1)
+    kernels_by_depth = defaultdict(set)
+    for _, layer in itertools.groupby(
+        model.parts, lambda part: (part.path, part.index)
+    ):
+        for number, part in enumerate(filter(KERNELS, layer)):
+            # Each fused projection is a kernel, but a cell's gates are one together.
+            # So are the experts of one leaf, which run side by side at one level.
+            piece = 0 if part.gate else number
+            kernels_by_depth[part.depth].add((part.path, piece, part.level))
+    return {
+        depth: branches ** (-1 / max(len(kernels) - 1, 1))
+        for depth, kernels in kernels_by_depth.items()
+    }
 
 
 @recipe()
@@ -181,9 +187,28 @@ def siren(omega: Scalar = 30) -> Pairs:
     Reference: Sitzmann et al., 2020.
     """
     check_number("omega", omega, above=0)
-    kernel = PerParam(_sine_kernel, "U(±√(6/fan_in)/ω), first U(±1/fan_in)", (omega,))
+    kernels = NeedsComputation(KERNELS, "which layer is the first")
+    text = "U(±√(6/fan_in)/ω), first U(±1/fan_in)"
     return [
-        (NeedsComputation(KERNELS, "which layer is the first"), kernel),
-        (is_a_kernels_bias, PerParam(_sine_bias, "U(±1/√fan_in)")),
+        (kernels, PerParam(_siren_kernel, text, (omega,))),
+        (is_a_kernels_bias, PerParam(_siren_bias, "U(±1/√fan_in)")),
         *DEFAULTS,
     ]
+
+
+def _siren_kernel(part: Param, omega: Scalar) -> Scheme:
+    """U(±1/fan_in) in the first layer, and U(±√(6/fan_in)/omega) in the others."""
+    fan_in = max(fans_of(part)[0], 1)
+    bound = 1 / fan_in if part.level == 1 else math.sqrt(6 / fan_in) / omega
+    return uniform(low=-bound, high=bound)
+
+
+def _siren_bias(part: Param) -> Scheme:
+    """U(±1/√fan_in), as PyTorch's linear layer leaves it."""
+    fan_in, _ = fans_of(part)
+    return within_inverse_root(fan_in)
+
+
+def is_a_kernels_bias(part: Param) -> bool:
+    """Whether it is the bias of a layer with known fans, rather than of a norm."""
+    return part.role == "bias" and part.layer != "norm" and part.fan_in is not None

@@ -1,32 +1,38 @@
-"""The initializations of well-known architectures."""
+"""The initializations of well-known architectures. Each recipe's helpers follow it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from types import EllipsisType
 
 from jinit._core.errors import Scalar, check_count, check_flag
 from jinit._core.scheme import Scheme
 from jinit._params.param import Param
-from jinit._rules.actions import ActionLike, PerParam
+from jinit._rules.actions import ActionLike, ModelView, PerParam
 from jinit._rules.advice import HOW_TO_READ
 from jinit._rules.for_recipes import NeedsComputation
 from jinit._rules.selectors import Selector, SelectorLike, where
 from jinit._schemes.basic import normal, truncated_normal, zeros
-from jinit._schemes.presets import he_normal
-from jinit.recipes._depth import branch_count, depth_finder, layer_of_branch
+from jinit._schemes.presets import glorot_uniform, he_normal, lecun_normal
+from jinit.recipes._depth import branch_count
 from jinit.recipes._recipe import (
+    BIASES,
     DEFAULTS,
     EMBEDDINGS,
+    HEAD_KERNELS,
     KERNELS,
     NORM_SCALES,
+    QUERIES,
     RESIDUAL_KERNELS,
     WEIGHTS,
     Pairs,
-    chosen,
     fans_of,
+    must_match,
     optional_selector,
     recipe,
 )
+
+_ATTENTION = where(projection=("query", "key", "value", "output"))
+_FEED_FORWARD = where(projection=("up", "down"))
 
 
 @recipe()
@@ -45,24 +51,8 @@ def bert(stddev: Scalar = 0.02, truncated: bool = False) -> Pairs:
         Rule(where(role='bias'), zeros, optional=True, fallback=True)
     """
     check_flag("truncated", truncated)
-    return [
-        (WEIGHTS, truncated_normal(stddev) if truncated else normal(stddev)),
-        *DEFAULTS,
-    ]
-
-
-def _residual(given: SelectorLike | None) -> Selector:
-    if given is None:
-        return NeedsComputation(RESIDUAL_KERNELS, "the residual kernels", "residual=")
-    return chosen("residual", given, KERNELS)
-
-
-def _over_branches(part: Param, stddev: Scalar, branches: int) -> Scheme:
-    if not branches:
-        raise ValueError(
-            f"No residual branch is known. Give the recipe num_layers=. {HOW_TO_READ}"
-        )
-    return normal(stddev / math.sqrt(branches))
+    init = truncated_normal(stddev) if truncated else normal(stddev)
+    return [(WEIGHTS, init), *DEFAULTS]
 
 
 @recipe(residual=optional_selector)
@@ -96,26 +86,30 @@ def gpt2(
         (0.02, 0.01)
     """
     plain = normal(stddev)
+
+    residuals: Selector = NeedsComputation(
+        RESIDUAL_KERNELS, "the residual kernels", instead="residual="
+    )
+    if residual is not None:
+        residuals = must_match("residual", residual, KERNELS)
+
     scaled: ActionLike = PerParam(
-        _over_branches, f"N({stddev}/√branches)", (stddev,), branch_count
+        _gpt2_residual, f"N({stddev}/√branches)", (stddev,), survey=branch_count
     )
     if num_layers is not None:
         check_count("num_layers", num_layers)
         scaled = normal(stddev / math.sqrt(2 * num_layers))
-    return [(_residual(residual), scaled), (WEIGHTS, plain), *DEFAULTS]
+
+    return [(residuals, scaled), (WEIGHTS, plain), *DEFAULTS]
 
 
-def _by_depth(part: Param, depth: Callable[[Param], int]) -> Scheme:
-    return normal(0.02 / math.sqrt(2 * (depth(part) + 1)))
-
-
-BY_DEPTH = PerParam(_by_depth, "N(0.02/√(2(layer + 1)))", survey=depth_finder)
-_BY_BRANCH = PerParam(_by_depth, BY_DEPTH.text, (layer_of_branch,))
-
-
-def _llama_head(part: Param) -> Scheme:
-    width = fans_of(part)[0]
-    return truncated_normal(width**-0.5, lower=-3, upper=3)
+def _gpt2_residual(part: Param, stddev: Scalar, branches: int) -> Scheme:
+    """N(stddev/√branches), which keeps the stream's size the same at any depth."""
+    if not branches:
+        raise ValueError(
+            f"No residual branch is known. Give the recipe num_layers=. {HOW_TO_READ}"
+        )
+    return normal(stddev / math.sqrt(branches))
 
 
 @recipe(residual=optional_selector, head=optional_selector)
@@ -126,39 +120,171 @@ def llama(
 ) -> Pairs:
     """Llama as torchtitan initializes it: N(0.02), and N(1) for the embedding.
 
-    What is left out is read from the model's computation. An embedding that is also
-    the head is drawn as the head.
+    It needs the model's computation, in which every two branches make a layer. An
+    embedding that is also the head is drawn as the head.
 
     Args:
-        residual: Selects the kernels that write to the residual stream. In layer l,
-            from 0, they get `0.02 / sqrt(2 * (l + 1))`. l is the number in the path,
-            or the place in the stack. Left out, every two branches make a layer.
+        residual: Selects the kernels that get `0.02 / sqrt(2 * (l + 1))` in layer l,
+            from 0. By default, those that write to the residual stream.
         head: Selects the output kernel, which gets `1 / sqrt(width)` cut at ±3 sigma.
-            None if there is no such kernel.
+            By default, the computation tells. None if there is no such kernel.
 
     Returns:
         The rules.
 
     Examples:
-        >>> layers = {"layers": [{"down": jnp.zeros((8, 4))}] * 2}
-        >>> plan = jinit.plan(layers, jinit.recipes.llama(residual="**", head=None))
-        >>> plan["layers/1/down"][0].std
-        0.01
+        >>> def forward(w, x):
+        ...     for n in range(4):
+        ...         x += jax.nn.silu(x @ w["up"][n]) @ w["down"][n]
+        ...     return x
+        >>> w = {"up": jnp.zeros((4, 2, 8)), "down": jnp.zeros((4, 8, 2))}
+        >>> layers = jinit.describe(w, jnp.ones((1, 2)), forward=forward)
+        >>> plan = jinit.plan(w, jinit.recipes.llama(), layers=layers)
+        >>> [round(part.std, 3) for part in plan["down"]]
+        [0.014, 0.014, 0.01, 0.01]
     """
-    heads: Selector = EMBEDDINGS & where(head=True)
+    residuals = RESIDUAL_KERNELS
+    if residual is not None:
+        residuals = must_match("residual", residual, KERNELS)
+
     if head is ...:
-        heads = NeedsComputation(
-            WEIGHTS & where(head=True), "the head", "head=, or head=None"
-        )
-    elif head is not None:
-        heads = chosen("head", head, WEIGHTS)
+        heads = WEIGHTS & where(head=True)
+    elif head is None:
+        heads = EMBEDDINGS & where(head=True)
+    else:
+        heads = must_match("head", head, WEIGHTS)
+
     return [
-        (_residual(residual), _BY_BRANCH if residual is None else BY_DEPTH),
+        (residuals, PerParam(_llama_residual, "N(0.02/√(2(layer + 1)))")),
         (heads, PerParam(_llama_head, "N(1/√width) within ±3σ")),
         (EMBEDDINGS, normal(1.0)),
-        (KERNELS, normal(0.02)),
+        (NeedsComputation(KERNELS, "the layers' numbers"), normal(0.02)),
         *DEFAULTS,
     ]
+
+
+def _llama_residual(part: Param) -> Scheme:
+    """A normal that narrows with the number of the kernel's layer."""
+    if part.depth is None:
+        raise ValueError(
+            "This kernel is in no residual branch, so it has no layer number. Leave it "
+            "out of residual=, or pass param.replace(depth=...) in layers=."
+        )
+    layer = part.depth // 2
+    return normal(0.02 / math.sqrt(2 * (layer + 1)))
+
+
+def _llama_head(part: Param) -> Scheme:
+    """N(1/√width), cut at three standard deviations."""
+    width, _ = fans_of(part)
+    return truncated_normal(width**-0.5, lower=-3, upper=3)
+
+
+@recipe()
+def vit() -> Pairs:
+    """The Vision Transformer's initialization. It needs the model's computation.
+
+    Attention and feed-forward kernels are Xavier-uniform, each projection by itself,
+    and feed-forward biases N(1e-6). The patch kernel and any other are LeCun-normal.
+    Positions are N(0.02). The class token and the head are 0.
+
+    Returns:
+        The rules.
+
+    Examples:
+        >>> net, x = nn.Sequential([nn.Dense(8), nn.tanh, nn.Dense(2)]), jnp.ones(4)
+        >>> net.apply(jinit.init(key, net, x, rules=jinit.recipes.vit()), x)
+        Array([0., 0.], dtype=float32)
+
+    Reference: Dosovitskiy et al., 2021.
+    """
+    heads = NeedsComputation(HEAD_KERNELS, "the head, the blocks and the tokens")
+    return [
+        (heads, zeros),
+        (KERNELS & (_ATTENTION | _FEED_FORWARD), glorot_uniform()),
+        (KERNELS, lecun_normal()),
+        (EMBEDDINGS & is_one_token, zeros),
+        (EMBEDDINGS, normal(0.02)),
+        (BIASES & _FEED_FORWARD, normal(1e-6)),
+        *DEFAULTS,
+    ]
+
+
+def is_one_token(part: Param) -> bool:
+    """Whether it is a single learned token, rather than a row for each position."""
+    return part.layer == "token" and math.prod(part.shape) == part.fan_out
+
+
+@recipe()
+def t5() -> Pairs:
+    """T5's initialization, for attention that doesn't scale its logits.
+
+    For width D and head size d, queries are N(1/√(D·d)), and every other kernel is
+    N(1/√fan_in). Embeddings are N(1), and a table of relative positions N(1/√D). A
+    tied embedding is N(1/√D), unless the model scales its logits down as T5 does.
+
+    Returns:
+        The rules.
+
+    Examples:
+        >>> layer = nnx.MultiHeadAttention(2, 8, qkv_features=4, rngs=nnx.Rngs(0))
+        >>> jinit.plan(layer, jinit.recipes.t5())["query/kernel"][0].std
+        0.25
+
+    Reference: Raffel et al., 2020.
+    """
+    text = "N(1/√fan_in), for queries over √head size"
+    return [
+        (KERNELS, PerParam(_t5_kernel, text, survey=_queries_are_known)),
+        (EMBEDDINGS, PerParam(_t5_embedding, "N(1)", survey=_width_by_head_count)),
+        *DEFAULTS,
+    ]
+
+
+def _queries_are_known(model: ModelView) -> bool:
+    """Whether the computation was read, or else stock layers show the queries."""
+    return any(part.traced or QUERIES(part) for part in model.parts)
+
+
+def _t5_kernel(part: Param, queries_are_known: bool) -> Scheme:
+    """N(1/√fan_in). A query also takes the 1/√d that T5's attention leaves out."""
+    if not queries_are_known:
+        raise ValueError(
+            f"Only the model's computation tells the queries here. {HOW_TO_READ}"
+        )
+    divisor, _ = fans_of(part)
+    if QUERIES(part):
+        divisor *= _known_head_size(part)
+    return normal(max(divisor, 1) ** -0.5)
+
+
+def _known_head_size(query: Param) -> int:
+    """The query's head size, or an error that says how to make it known."""
+    if query.head_size is None:
+        raise ValueError(f"The size of an attention head is not known. {HOW_TO_READ}")
+    return query.head_size
+
+
+def _width_by_head_count(model: ModelView) -> dict[float, float]:
+    """The width of the model, for each number of heads that its attention has."""
+    widths = {}
+    for query in filter(QUERIES, model.parts):
+        width, outputs = fans_of(query)
+        widths[outputs / _known_head_size(query)] = width
+    return widths
+
+
+def _t5_embedding(part: Param, width_by_head_count: Mapping[float, float]) -> Scheme:
+    """N(1), except for a tied head and for a table of relative positions."""
+    _, columns = fans_of(part)
+    if part.head:
+        # T5 divides the input of a tied head by √width. If this model doesn't, the
+        # table must be that much smaller.
+        return normal(1 / max(1, part.output_multiplier * columns**0.5))
+    # A table of relative positions has a column for each attention head.
+    if columns in width_by_head_count and columns not in width_by_head_count.values():
+        return normal(width_by_head_count[columns] ** -0.5)
+    return normal(1.0)
 
 
 @recipe(last_norm=optional_selector)
@@ -180,14 +306,16 @@ def resnet(*, last_norm: SelectorLike | None = None) -> Pairs:
         0.1
     """
     convolutions = where(role="kernel", layer=("conv", "conv_transpose"))
-    rules: Pairs = [
-        (convolutions | is_ambiguous_kernel, he_normal(mode="fan_out", truncated=False))
-    ]
+    by_fan_out = he_normal(mode="fan_out", truncated=False)
+    pairs: Pairs = [(convolutions | is_ambiguous_kernel, by_fan_out)]
     if last_norm is not None:
-        rules.append((chosen("last_norm", last_norm, NORM_SCALES), zeros))
-    return [*rules, *DEFAULTS]
+        pairs.append((must_match("last_norm", last_norm, NORM_SCALES), zeros))
+    return [*pairs, *DEFAULTS]
 
 
 def is_ambiguous_kernel(part: Param) -> bool:
-    """Might be a convolution, so it must raise rather than be passed over."""
+    """Whether its axes are unknown, and it might be a convolution's kernel.
+
+    `resnet` selects these so that the scheme raises, rather than skip them in silence.
+    """
     return part.role == "kernel" and part.fan_in is None and len(part.shape) > 2

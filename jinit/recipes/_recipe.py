@@ -1,4 +1,12 @@
-"""What recipes are made of."""
+"""The `recipe` decorator, and the selectors and helpers that recipes share.
+
+A recipe is a function that returns (selector, action) pairs. Where the action depends
+on the layer, it is a `PerParam(function, text, arguments, survey)`. That calls
+`function(part, *arguments)` for each part, and shows as `text` in the plan. If there is
+a `survey`, it looks at the whole model once, and its result is one more argument.
+
+Selectors that are functions show in the plan by name, so theirs have no underscore.
+"""
 
 import functools
 import inspect
@@ -24,89 +32,101 @@ KERNELS = where(role=("kernel", "recurrent_kernel"))
 WEIGHTS = where(role=("kernel", "recurrent_kernel", "embedding"))
 RESIDUAL_KERNELS = KERNELS & where(residual=True)
 HEAD_KERNELS = KERNELS & where(head=True)
+QUERIES = where(role="kernel", projection="query")
+CELLS = where(layer=("lstm", "gru", "rnn"))
 EMBEDDINGS = where(role="embedding")
 BIASES = where(role="bias")
 NORM_SCALES = where(role="scale", layer="norm")
 DEFAULTS: Pairs = [(BIASES, zeros), (NORM_SCALES, ones)]
 
-
-def fans_of(part: Param) -> Fans:
-    """The part's true fans, or the error that says why they aren't known."""
-    if part.fan_in is None or part.fan_out is None:
-        Axes().apply(Geometry(part.shape, in_tree=True))
-    assert part.fan_in is not None
-    assert part.fan_out is not None
-    return part.fan_in, part.fan_out
+RECIPES: dict[str, Callable[..., list[Rule]]] = {}  # by the name in rule files
+_Arguments = ParamSpec("_Arguments")
 
 
-def width_of(part: Param) -> int:
-    """How many outputs a kernel or a bias has."""
-    return math.prod(
-        part.shape[axis] for axis in part.out_axis or range(len(part.shape))
-    )
+def recipe(
+    *, is_whole: bool = True, **converters: Callable[[Any], Any]
+) -> Callable[[Callable[_Arguments, Pairs]], Callable[_Arguments, list[Rule]]]:
+    """Makes a recipe from a function that returns (selector, action) pairs.
 
+    The pairs become optional fallback rules. They remember the call that made them, so
+    a rule file holds just the recipe's name and arguments.
 
-def within_inverse_root(size: float) -> Scheme:
-    bound = size**-0.5 if size else 0.0
-    return uniform(low=-bound, high=bound)
+    Args:
+        is_whole: Whether the recipe is for all of a model's weights. If so, it warns
+            of those that it can't place.
+        **converters: For the argument of that name, a function that brings it into the
+            form that gets saved.
+    """
 
+    def decorate(
+        make_pairs: Callable[_Arguments, Pairs],
+    ) -> Callable[_Arguments, list[Rule]]:
+        signature = inspect.signature(make_pairs)
 
-def whole_leaves(scope: ModelView) -> Mapping[str, Param]:
-    return scope.leaves
+        @functools.wraps(make_pairs)
+        def make_rules(
+            *args: _Arguments.args, **kwargs: _Arguments.kwargs
+        ) -> list[Rule]:
+            try:
+                call = signature.bind(*args, **kwargs)
+                call.apply_defaults()
+                for name, value in call.arguments.items():
+                    call.arguments[name] = converters.get(name, freeze)(value)
+                pairs = make_pairs(*call.args, **call.kwargs)
+            except (TypeError, ValueError) as error:
+                context = f"recipes.{make_pairs.__name__}"
+                raise in_context(error, context) from error.__cause__
+            rules = [Rule(*pair, optional=True, fallback=True) for pair in pairs]
+            Origin(make_rules, dict(call.arguments), tuple(rules), is_whole).stamp()
+            return rules
 
+        public_signature = signature.replace(return_annotation=list[Rule])
+        vars(make_rules).update(__signature__=public_signature, converters=converters)
+        RECIPES[make_pairs.__name__] = make_rules
+        return make_rules
 
-def chosen(argument: str, selector: SelectorLike, kind: Selector) -> Required:
-    return Required(as_selector(selector), kind, f"{argument}=")
+    return decorate
 
 
 def optional_selector(
     selector: SelectorLike | EllipsisType | None,
 ) -> Selector | EllipsisType | None:
-    return selector if selector is None or selector is ... else as_selector(selector)
+    """The converter for an argument that is a selector, or else None or `...`."""
+    if selector is None or selector is ...:
+        return selector
+    return as_selector(selector)
 
 
-RECIPES: dict[str, Callable[..., list[Rule]]] = {}
-_P = ParamSpec("_P")
+def takes_selector(make_rules: Callable[..., list[Rule]], argument: str) -> bool:
+    """Whether this argument of a recipe is a selector, which rule files must parse."""
+    return vars(make_rules)["converters"].get(argument) is optional_selector
 
 
-def recipe(
-    *,
-    is_whole: bool = True,
-    **coerce: Callable[[Any], Any],
-) -> Callable[[Callable[_P, Pairs]], Callable[_P, list[Rule]]]:
-    """Makes a recipe from a function that returns (selector, action) pairs.
-
-    Each of `coerce` brings the argument of its name into the form that gets saved.
-    One that `is_whole` warns of the weights that it can't place.
-    """
-
-    def decorate(build: Callable[_P, Pairs]) -> Callable[_P, list[Rule]]:
-        signature = inspect.signature(build)
-
-        @functools.wraps(build)
-        def make(*args: _P.args, **kwargs: _P.kwargs) -> list[Rule]:
-            try:
-                bound = signature.bind(*args, **kwargs)
-                bound.apply_defaults()
-                for name, value in bound.arguments.items():
-                    bound.arguments[name] = coerce.get(name, freeze)(value)
-                pairs = build(*bound.args, **bound.kwargs)
-            except (TypeError, ValueError) as error:
-                raise in_context(
-                    error, f"recipes.{build.__name__}"
-                ) from error.__cause__
-            rules = [Rule(*pair, optional=True, fallback=True) for pair in pairs]
-            Origin(make, dict(bound.arguments), tuple(rules), is_whole).stamp()
-            return rules
-
-        public = signature.replace(return_annotation=list[Rule])
-        vars(make).update(__signature__=public, _coerce=coerce)
-        make.__module__ = "jinit.recipes"
-        RECIPES[build.__name__] = make
-        return make
-
-    return decorate
+def must_match(argument: str, selector: SelectorLike, among: Selector) -> Selector:
+    """The user's selector, narrowed to `among`. It raises if it matches nothing."""
+    return Required(as_selector(selector), among, f"{argument}=")
 
 
-def takes_selector(make: Callable[..., list[Rule]], argument: str) -> bool:
-    return vars(make)["_coerce"].get(argument) in (as_selector, optional_selector)
+def whole_leaves(model: ModelView) -> Mapping[str, Param]:
+    """A survey that gives each path's leaf, as `describe` does."""
+    return model.leaves
+
+
+def fans_of(part: Param) -> Fans:
+    """The part's true fans, or the error that says why they aren't known."""
+    if part.fan_in is None or part.fan_out is None:
+        # A weight without axes makes this raise the same error as any scheme would.
+        return Axes().fans(Geometry(part.shape, in_tree=True))
+    return part.fan_in, part.fan_out
+
+
+def width_of(part: Param) -> int:
+    """How many outputs a kernel or a bias has."""
+    output_axes = part.out_axis or range(len(part.shape))
+    return math.prod(part.shape[axis] for axis in output_axes)
+
+
+def within_inverse_root(size: float) -> Scheme:
+    """U(±1/√size). A layer without inputs gets zeros."""
+    bound = size**-0.5 if size else 0.0
+    return uniform(low=-bound, high=bound)

@@ -34,6 +34,7 @@ ANY_MODEL = [
 
 
 def planner(net, *inputs, **options):
+    """`jinit.plan` for a model, which then takes only the rules."""
     layers = jinit.describe(net, *inputs, **options)
     shapes = {
         path: jax.ShapeDtypeStruct(p.shape, p.dtype) for path, p in layers.items()
@@ -45,6 +46,11 @@ def planner(net, *inputs, **options):
 def zoo_planner(name):
     net, inputs, _, _ = zoo.built(name)
     return planner(net, *inputs)
+
+
+@functools.cache
+def language_planner(net):
+    return planner(net, TOKENS)
 
 
 def stds(plan, *paths):
@@ -59,7 +65,7 @@ def first_loss(net, variables):
 @pytest.mark.parametrize("joins", ["in turn", "in parallel", "as one sum"])
 @pytest.mark.parametrize("stack", ["looped", "scanned"])
 def test_gpt2_and_llama_count_branches(joins, stack):
-    plan = planner(Language(joins == "in turn", joins, stack), TOKENS)
+    plan = language_planner(Language(joins == "in turn", joins, stack))
     gpt2, llama = plan(recipes.gpt2()), plan(recipes.llama())
     blocks = ["blocks"] if stack == "scanned" else ["zebra", "mole", "ant"]
     for name in ("o", "down"):
@@ -72,13 +78,53 @@ def test_gpt2_and_llama_count_branches(joins, stack):
     assert stds(llama, *others[1:]) == [1, head]
 
 
+class Numbered(nn.Module):
+    """Linen calls these residual kernels Dense_1, 3, 5 and 7."""
+
+    @nn.compact
+    def __call__(self, x):
+        for _ in range(4):
+            hidden = nn.silu(nn.Dense(8)(x))
+            x += nn.Dense(4)(hidden)
+        return nn.Dense(3, name="head")(x)
+
+
+def test_llama_takes_layer_numbers_from_the_computation_alone():
+    plan = planner(Numbered(), np.ones((1, 4), "f4"))
+    by_layer = [0.02 / n**0.5 for n in (2, 2, 4, 4)]
+    read = plan(recipes.llama())
+    named = plan(recipes.llama(residual="Dense_{1,3,5,7}/kernel"))
+    assert stds(named, *(f"Dense_{n}/kernel" for n in (1, 3, 5, 7))) == by_layer
+    for path in read:
+        assert named[path][0].action == read[path][0].action
+
+    inner = plan(recipes.llama(residual="Dense_*/kernel"))
+    assert stds(inner, *(f"Dense_{n}/kernel" for n in (0, 2, 4, 6))) == by_layer
+    with pytest.raises(ValueError, match=r"head/kernel.*in no residual branch"):
+        plan(recipes.llama(residual="**"))
+
+
+def test_llama_takes_the_depth_that_a_user_gives():
+    tree = {"down": np.zeros((8, 4), "f4")}
+    layers = {"down": jinit.describe(tree)["down"].replace(role="kernel", depth=3)}
+    plan = jinit.plan(tree, recipes.llama(residual="down"), layers=layers)
+    assert stds(plan, "down") == [0.01]
+
+
+def test_frameworks_count_fused_projections_as_one_matrix():
+    plan = language_planner(Language(is_fused=True))
+    glorot = (2 / (WIDTH + 3 * WIDTH)) ** 0.5
+    for rules in (recipes.keras_default(), recipes.espnet("xavier_normal")):
+        assert stds(plan(rules), "ant/qkv/kernel") == [glorot] * 3
+
+
 def test_a_shared_block_counts_each_time_that_it_runs():
     plan = planner(Language(stack="shared"), TOKENS)(recipes.gpt2())
     assert stds(plan, "blocks/down/kernel") == [0.02 / 6**0.5]
 
 
 def test_any_argument_may_be_given():
-    plan = planner(Language(), TOKENS)
+    plan = language_planner(Language(is_fused=True))
     paths = ("ant/o/kernel", "ant/down/kernel")
     assert stds(plan(recipes.gpt2(8)), *paths) == [0.005, 0.005]
     by_hand = recipes.gpt2(residual="**/down/*", stddev=0.1)
@@ -112,6 +158,7 @@ def test_a_tied_model_starts_near_the_uniform_loss(key):
         recipes.gpt2(residual="kernel"),
         recipes.llama(head=None),
         recipes.llama(residual="kernel"),
+        recipes.llama(residual="kernel", head=None),
         recipes.ppo(),
         recipes.ppo(value="kernel"),
         recipes.vit(),

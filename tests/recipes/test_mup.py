@@ -1,3 +1,4 @@
+import functools
 import itertools
 import pickle
 import re
@@ -8,12 +9,22 @@ import numpy as np
 import optax
 import pytest
 from flax import linen as nn
-from flax import nnx
+from flax import nnx, traverse_util
 
 import jinit
 from jinit import recipes
 from tests.graph import zoo
 from tests.helpers import TOKENS, Mlp, NnxTransformer, Transformer, by_path
+
+
+@functools.cache
+def describe_transformer(depth, width, scan):
+    return jinit.describe(Transformer(depth, width, scan), TOKENS)
+
+
+@functools.cache
+def describe_residual(inputs, *sizes):
+    return jinit.describe(Residual(*sizes), np.ones((1, inputs), "f4"))
 
 
 @pytest.mark.slow
@@ -90,6 +101,12 @@ def test_mup_stds_and_an_nnx_optimizer(key):
         jinit.plan(nnx.eval_shape(NnxTransformer, key), rules)
 
 
+def zero_variables(layers):
+    """Linen's variables for these layers, made without tracing or compiling."""
+    flat = {path: np.zeros(leaf.shape, leaf.dtype) for path, leaf in layers.items()}
+    return {"params": traverse_util.unflatten_dict(flat, sep="/")}
+
+
 def stds(layers, rules):
     tree = {path: jax.ShapeDtypeStruct(p.shape, p.dtype) for path, p in layers.items()}
     plan = jinit.plan(tree, rules, layers=layers)
@@ -157,8 +174,8 @@ def test_a_tied_model_with_offsets_starts_near_a_uniform_guess(key, monkeypatch)
 @pytest.mark.parametrize("base_scan", [False, True])
 @pytest.mark.parametrize(("depth", "base_depth"), [(4, 1), (1, 2)])
 def test_a_base_of_another_depth(scan, base_scan, depth, base_depth):
-    base = jinit.describe(Transformer(base_depth, 16, base_scan), TOKENS)
-    layers = jinit.describe(Transformer(depth, 64, scan), TOKENS)
+    base = describe_transformer(base_depth, 16, base_scan)
+    layers = describe_transformer(depth, 64, scan)
     if base_scan and not scan:  # shapes don't tell which axis is the base's stack
         with pytest.raises(ValueError, match="no such parameter, only 'blocks/"):
             recipes.mup_multipliers(layers, base)
@@ -201,11 +218,11 @@ class Residual(nn.Module):
 @pytest.mark.parametrize(("narrow", "wide"), [(8, 32), (16, 64), (16, 16)])
 @pytest.mark.parametrize(("depth", "base_depth"), [(3, 1), (1, 2)])
 def test_numbers_that_mean_another_layer_in_the_base(
-    inputs, narrow, wide, depth, base_depth, key
+    inputs, narrow, wide, depth, base_depth
 ):
-    x, net = np.ones((1, inputs), "f4"), Residual(32, depth, wide)
-    base = jinit.describe(Residual(8, base_depth, narrow), x)
-    layers, variables = jinit.describe(net, x), jax.eval_shape(net.init, key, x)
+    base = describe_residual(inputs, 8, base_depth, narrow)
+    layers = describe_residual(inputs, 32, depth, wide)
+    variables = zero_variables(layers)
     expected = [1, *[1 / 4, narrow / wide] * depth, 1]
     for given in (layers, None):
         scales = recipes.mup_multipliers(variables, base, layers=given)
@@ -327,17 +344,22 @@ def test_weights_that_only_their_shapes_describe():
     assert scales.learning_rate == {"mix": 1 / 4, "proj": 1, "kernel": 1}
 
 
-def test_weight_decay_does_not_change_with_the_width(key):
-    x = np.ones((1, 3), "f4")
-    variables = jinit.init(key, Mlp(2, 32), x)
+def test_weight_decay_does_not_change_with_the_width():
+    x, rng = np.ones((1, 3), "f4"), np.random.default_rng(0)
+    still = zero_variables(jinit.describe(Mlp(2, 32), x))
+    variables = jax.tree.map(lambda zeros: rng.random(zeros.shape, "f4"), still)
     optimizer = optax.chain(
         optax.scale_by_adam(),
         recipes.mup_multipliers(variables, jinit.describe(Mlp(2, 8), x)),
         optax.add_decayed_weights(0.1),
         optax.scale_by_learning_rate(0.5),
     )
-    still = jax.tree.map(np.zeros_like, variables)
-    updates, _ = optimizer.update(still, optimizer.init(variables), variables)
+
+    @jax.jit
+    def step(variables):
+        return optimizer.update(still, optimizer.init(variables), variables)[0]
+
+    updates = step(variables)
     for path, values in by_path(variables).items():
         np.testing.assert_allclose(by_path(updates)[path], -0.05 * values, rtol=1e-6)
 

@@ -73,6 +73,10 @@ def actions(tree, layers, rules):
 def test_the_same_in_every_form(name, forms):
     expected = actions(*forms[0], RECIPES[name])
     for tree, layers in forms[1:]:
+        if name == "llama" and layers is None:
+            with pytest.raises(ValueError, match=r"layers' numbers.*Pass inputs"):
+                actions(tree, layers, RECIPES[name])
+            continue
         assert actions(tree, layers, RECIPES[name]) == expected
     assert all(rule.optional and rule.fallback for rule in RECIPES[name])
 
@@ -156,39 +160,6 @@ def test_llama_scales_each_layer_of_a_stack(key):
     )
     assert (drawn["blocks/norm1/scale"] == 1).all()
     assert not drawn["blocks/attn/key/bias"].any()
-
-
-@pytest.mark.parametrize(
-    ("path", "stack"),
-    [
-        ("Model_0/Block_{}/Mlp_0/Dense_1", ()),
-        ("h/{}/fc2", ()),
-        ("w2_{}", ()),
-        ("llama3/downs/{}", ()),
-        ("ScanBlock_0/Dense_1", (3,)),
-        ("layers/experts", (3, 5)),
-    ],
-)
-def test_llama_finds_the_layer_number(path, stack):
-    def layer(stack):
-        return {
-            "kernel": np.zeros((*stack, 2, 7), "f4"),
-            "bias": np.zeros((*stack, 7), "f4"),
-        }
-
-    tree = {path.format(index): layer(stack) for index in range(3)}
-    if len(stack) == 2:
-        tree["layers/out"] = layer(stack[:1])
-    plan = jinit.plan(tree, recipes.llama(residual="**", head=None))
-    stds = [
-        part.std
-        for name in plan
-        if name.endswith("kernel") and "/out/" not in name
-        for part in plan[name]
-    ]
-    np.testing.assert_allclose(
-        stds, np.repeat(0.02 / np.sqrt([2, 4, 6]), len(stds) // 3)
-    )
 
 
 def test_a_selector_given_to_a_recipe_must_match(forms):
@@ -330,9 +301,8 @@ def nnx_outer(key):
 )
 def test_a_modules_own_rules_come_between_the_users_and_the_recipes(model, key):
     rules = [*recipes.bert(), ("two/gate/bias", jinit.constant(5.0))]
-    tree = jinit.reinit(
-        key, jinit.init(key, *model), rules, layers=jinit.describe(*model)
-    )
+    fresh = jinit.init(key, *model)
+    tree = jinit.reinit(key, fresh, rules, layers=jinit.describe(*model))
     biases = {
         path: set(values.ravel())
         for path, values in by_path(tree).items()
@@ -343,7 +313,7 @@ def test_a_modules_own_rules_come_between_the_users_and_the_recipes(model, key):
         "two/gate/bias": {5},
         "stack/gate/bias": {-2},
     }
-    assert (by_path(jinit.init(key, *model))["stack/value/bias"] == 1).all()
+    assert (by_path(fresh)["stack/value/bias"] == 1).all()
 
 
 def test_a_modules_mistyped_rule_names_the_module(key):
@@ -354,36 +324,7 @@ def test_a_modules_mistyped_rule_names_the_module(key):
     with pytest.raises(
         ValueError, match=r"Typo.init_rules\(\) at 'a'.*nearest paths are 'gate/bias'"
     ):
-        jinit.plan({"a": Typo(key)}, [])
-
-
-def layers_at(**stacks):
-    shapes = {"kernel": (2, 7), "bias": (7,)}
-    return {
-        path.replace("__", "/"): {n: np.zeros(stack + s) for n, s in shapes.items()}
-        for path, stack in stacks.items()
-    }
-
-
-def test_llama_among_experts_and_where_the_depth_is_unclear():
-    rules = recipes.llama(residual="**", head=None)
-    tree = layers_at(
-        h__0__experts__0=(), h__0__experts__1=(), h__1__mlp=(), h__2__moe=(3,)
-    )
-    stds = [
-        part.std
-        for path, parts in jinit.plan(tree, rules).items()
-        for part in parts
-        if "kernel" in path
-    ]
-    np.testing.assert_allclose(stds, 0.02 / np.sqrt([2, 2, 4, 6, 6, 6]))
-    for tree in (
-        layers_at(h_0__down=(), rest__down=(3,)),
-        layers_at(s_0__down=(3,), s_1__down=(3,)),
-        layers_at(llama3__w2=()),
-    ):
-        with pytest.raises(ValueError, match="per_param"):
-            jinit.plan(tree, rules)
+        jinit.plan({"a": nnx.eval_shape(Typo, key)}, [])
 
 
 def test_a_selector_that_another_recipe_shadows_is_an_error(forms):
@@ -405,7 +346,8 @@ def test_espnet_knows_a_raw_table_and_a_bias_as_espnet_does(key):
             self.pos_embedding = nnx.Param(jnp.ones((200, 64)))
             self.pos_bias, self.bias_k = (nnx.Param(jnp.ones(8)) for _ in range(2))
 
-    for tree in (Raw(), nnx.to_pure_dict(nnx.state(Raw()))):
+    model = jinit.init(key, lambda key: Raw())
+    for tree in (model, nnx.to_pure_dict(nnx.state(model))):
         drawn = by_path(jinit.reinit(key, tree, recipes.espnet("xavier_normal")))
         assert_drawn_from(drawn["embed/embedding"], stats.norm())
         assert_drawn_from(drawn["pos_embedding"], stats.norm(0, (2 / 264) ** 0.5))
@@ -415,17 +357,19 @@ def test_espnet_knows_a_raw_table_and_a_bias_as_espnet_does(key):
 
 @pytest.mark.parametrize("multiplier", [1, 4])
 def test_keras_counts_a_depthwise_kernel_as_it_stores_it(multiplier, key):
-    conv = nnx.Conv(
-        64, 64 * multiplier, (3, 3), feature_group_count=64, rngs=nnx.Rngs(0)
-    )
-    drawn = jinit.reinit(key, conv, recipes.keras_default()).kernel[...]
-    stored = jax.nn.initializers.glorot_uniform()(key, (3, 3, 64, multiplier))
-    assert float(abs(drawn).max()) == pytest.approx(float(abs(stored).max()), rel=0.01)
+    def conv():
+        features = (64, 64 * multiplier)
+        return nnx.Conv(*features, (3, 3), feature_group_count=64, rngs=nnx.Rngs(0))
+
+    drawn = by_path(jinit.reinit(key, nnx.eval_shape(conv), recipes.keras_default()))
+    glorot = jax.jit(jax.nn.initializers.glorot_uniform(), static_argnums=1)
+    stored = np.asarray(glorot(key, (3, 3, 64, multiplier)))
+    assert abs(drawn["kernel"]).max() == pytest.approx(abs(stored).max(), rel=0.01)
 
 
 @pytest.mark.parametrize("name", ["torch", "keras", "bert", *METHODS])
 def test_no_recipe_redraws_a_lora_factor(name, key):
-    layer = nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0))
+    layer = nnx.eval_shape(lambda: nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)))
     for tree in (layer, nnx.state(layer), nnx.to_pure_dict(nnx.state(layer))):
         plan = jinit.plan(tree, RECIPES[name])
         changed = {path for path in plan if plan[path][0].changes}

@@ -50,7 +50,8 @@ def test_no_warning_for_what_is_known_or_claimed():
         for path in ("experts", "cls")
     }
     assert not jinit.plan(TREE, recipes.bert(), layers=layers)["cls"][0].changes
-    lora = nnx.state(nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)))
+    layer = nnx.eval_shape(lambda: nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)))
+    lora = nnx.state(layer)
     assert not jinit.plan(lora, recipes.bert())["lora/lora_a"][0].changes
 
 

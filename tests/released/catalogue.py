@@ -62,7 +62,6 @@ RECIPES = [
     "espnet('chainer', quirks=True)",
     "bert(truncated=True)",
     "gpt2(2, residual='blocks/{attn/out,down}/kernel')",
-    "llama(residual='blocks/{attn/out,down}/kernel', head='head/*')",
     "resnet(last_norm='bn/*')",
     "mup(NARROW, readout='head/kernel')",
 ]
@@ -70,6 +69,7 @@ RECIPES = [
 COMPUTED_RECIPES = [
     "gpt2()",
     "llama()",
+    "llama(residual='{attn/out,down}/kernel', head='{policy,value}/*')",
     "ppo()",
     "vit()",
     "t5()",
