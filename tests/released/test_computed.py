@@ -1,5 +1,6 @@
 """What a key gives for recipes that read the computation."""
 
+import functools
 import json
 
 import jax
@@ -11,10 +12,16 @@ from tests.released import catalogue
 from tests.released.test_golden import GOLDEN, summary
 
 
+@functools.cache
+def agent():
+    """The model's own variables, and its layers."""
+    model = (catalogue.Agent(), catalogue.PATCHES)
+    return jinit.init(jax.random.key(7), *model), jinit.describe(*model)
+
+
 def values(rules):
-    drawn = jinit.init(
-        jax.random.key(7), catalogue.Agent(), catalogue.PATCHES, rules=rules
-    )
+    variables, layers = agent()
+    drawn = jinit.reinit(jax.random.key(7), variables, rules, layers=layers)
     return {path: summary(array)[-1] for path, array in by_path(drawn).items()}
 
 

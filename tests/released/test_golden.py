@@ -1,5 +1,6 @@
 """What a key gives is a promise. A change here is a break, unless it fixes a fault."""
 
+import functools
 import hashlib
 import json
 import pathlib
@@ -49,9 +50,13 @@ def tree_values():
     return by_path(jinit.init(jax.random.key(7), model, rules=rules))
 
 
+@functools.cache
+def every_layer():
+    return jinit.init(jax.random.key(7), catalogue.EveryLayer)
+
+
 def recipe_values(rules):
-    key = jax.random.key(7)
-    values = by_path(jinit.init(key, catalogue.EveryLayer, rules=rules))
+    values = by_path(jinit.reinit(jax.random.key(7), every_layer(), rules))
     return {path: summary(array)[-1] for path, array in values.items()}
 
 
