@@ -282,7 +282,7 @@ class Param:
         """
         changes = {name: value for name, value in locals().items() if value is not ...}
         del changes["self"]
-        if self.index is not None or self._spec.corner or self._spec.share is not None:
+        if self.index is not None or self._spec.weight.sections:
             raise ValueError("Only a whole leaf, as describe gives it, can be changed.")
         return with_spec(self, corrected(self._spec, self.shape, changes))
 
