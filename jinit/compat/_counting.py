@@ -1,4 +1,8 @@
-"""Fans as PyTorch, Paddle and Caffe count them: from the shape that they store."""
+"""Fans as PyTorch, Paddle and Caffe count them.
+
+These frameworks read the fans off the shape of the array that they store, and know
+nothing else about the layer. So a preset first works out what that shape would be.
+"""
 
 import dataclasses
 import math
@@ -8,45 +12,53 @@ from jinit._core.geometry import Fans, Geometry
 
 
 def stored_fans(kernel: Geometry, *, fuses_projections: bool = False) -> Fans:
-    """Groups and strides don't count, and gates share one matrix."""
+    """The fans that PyTorch would read off this kernel's shape.
+
+    Groups and strides don't count, and a cell's gates share one matrix. So do the
+    query, key and value if the framework `fuses_projections`.
+    """
     fan_in, fan_out = kernel.plain_fans
     if kernel.is_lookup:
+        # Stored as (rows, width), and read as (outputs, inputs).
         return fan_out, fan_in
     if kernel.transposed_stride is not None:
         # Stored as (inputs, outputs / groups, ...), and read as (outputs, inputs, ...).
         groups = kernel.groups or 1
         return fan_out // groups, fan_in * groups
-    fused = kernel.fused_gates * (kernel.fused_projections if fuses_projections else 1)
-    return fan_in, fan_out * fused
-
-
-def fused_orthogonal_scale(kernel: Geometry, fused: int) -> float:
-    """The scale at which one orthogonal block has the variance of its fused matrix."""
-    columns = kernel.size_of(kernel.out_axes)
-    rows = kernel.size_of(kernel.in_axes) * kernel.size_of(kernel.spatial_axes)
-    return math.sqrt(max(rows, columns, 1) / max(rows, columns * fused, 1))
+    if fuses_projections:
+        fan_out *= kernel.fused_projections
+    return fan_in, fan_out * kernel.fused_gates
 
 
 @dataclasses.dataclass(frozen=True)
-class Counting:
-    framework: Layout  # the layout that says what vectors and scalars count as
-    layout: Layout | None  # the user's
+class FrameworkFans:
+    """A function from a weight to its fans, as one framework counts them."""
+
+    framework: Layout
+    layout: Layout | None  # the order of axes that the user named, if not Flax's
 
     def __post_init__(self) -> None:
-        Axes(layout=self.layout)
+        Axes(layout=self.layout)  # refuses an unknown layout at once
 
-    def axes(self, weight: Geometry) -> Geometry:
-        if len(weight.shape) < 2 or weight.kernel is not None:
-            flat = (math.prod(weight.shape),) if weight.shape else ()
-            try:
-                return Axes(layout=self.framework).apply(Geometry(flat))
-            except UnknownAxesError as error:
-                # These presets take no fans, so none may be suggested further up.
-                raise ValueError(*error.args) from None
-        return Axes(layout=self.layout).apply(weight)
+    def with_axes(self, weight: Geometry) -> Geometry:
+        """The weight with its input and output axes settled.
+
+        A bias of any rank is a vector. Vectors and scalars are read by the framework's
+        own convention, whatever the layout.
+        """
+        is_bias = weight.kernel is not None
+        if len(weight.shape) >= 2 and not is_bias:
+            return Axes(layout=self.layout).apply(weight)
+        flat_shape = (math.prod(weight.shape),) if weight.shape else ()
+        try:
+            return Axes(layout=self.framework).apply(Geometry(flat_shape))
+        except UnknownAxesError as error:
+            # Callers add "pass fan_in=" to this type of error, but most presets have no
+            # such argument.
+            raise ValueError(*error.args) from None
 
     def __call__(self, weight: Geometry) -> Fans:
-        kernel = self.axes(weight)
+        kernel = self.with_axes(weight)
         if len(kernel.shape) < 2:
             return kernel.fans or kernel.plain_fans
         fan_in, fan_out = stored_fans(

@@ -1,11 +1,17 @@
-"""The filler message of Caffe and SINGA, read by the protobuf library."""
+"""The filler message of Caffe and SINGA, read by the protobuf library.
+
+A filler describes an initializer, as in `type: "gaussian" std: 0.01`. Its schema is
+built at run time, so that no generated code ties jinit to one version of protobuf.
+"""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from jinit._core.axes import Layout
 from jinit._core.errors import check_choice
 from jinit._core.scheme import Scheme
 
@@ -48,7 +54,8 @@ _NORMS = ("fan_in", "fan_out", "average")
 
 
 @functools.cache
-def _message_class() -> Any:
+def _filler_class() -> Any:
+    """The protobuf class for `_SCHEMA`."""
     try:
         from google.protobuf import (
             descriptor_pb2,
@@ -67,12 +74,13 @@ def _message_class() -> Any:
     )
 
 
-def _in_any_case(conf: Mapping[str, Any]) -> dict[str, Any]:
+def _in_schema_case(conf: Mapping[str, Any]) -> dict[str, Any]:
+    """The dict with its keys in lower case, and its `variance_norm` in upper case."""
     fields = {}
     for key, value in conf.items():
         name = str(key).lower()
         if isinstance(value, Mapping):
-            value = _in_any_case(value)
+            value = _in_schema_case(value)
         elif name == "variance_norm" and isinstance(value, str):
             value = value.upper()
         fields[name] = value
@@ -80,7 +88,8 @@ def _in_any_case(conf: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parse(conf: Any) -> Any:
-    filler = _message_class()()
+    """The protobuf message for a filler in any of its forms."""
+    filler = _filler_class()()
     from google.protobuf import json_format, message, text_format, unknown_fields
 
     if isinstance(conf, message.Message):
@@ -89,7 +98,7 @@ def _parse(conf: Any) -> Any:
         if isinstance(conf, str):
             text_format.Parse(conf.removeprefix("\ufeff"), filler)
         elif isinstance(conf, Mapping):
-            json_format.ParseDict(_in_any_case(conf), filler)
+            json_format.ParseDict(_in_schema_case(conf), filler)
         elif isinstance(conf, bytes | bytearray | memoryview):
             filler.ParseFromString(bytes(conf))
             # Protobuf skips what it doesn't know, so most garbage would pass as zeros.
@@ -109,10 +118,11 @@ def _parse(conf: Any) -> Any:
             f"This is not a filler message: {error}. Pass its binary form as bytes, or "
             "its text as a str, such as 'type: \"gaussian\" std: 0.01'."
         ) from None
-    return _unwrapped(filler)
+    return filler
 
 
-def _unwrapped(filler: Any) -> Any:
+def _unwrap(filler: Any) -> Any:
+    """The filler inside `weight_filler { }` or its like, or else the filler itself."""
     present = [field.name for field, _ in filler.ListFields()]
     if not any(name in _WRAPPERS for name in present):
         return filler
@@ -120,26 +130,35 @@ def _unwrapped(filler: Any) -> Any:
         raise ValueError(
             f"This holds {' and '.join(present)}. Pass one filler at a time."
         )
-    return _unwrapped(getattr(filler, present[0]))
+    return _unwrap(getattr(filler, present[0]))
 
 
-def from_message(
+def _shortest_decimal(number: float) -> float:
+    """A float32 as it was typed: 0.1, where protobuf gives 0.10000000149."""
+    return float(str(np.float32(number)))
+
+
+def preset_for_filler(
     conf: FillerConf,
-    types: Mapping[str, tuple[Callable[..., Scheme], str]],
-    **extra: Any,
+    presets: Mapping[str, Callable[..., Scheme]],
+    layout: Layout | None,
 ) -> Scheme:
-    """The preset that `types` has for the message's type, with the fields it takes."""
-    filler = _parse(conf)
-    kind = str(filler.type).strip().lower()
-    check_choice("type", kind, types)
-    # The shortest decimal of each float32, so that 0.1 reads as 0.1.
-    fields: dict[str, Any] = {
-        name: float(str(np.float32(getattr(filler, name))))
-        for name in ("value", "min", "max", "mean", "std")
+    """Calls the preset for the filler's type, with the fields that it takes."""
+    filler = _unwrap(_parse(conf))
+    filler_type = str(filler.type).strip().lower()
+    check_choice("type", filler_type, presets)
+    arguments = {
+        "value": _shortest_decimal(filler.value),
+        "min": _shortest_decimal(filler.min),
+        "max": _shortest_decimal(filler.max),
+        "low": _shortest_decimal(filler.min),
+        "high": _shortest_decimal(filler.max),
+        "mean": _shortest_decimal(filler.mean),
+        "std": _shortest_decimal(filler.std),
+        "norm": _NORMS[filler.variance_norm],
+        "sparse": filler.sparse if filler.sparse >= 0 else None,
+        "layout": layout,
     }
-    fields["low"], fields["high"] = fields["min"], fields["max"]
-    fields["norm"] = _NORMS[filler.variance_norm]
-    fields["sparse"] = filler.sparse if filler.sparse >= 0 else None
-    preset, names = types[kind]
-    available = fields | extra
-    return preset(**{name: available[name] for name in names.split()})
+    preset = presets[filler_type]
+    parameters = inspect.signature(preset).parameters
+    return preset(**{name: arguments[name] for name in parameters})

@@ -15,8 +15,8 @@ from jinit._random.precision import DType
 from jinit._schemes import basic, structured
 from jinit._schemes.arranged import Arranged, flax_shape, in_flax_layout
 from jinit._schemes.scaling import Distribution, Mode, by_fans
-from jinit.compat._counting import Counting
-from jinit.compat._filler import FillerConf, from_message
+from jinit.compat._counting import FrameworkFans
+from jinit.compat._filler import FillerConf, preset_for_filler
 
 __all__ = [
     "bilinear",
@@ -29,9 +29,9 @@ __all__ = [
     "xavier",
 ]
 
-Norm: TypeAlias = Literal["fan_in", "fan_out", "average"]
+VarianceNorm: TypeAlias = Literal["fan_in", "fan_out", "average"]
 
-_MODES: dict[Norm, Mode] = {
+_MODES: dict[VarianceNorm, Mode] = {
     "fan_in": "fan_in",
     "fan_out": "fan_out",
     "average": "fan_avg",
@@ -39,11 +39,12 @@ _MODES: dict[Norm, Mode] = {
 
 
 def _stores_inputs_first(kernel: Geometry) -> bool:
+    """True of embeddings and transposed convolutions. Others have outputs first."""
     return kernel.is_lookup or kernel.transposed_stride is not None
 
 
-def _first_axis(kernel: Geometry) -> int:
-    """The length of the first axis of the blob that Caffe stores."""
+def _first_axis_size(kernel: Geometry) -> int:
+    """The length of the first axis of the array that Caffe stores."""
     if _stores_inputs_first(kernel):
         return kernel.size_of(kernel.in_axes) * (kernel.groups or 1)
     return kernel.size_of(kernel.out_axes) * kernel.fused_gates
@@ -113,13 +114,14 @@ def gauss(
         >>> round(float(init(key, (400, 400)).std()), 2)
         0.1
     """
-    dense, counting = basic.normal(std, mean=mean), Counting("caffe", layout)
+    dense = basic.normal(std, mean=mean)
+    caffe = FrameworkFans("caffe", layout)
     if sparse is None:
         return dense
     check_number("sparse", sparse, at_least=0)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        units = max(_first_axis(counting.axes(weight)), 1)
+        units = max(_first_axis_size(caffe.with_axes(weight)), 1)
         if not is_traced(sparse) and sparse > units and 0 not in weight.shape:
             raise ValueError(
                 f"sparse={sparse} is more than the {units} outputs of shape "
@@ -131,14 +133,15 @@ def gauss(
 
 
 def _by_norm(
-    scale: float, distribution: Distribution, norm: Norm, layout: Layout | None
+    scale: float, distribution: Distribution, norm: VarianceNorm, layout: Layout | None
 ) -> Resolver:
+    """Variance `scale / n`, for the fan n that `norm` names."""
     check_choice("norm", norm, _MODES)
-    return by_fans(scale, _MODES[norm], distribution, Counting("caffe", layout))
+    return by_fans(scale, _MODES[norm], distribution, FrameworkFans("caffe", layout))
 
 
 @factory
-def xavier(norm: Norm = "fan_in", *, layout: Layout | None = None) -> Resolver:
+def xavier(norm: VarianceNorm = "fan_in", *, layout: Layout | None = None) -> Resolver:
     """Uniform on ±sqrt(3 / n), for the fan n that `norm` names.
 
     Args:
@@ -157,7 +160,7 @@ def xavier(norm: Norm = "fan_in", *, layout: Layout | None = None) -> Resolver:
 
 
 @factory
-def msra(norm: Norm = "fan_in", *, layout: Layout | None = None) -> Resolver:
+def msra(norm: VarianceNorm = "fan_in", *, layout: Layout | None = None) -> Resolver:
     """An untruncated normal with variance 2 / n, for the fan n that `norm` names.
 
     Args:
@@ -194,14 +197,13 @@ def bilinear(*, layout: Layout | None = None) -> Resolver:
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
         kernel = axes.apply(weight)
-        sizes = flax_shape(kernel)[:-2]
-        if len(sizes) != 2 or sizes[0] != sizes[1]:
+        window = flax_shape(kernel)[:-2]
+        if len(window) != 2 or window[0] != window[1]:
             raise ValueError(
-                f"Shape {weight.shape} is not a square 2-D kernel, "
-                "which Caffe's filler "
-                "needs. Check layout=, or use jinit.bilinear()."
+                f"Shape {weight.shape} is not a square 2-D kernel, which Caffe's "
+                "filler needs. Check layout=, or use jinit.bilinear()."
             )
-        taps = structured.bilinear_taps(sizes)[..., None, None]
+        taps = structured.bilinear_taps(window)[..., None, None]
         return in_flax_layout(basic.constant_draw(taps, dtype), kernel)
 
     return resolver
@@ -225,11 +227,10 @@ def positive_unitball(*, layout: Layout | None = None) -> Resolver:
         >>> init(key, (5, 2)).sum(0).round(5)
         Array([1., 1.], dtype=float32)
     """
-    counting = Counting("caffe", layout)
-    core = structured.positive_unitball()
+    caffe = FrameworkFans("caffe", layout)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        kernel = counting.axes(weight)
+        kernel = caffe.with_axes(weight)
         if _stores_inputs_first(kernel):
             # One row for each input of each group, with that group's outputs and taps.
             order = (
@@ -238,11 +239,13 @@ def positive_unitball(*, layout: Layout | None = None) -> Resolver:
                 *(kernel.out_axes or ()),
                 *kernel.spatial_axes,
             )
-            rows = _first_axis(kernel)
+            rows = _first_axis_size(kernel)
             columns = math.prod(flax_shape(kernel)) // max(rows, 1)
             return Arranged(structured.UnitBall(columns, (1,)), (rows, columns), order)
-        # Each entry of a vector is an output unit of its own.
-        return resolve(core if len(kernel.shape) > 1 else basic.ones, kernel, dtype)
+        if len(kernel.shape) < 2:
+            # Each entry of a vector is an output unit of its own.
+            return resolve(basic.ones, kernel, dtype)
+        return resolve(structured.positive_unitball(), kernel, dtype)
 
     return resolver
 
@@ -261,13 +264,13 @@ def from_filler(conf: FillerConf, *, layout: Layout | None = None) -> Scheme:
         >>> jinit.compat.mnn.from_filler('type: "msra" variance_norm: FAN_OUT')
         compat.mnn.msra(norm='fan_out')
     """
-    types: dict[str, Any] = {
-        "constant": (constant, "value"),
-        "uniform": (uniform, "min max"),
-        "gaussian": (gauss, "mean std sparse layout"),
-        "xavier": (xavier, "norm layout"),
-        "msra": (msra, "norm layout"),
-        "bilinear": (bilinear, "layout"),
-        "positive_unitball": (positive_unitball, "layout"),
+    presets: dict[str, Any] = {
+        "constant": constant,
+        "uniform": uniform,
+        "gaussian": gauss,
+        "xavier": xavier,
+        "msra": msra,
+        "bilinear": bilinear,
+        "positive_unitball": positive_unitball,
     }
-    return from_message(conf, types, layout=layout)
+    return preset_for_filler(conf, presets, layout)

@@ -6,7 +6,7 @@ from jinit._core.factory import factory
 from jinit._core.scheme import Resolver, Scheme
 from jinit._schemes import basic
 from jinit._schemes.scaling import Distribution, by_fans
-from jinit.compat._counting import Counting
+from jinit.compat._counting import FrameworkFans
 
 __all__ = ["constant", "normal", "uniform", "xavier"]
 
@@ -96,5 +96,5 @@ def xavier(
     check_flag("uniform", uniform)
     distribution: Distribution = "uniform" if uniform else "normal"
     return by_fans(
-        1.0, "fan_avg", distribution, Counting("paddle", layout), fan_in, fan_out
+        1.0, "fan_avg", distribution, FrameworkFans("paddle", layout), fan_in, fan_out
     )

@@ -10,7 +10,7 @@ from jinit._core.scheme import Resolver, Scheme
 from jinit._schemes import basic
 from jinit._schemes.scaling import FanCounter, by_fans
 from jinit.compat._counting import stored_fans
-from jinit.compat._filler import FillerConf, from_message
+from jinit.compat._filler import FillerConf, preset_for_filler
 
 __all__ = ["constant", "from_conf", "gaussian", "msra", "uniform", "xavier"]
 
@@ -72,17 +72,19 @@ def gaussian(mean: Scalar = 0.0, std: Scalar = 1.0) -> Scheme:
 
 
 def _rows_and_columns(layout: Layout | None) -> FanCounter:
-    """The sizes of the matrix that SINGA stores."""
+    """Counts as fans the rows and the columns of the matrix that SINGA stores."""
     axes = Axes(layout=layout)
 
     def count(weight: Geometry) -> Fans:
-        if len(weight.shape) >= 2 and weight.kernel is None:
+        is_bias = weight.kernel is not None
+        if len(weight.shape) >= 2 and not is_bias:
             kernel = axes.apply(weight)
             if kernel.is_lookup:
                 return kernel.plain_fans
             if not kernel.spatial_axes:
                 return stored_fans(kernel)
             if weight.in_tree and kernel.transposed_stride is None:
+                # A row for each output, and a column for each input and tap.
                 return kernel.size_of(kernel.out_axes), kernel.plain_fans[0]
         raise ValueError(
             f"SINGA defines this for matrices only, and shape {weight.shape} is not "
@@ -149,11 +151,11 @@ def from_conf(conf: FillerConf, *, layout: Layout | None = None) -> Scheme:
         >>> jinit.compat.singa.from_conf('type: "Gaussian" std: 0.1')
         compat.singa.gaussian(std=0.1)
     """
-    types: dict[str, Any] = {
-        "constant": (constant, "value"),
-        "uniform": (uniform, "low high"),
-        "gaussian": (gaussian, "mean std"),
-        "xavier": (xavier, "layout"),
-        "msra": (msra, "layout"),
+    presets: dict[str, Any] = {
+        "constant": constant,
+        "uniform": uniform,
+        "gaussian": gaussian,
+        "xavier": xavier,
+        "msra": msra,
     }
-    return from_message(conf, types, layout=layout)
+    return preset_for_filler(conf, presets, layout)
