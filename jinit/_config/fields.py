@@ -1,24 +1,31 @@
-"""Reading mappings and values as people write them, and placing their faults."""
+"""Reading a configuration's mappings and lists, and saying where a fault is.
+
+A reader raises a plain `ValueError`. On its way out, the error passes an `at` for each
+key and index that led to it. These add up to a place: "line 4, rules[1].init".
+"""
 
 import contextlib
-import inspect
-import math
-import re
-import types
-import typing
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from jinit._core.errors import did_you_mean
 from jinit._core.registry import canonical
 
+_T = TypeVar("_T")
 
-class Pairs(list[tuple[Any, Any]]):
-    """A mapping as it stands in a file: with any duplicates, and with line numbers."""
 
-    lines: tuple[int, ...] = ()
+class FileEntry(NamedTuple):
+    key: Any
+    value: Any
+    line: int | None = None
+
+
+@dataclasses.dataclass
+class FileMapping:
+    """A mapping as a file has it. Unlike a dict, it keeps duplicates and lines."""
+
+    entries: list[FileEntry]
 
 
 class PlacedError(ValueError):
@@ -36,69 +43,40 @@ class PlacedError(ValueError):
 
 @contextlib.contextmanager
 def at(step: str, line: int | None = None) -> Iterator[None]:
+    """Puts `step`, such as ".init" or "[2]", before the place of a fault inside."""
     try:
         yield
     except PlacedError as error:
-        raise PlacedError(
-            error.problem, step + error.place, error.line or line
-        ) from None
+        place = step + error.place
+        raise PlacedError(error.problem, place, error.line or line) from None
     except (TypeError, ValueError) as error:
+        # Schemes, selectors and recipes refuse a bad argument with one of these.
         raise PlacedError(str(error), step, line) from None
 
 
 def is_mapping(data: Any) -> bool:
-    return isinstance(data, Pairs | Mapping)
+    return isinstance(data, FileMapping | Mapping)
 
 
 def is_list(data: Any) -> bool:
-    return isinstance(data, list | tuple) and not isinstance(data, Pairs)
+    return isinstance(data, list | tuple)
 
 
-def entries(data: Any) -> list[tuple[Any, Any, int | None]]:
-    """Keys, values and lines."""
-    pairs = list(data.items() if isinstance(data, Mapping) else data)
-    lines = getattr(data, "lines", ()) or [None] * len(pairs)
-    return [(key, value, line) for (key, value), line in zip(pairs, lines, strict=True)]
+def entries(data: Any) -> list[FileEntry]:
+    """The entries of either kind of mapping. Anything else has none."""
+    if isinstance(data, Mapping):
+        return [FileEntry(key, value) for key, value in data.items()]
+    return data.entries if isinstance(data, FileMapping) else []
 
 
-class Fields(dict[str, Any]):
-    """A mapping with known keys, which may be written in any letter case."""
-
-    def __init__(self, data: Any, allowed: Collection[str], example: str) -> None:
-        if not is_mapping(data):
-            raise ValueError(
-                f"Expected a mapping such as {example}, but found {brief(data)}."
-            )
-        self._lines: dict[str, int | None] = {}
-        names = {canonical(name): name for name in allowed}
-        for key, value, line in entries(data):
-            name = key if key in list(allowed) else names.get(canonical(str(key)))
-            if name is None and value is None and str(key).isdigit():
-                raise PlacedError(
-                    f"Stray digits {key}. Write decimals with a point, as 0.{key}.",
-                    line=line,
-                )
-            if name is None:
-                raise PlacedError(
-                    f"Unknown key {key!r}.{did_you_mean(key, allowed)} "
-                    f"The keys here are: {', '.join(allowed)}.",
-                    line=line,
-                )
-            if name in self:
-                raise PlacedError(
-                    f"Duplicate key {key!r}. Remove one of the two.", line=line
-                )
-            self[name], self._lines[name] = value, line
-
-    def at(self, name: str) -> contextlib.AbstractContextManager[None]:
-        return at(f".{name}", self._lines.get(name))
-
-
-def first_line(data: Any) -> int | None:
-    return next(iter(getattr(data, "lines", ())), None)
+def find_entry(data: Any, key: str) -> FileEntry | None:
+    """The first entry with this key, in any letter case."""
+    matches = (entry for entry in entries(data) if canonical(str(entry.key)) == key)
+    return next(matches, None)
 
 
 def brief(data: Any) -> str:
+    """A few words for what was found, to end an error message with."""
     if is_mapping(data):
         return "a mapping"
     if is_list(data):
@@ -106,89 +84,77 @@ def brief(data: Any) -> str:
     return "nothing" if data is None else repr(data)[:80]
 
 
-def named(data: Any, what: str) -> tuple[str, Any]:
-    """The name in `name` or in `{name: name, ...}`, and that mapping."""
+def respell(word: str, known: Collection[str]) -> str:
+    """The known name that `word` means, as "HeNormal" means "he_normal", or `word`."""
+    if word in known:
+        return word
+    return {canonical(name): name for name in known}.get(canonical(word), word)
+
+
+def read_items(items: Iterable[Any], read: Callable[[Any], _T]) -> list[_T]:
+    """Applies `read` to each item of a list. A fault gets the item's index and line."""
+    results = []
+    for index, item in enumerate(items):
+        lines = [entry.line for entry in entries(item)]
+        with at(f"[{index}]", lines[0] if lines else None):
+            results.append(read(item))
+    return results
+
+
+class Fields(dict[str, Any]):
+    """A mapping whose keys are all `allowed`, though written in any letter case."""
+
+    def __init__(self, data: Any, allowed: Collection[str], example: str) -> None:
+        if not is_mapping(data):
+            raise ValueError(
+                f"Expected a mapping such as {example}, but found {brief(data)}."
+            )
+        self._lines: dict[str, int | None] = {}
+        for key, value, line in entries(data):
+            name = respell(str(key), allowed)
+            if name in self:
+                raise PlacedError(
+                    f"Duplicate key {key!r}. Remove one of the two.", line=line
+                )
+            if name not in allowed and name.isdigit() and value is None:
+                # YAML reads {stddev: 0,02} as {stddev: 0, 02: null}.
+                raise PlacedError(
+                    f"Stray digits {key}. Write decimals with a point, as 0.{key}.",
+                    line=line,
+                )
+            if name not in allowed:
+                raise PlacedError(
+                    f"Unknown key {key!r}.{did_you_mean(key, allowed)} "
+                    f"The keys here are: {', '.join(allowed)}.",
+                    line=line,
+                )
+            self[name] = value
+            self._lines[name] = line
+
+    def read(self, name: str, read: Callable[..., _T], *arguments: Any) -> _T:
+        """Calls `read(self[name], *arguments)`. A fault gets the key and its line."""
+        with at(f".{name}", self._lines.get(name)):
+            return read(self.get(name), *arguments)
+
+
+def called_name(data: Any, what: str) -> str:
+    """The name in a call, which is written as `bert` or as `{name: bert, ...}`."""
     if isinstance(data, str):
-        return data, {}
-    if is_mapping(data):
-        for key, value, _ in entries(data):
-            if canonical(str(key)) == "name" and isinstance(value, str):
-                return value, data
+        return data
+    entry = find_entry(data, "name")
+    if entry is not None and isinstance(entry.value, str):
+        return entry.value
+    found = "a mapping without a name" if is_mapping(data) else brief(data)
     raise ValueError(
         f"Expected the name of {what}, or a mapping of `name:` and its arguments, but "
-        f"found {brief(data)}{' without a name' * is_mapping(data)}."
+        f"found {found}."
     )
 
 
-def as_flag(value: Any) -> bool:
-    words = {"true": True, "yes": True, "on": True, "1": True}
-    words |= {"false": False, "no": False, "off": False, "0": False}
-    if (word := str(value).strip().lower()) not in words:
-        raise ValueError(f"Expected true or false, but found {brief(value)}.")
-    return words[word]
-
-
-def as_number(value: Any) -> Any:
-    """A number from its text, also within lists. Anything else stays as it is."""
-    if is_list(value):
-        return [as_number(item) for item in value]
-    if isinstance(value, str):
-        text = re.sub(r"\.(inf|nan)", r"\1", value.strip().lower()).replace(
-            "\N{MINUS SIGN}", "-"
-        )
-        for kind in (int, float, complex) if text != "j" else ():
-            with contextlib.suppress(ValueError):
-                return kind(text)
-    return value
-
-
-def as_whole(value: Any) -> Any:
-    """12.0 as 12, also within lists. Anything else stays as it is."""
-    if is_list(value):
-        return [as_whole(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _type_names(annotation: Any) -> set[str]:
-    """The types in an annotation, through its unions, literals and sequences."""
-    if isinstance(annotation, str):
-        is_text = re.search(r"Literal\[['\"]", annotation)
-        return {"str"} if is_text else set(re.findall(r"\w+", annotation))
-    origin, options = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Literal:
-        return {type(option).__name__ for option in options}
-    if origin in (typing.Union, types.UnionType, Sequence, tuple, list):
-        return set().union(*map(_type_names, options))
-    return {getattr(annotation, "__name__", "")}
-
-
-def expects(parameter: inspect.Parameter, kind: type) -> bool:
-    """Whether a parameter takes text, a flag, or whole numbers and no fractions."""
-    names = _type_names(parameter.annotation)
-    if kind is not int and isinstance(parameter.default, kind):
-        return True
-    return kind.__name__ in names and (kind is str or "float" not in names)
-
-
-def plain(value: Any) -> Any:
-    """A frozen argument as data that YAML and strict JSON can hold."""
-    if isinstance(value, np.dtype):
-        return value.name
-    if isinstance(value, np.ndarray):
-        if not value.size:
-            raise TypeError(
-                "An empty array would lose its shape, so it can't be saved."
-            )
-        return plain(value.tolist())
-    if is_list(value):
-        return [plain(item) for item in value]
-    if isinstance(value, complex) or (
-        isinstance(value, float) and not math.isfinite(value)
-    ):
-        return str(value)
-    if isinstance(value, bool | int | float | str | None):
-        return value
-    raise TypeError(
-        f"{value!r:.80} is not data, so it can't be saved. Use numbers, strings, lists "
-        "and schemes."
-    )
+def called_arguments(data: Any, parameters: Iterable[str]) -> Fields:
+    """The arguments in a call that `called_name` has accepted."""
+    if isinstance(data, str):
+        data = {"name": data}
+    fields = Fields(data, ["name", *parameters], "{name: normal, stddev: 0.02}")
+    del fields["name"]
+    return fields

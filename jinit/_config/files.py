@@ -1,4 +1,4 @@
-"""`load_rules` and `save_rules`."""
+"""Rule files: choosing the format, reading within limits, and writing atomically."""
 
 import json
 import os
@@ -8,15 +8,17 @@ import shutil
 import tomllib
 from typing import Any
 
-from jinit._config.fields import Pairs, PlacedError
-from jinit._config.limits import MAX_BYTES, check_depth, too_deep, too_large
+from jinit._config import limits
+from jinit._config.fields import FileEntry, FileMapping, PlacedError
 from jinit._config.rules import read_rules, write_rules
 from jinit._rules.rules import Rule, as_rules
 
-_WRITTEN = (".yaml", ".yml", ".json")
+_WRITABLE = (".yaml", ".yml", ".json")
+_READABLE = (*_WRITABLE, ".toml")
 
 
-def _suffix(path: Any, allowed: tuple[str, ...]) -> str:
+def _checked_suffix(path: Any, allowed: tuple[str, ...]) -> str:
+    """The path's suffix in lower case, which must be one of `allowed`."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
             f"Expected a file's path, but got a {type(path).__name__}. The calls are "
@@ -31,33 +33,38 @@ def _suffix(path: Any, allowed: tuple[str, ...]) -> str:
     return suffix
 
 
+def _json_mapping(pairs: list[tuple[str, Any]]) -> FileMapping:
+    return FileMapping([FileEntry(key, value) for key, value in pairs])
+
+
 def _parse(content: bytes, suffix: str) -> Any:
+    """The lists, mappings and values in a file of the format that `suffix` names."""
     try:
         if suffix == ".json":
-            return json.loads(content, object_pairs_hook=Pairs)
+            return json.loads(content, object_pairs_hook=_json_mapping)
         if suffix == ".toml":
             return tomllib.loads(content.decode("utf-8-sig"))
+        # Imported late, so that `import jinit` doesn't wait for PyYAML.
+        from jinit._config import yaml_format
+
+        return yaml_format.parse(content)
+    except RecursionError:
+        raise ValueError(limits.TOO_DEEP) from None
     except UnicodeDecodeError as error:
         raise ValueError(f"{error}. Save the file as UTF-8.") from None
     except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
         raise ValueError(
-            f"Invalid {suffix[1:].upper()}: {error}. "
-            "Check the quotes and commas there, "
-            "and that no key is a duplicate."
+            f"Invalid {suffix[1:].upper()}: {error}. Check the quotes and commas "
+            "there, and that no key is a duplicate."
         ) from None
-    from jinit._config import yaml_format
-
-    return yaml_format.parse(content)
 
 
-def _read(content: bytes, suffix: str) -> list[Rule]:
-    if len(content) > MAX_BYTES:
-        raise too_large()
-    try:
-        data = _parse(content, suffix)
-    except RecursionError:
-        raise too_deep() from None
-    check_depth(data)
+def _rules_in(content: bytes, suffix: str) -> list[Rule]:
+    """The rules in a file's content, if it is within the limits."""
+    if len(content) > limits.MAX_BYTES:
+        raise ValueError(limits.TOO_LARGE)
+    data = _parse(content, suffix)
+    limits.check_depth(data)
     return read_rules(data)
 
 
@@ -77,19 +84,20 @@ def load_rules(path: str | os.PathLike[str]) -> list[Rule]:
         >>> jinit.load_rules("rules.yaml")
         [Rule('**/bias', zeros)]
     """
-    suffix = _suffix(path, (*_WRITTEN, ".toml"))
+    suffix = _checked_suffix(path, _READABLE)
     with open(path, "rb") as file:
-        content = file.read(MAX_BYTES + 1)
+        content = file.read(limits.MAX_BYTES + 1)
     try:
-        return _read(content, suffix)
+        return _rules_in(content, suffix)
     except (TypeError, ValueError) as error:
-        is_placed = isinstance(error, PlacedError) and (error.line or error.place)
-        raise ValueError(
-            f"{os.fspath(path)}{',' if is_placed else ':'} {error}"
-        ) from None
+        # A place follows the file's name after a comma: "rules.yaml, line 4: ...".
+        is_placed = isinstance(error, PlacedError) and bool(error.line or error.place)
+        separator = "," if is_placed else ":"
+        raise ValueError(f"{os.fspath(path)}{separator} {error}") from None
 
 
-def _replace(path: pathlib.Path, content: bytes) -> None:
+def _write_atomically(path: pathlib.Path, content: bytes) -> None:
+    """Writes a draft beside the file and renames it, so a failure loses nothing."""
     draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with open(draft, "xb") as file:
@@ -100,7 +108,7 @@ def _replace(path: pathlib.Path, content: bytes) -> None:
             shutil.copymode(path, draft)
         os.replace(draft, path)
     except OSError as error:
-        error.filename = os.fspath(path)
+        error.filename = os.fspath(path)  # the user never named the draft
         raise
     finally:
         draft.unlink(missing_ok=True)
@@ -121,7 +129,7 @@ def save_rules(rules: Any, path: str | os.PathLike[str]) -> None:
         >>> jinit.load_rules("rules.json") == rules
         True
     """
-    suffix = _suffix(path, _WRITTEN)
+    suffix = _checked_suffix(path, _WRITABLE)
     rules = as_rules(rules)
     data = write_rules(rules)
     if suffix == ".json":
@@ -131,9 +139,10 @@ def save_rules(rules: Any, path: str | os.PathLike[str]) -> None:
 
         text = yaml_format.render(data)
     content = text.encode()
-    if _read(content, suffix) != rules:
+    if _rules_in(content, suffix) != rules:
         raise ValueError(
             f"{os.fspath(path)}: These rules would not read back the same, "
             "so nothing was written."
         )
-    _replace(pathlib.Path(path).resolve(), content)
+    # Resolved, so that a link stays a link.
+    _write_atomically(pathlib.Path(path).resolve(), content)

@@ -2,28 +2,25 @@
 
 from typing import Any
 
-from jinit._config.fields import PlacedError, entries, is_list, is_mapping
+from jinit._config.fields import entries, is_list, is_mapping
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 
-
-def too_large(how: str = "is larger than", line: int | None = None) -> PlacedError:
-    return PlacedError(
-        f"The file {how} 1 MiB, the limit for rules. Use globs, or split it.", line=line
-    )
-
-
-def too_deep(line: int | None = None) -> PlacedError:
-    return PlacedError(
-        f"The file nests more than {MAX_DEPTH} deep, the limit for rules. Flatten it.",
-        line=line,
-    )
+_SIZE_LIMIT = "1 MiB, the limit for rules. Use globs, or split it."
+TOO_LARGE = f"The file is larger than {_SIZE_LIMIT}"
+EXPANDS_TOO_FAR = f"The file expands, through its aliases, past {_SIZE_LIMIT}"
+TOO_DEEP = (
+    f"The file nests more than {MAX_DEPTH} deep, the limit for rules. Flatten it."
+)
 
 
 def check_depth(data: Any, depth: int = 1) -> None:
-    if is_mapping(data) or is_list(data):
+    """Refuses lists and mappings that nest more than `MAX_DEPTH` deep."""
+    if is_mapping(data):
+        data = [entry.value for entry in entries(data)]
+    if is_list(data):
         if depth > MAX_DEPTH:
-            raise too_deep()
-        for item in data if is_list(data) else (value for _, value, _ in entries(data)):
+            raise ValueError(TOO_DEEP)
+        for item in data:
             check_depth(item, depth + 1)

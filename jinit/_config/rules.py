@@ -1,28 +1,32 @@
-"""Rules to and from the data of format version 1."""
+"""Rules to and from the data of format version 1.
+
+The data is `{version: 1, rules: [...]}`. An item of the list is either one rule, or the
+call of a recipe, which stands for all the rules that it returns.
+"""
 
 import inspect
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from jinit._config import selectors
 from jinit._config.fields import (
     Fields,
-    as_flag,
-    as_number,
-    as_whole,
-    at,
+    PlacedError,
     brief,
+    called_arguments,
+    called_name,
     entries,
-    first_line,
+    find_entry,
     is_list,
     is_mapping,
-    named,
-    plain,
+    read_items,
+    respell,
 )
 from jinit._config.schemes import read_argument, read_scheme, to_config
+from jinit._config.values import as_data, as_flag, as_number, as_whole
 from jinit._core.arguments import non_default
 from jinit._core.errors import check_choice, in_context
-from jinit._core.registry import canonical
 from jinit._core.scheme import Action, Scheme
 from jinit._rules.rules import Origin, Rule, origin_of
 from jinit._rules.selectors import Selector
@@ -30,132 +34,134 @@ from jinit.recipes._recipe import RECIPES, takes_selector
 
 VERSION = 1
 _FLAGS = ("optional", "fallback")
-_RULE_KEYS = (*selectors.KEYS, "init", *_FLAGS, "recipe")
+_RULE_KEYS = (*selectors.READERS, "init", *_FLAGS, "recipe")
+
+
+def _read_recipe_argument(
+    data: Any, parameter: inspect.Parameter, is_selector: bool
+) -> Any:
+    if is_selector and data is not None:
+        return selectors.read_selector(data)
+    if is_mapping(data):
+        # Shapes by path, as in muP's `base`. Any key goes, but only once.
+        paths = {str(entry.key) for entry in entries(data)}
+        shapes = Fields(data, paths, "{kernel: [2, 3]}")
+        return {path: as_whole(shape) for path, shape in shapes.items()}
+    return read_argument(data, parameter, is_built_in=True)
 
 
 def _read_recipe(data: Any) -> list[Rule]:
-    name, data = named(data, "a recipe")
-    name = {canonical(each): each for each in RECIPES}.get(canonical(name), name)
+    """Calls the recipe that `data` names, with the arguments that it gives."""
+    name = respell(called_name(data, "a recipe"), RECIPES)
     check_choice("recipe", name, RECIPES)
-    make = RECIPES[name]
-    parameters = inspect.signature(make).parameters
-    fields = Fields(data, ["name", *parameters], "{name: bert}")
-    arguments: dict[str, Any] = {}
-    for label in fields.keys() - {"name"}:
-        value = fields[label]
-        with fields.at(label):
-            if value is not None and takes_selector(make, label):
-                arguments[label] = selectors.read_selector(value)
-            elif is_mapping(value):
-                shapes = Fields(value, [str(path) for path, _, _ in entries(value)], "")
-                arguments[label] = {
-                    path: as_whole(as_number(shape)) for path, shape in shapes.items()
-                }
-            else:
-                arguments[label] = read_argument(
-                    value, parameters[label], is_built_in=True
-                )
-    return make(**arguments)
+    recipe = RECIPES[name]
+    parameters = inspect.signature(recipe).parameters
+    fields = called_arguments(data, parameters)
+    arguments = {
+        key: fields.read(
+            key, _read_recipe_argument, parameters[key], takes_selector(recipe, key)
+        )
+        for key in fields
+    }
+    return recipe(**arguments)
 
 
-def _read_rule(data: Any) -> list[Rule]:
+def _read_item(data: Any) -> list[Rule]:
+    """The one rule that an item of the list makes, or all those of its recipe."""
     fields = Fields(data, _RULE_KEYS, '{match: "**/bias", init: zeros}')
     if "recipe" in fields:
-        if others := fields.keys() - {"recipe"}:
+        other_keys = fields.keys() - {"recipe"}
+        if other_keys:
             raise ValueError(
-                f"A recipe stands alone, but this entry also has {min(others)!r}. "
+                f"A recipe stands alone, but this entry also has {min(other_keys)!r}. "
                 "Make that a rule of its own."
             )
-        with fields.at("recipe"):
-            return _read_recipe(fields["recipe"])
+        return fields.read("recipe", _read_recipe)
     selector = selectors.selector_in(fields)
     if "init" not in fields:
         raise ValueError("The key 'init' is missing. Add init: zeros, or init: keep.")
-    with fields.at("init"):
-        action = read_scheme(fields["init"])
-    flags = {}
-    for name in fields.keys() & set(_FLAGS):
-        with fields.at(name):
-            flags[name] = as_flag(fields[name])
+    action = fields.read("init", read_scheme)
+    flags = {name: fields.read(name, as_flag) for name in _FLAGS if name in fields}
     return [Rule(selector, action, **flags)]
 
 
+def _read_list(data: Any) -> list[Rule]:
+    if not is_list(data):
+        raise ValueError(
+            f"Expected a list of rules, but found {brief(data)}. Each starts "
+            "with a dash in YAML, and with [[rules]] in TOML."
+        )
+    return list(itertools.chain.from_iterable(read_items(data, _read_item)))
+
+
 def read_rules(data: Any) -> list[Rule]:
-    # A later format may have other keys, so its version is the thing to report.
-    for key, version, line in entries(data) if is_mapping(data) else ():
-        with at(".version", line):
-            if canonical(str(key)) == "version" and as_number(version) not in (
-                VERSION,
-                None,
-            ):
-                raise ValueError(
-                    f"This release reads format version {VERSION}, and the file has "
-                    f"{brief(version)}. For a later version, upgrade jinit."
-                )
-    fields = Fields(
-        {"rules": data} if is_list(data) else data,
-        ("version", "rules"),
-        "{rules: [...]}",
-    )
-    listed, rules = fields.get("rules"), []
-    with fields.at("rules"):
-        if not is_list(listed):
-            raise ValueError(
-                f"Expected a list of rules, but found {brief(listed)}. Each starts "
-                "with a dash in YAML, and with [[rules]] in TOML."
-            )
-        for number, item in enumerate(listed or ()):
-            with at(f"[{number}]", first_line(item)):
-                rules += _read_rule(item)
-    return rules
+    """The rules in a file's data, which may also be the bare list."""
+    # A later format may have other keys, so its version is the first thing to report.
+    version = find_entry(data, "version")
+    if version is not None and as_number(version.value) not in (VERSION, None):
+        raise PlacedError(
+            f"This release reads format version {VERSION}, and the file has "
+            f"{brief(version.value)}. For a later version, upgrade jinit.",
+            "version",
+            version.line,
+        )
+    if is_list(data):
+        data = {"rules": data}
+    fields = Fields(data, ("version", "rules"), "{rules: [...]}")
+    return fields.read("rules", _read_list)
 
 
 def _write_recipe(origin: Origin) -> dict[str, Any]:
-    def write(value: Any) -> Any:
-        if isinstance(value, Selector):
-            return selectors.write_short(value)
-        if isinstance(value, dict):
-            return {path: plain(shape) for path, shape in value.items()}
-        return plain(value)
-
+    """The item for a recipe's call, without the arguments left at their defaults."""
+    call: dict[str, Any] = {"name": origin.recipe.__name__}
     arguments = non_default(inspect.signature(origin.recipe), origin.arguments)
-    return {
-        "recipe": {"name": origin.recipe.__name__}
-        | {k: write(v) for k, v in arguments.items()}
-    }
+    for key, value in arguments.items():
+        if isinstance(value, Selector):
+            call[key] = selectors.write_nested(value)
+        elif isinstance(value, dict):
+            call[key] = {path: as_data(shape) for path, shape in value.items()}
+        else:
+            call[key] = as_data(value)
+    return {"recipe": call}
 
 
 def _write_rule(rule: Rule) -> dict[str, Any]:
+    """The item for a single rule. A scheme without arguments is written as its name."""
     try:
         if isinstance(rule.action, Action) and not isinstance(rule.action, Scheme):
             raise TypeError(
                 f"{rule.action!r} holds code or arrays, which can't be saved. Add this "
                 "rule in Python, after load_rules."
             )
-        selector, init = selectors.write_selector(rule.selector), to_config(rule.action)
+        item = selectors.write_selector(rule.selector)
+        config = to_config(rule.action)
     except TypeError:
-        if (origin := origin_of(rule)) is None:
+        origin = origin_of(rule)
+        if origin is None:
             raise
         raise TypeError(
-            f"This rule of recipes.{origin.recipe.__name__} can be "
-            "saved only with "
-            "all of its recipe. Keep the recipe whole, "
-            "and override it with earlier rules."
+            f"This rule of recipes.{origin.recipe.__name__} can be saved only with all "
+            "of its recipe. Keep the recipe whole, and override it with earlier rules."
         ) from None
-    flags = {name: True for name in _FLAGS if getattr(rule, name)}
-    return selector | {"init": init if len(init) > 1 else init["name"]} | flags
+    item["init"] = config if len(config) > 1 else config["name"]
+    return item | {name: True for name in _FLAGS if getattr(rule, name)}
 
 
 def write_rules(rules: Sequence[Rule]) -> dict[str, Any]:
-    written, number = [], 0
-    while number < len(rules):
-        rule = rules[number]
+    """A file's data. A recipe whose rules are all there, in order, becomes its call."""
+    items = []
+    index = 0
+    while index < len(rules):
+        rule = rules[index]
         origin = origin_of(rule)
-        if origin and tuple(rules[number : number + len(origin.rules)]) != origin.rules:
-            origin = None
+        end = index + len(origin.rules) if origin else index
         try:
-            written.append(_write_recipe(origin) if origin else _write_rule(rule))
+            if origin and origin.rules == tuple(rules[index:end]):
+                items.append(_write_recipe(origin))
+                index = end
+            else:
+                items.append(_write_rule(rule))
+                index += 1
         except (TypeError, ValueError) as error:
-            raise in_context(error, f"rules[{number}] {rule!r}") from None
-        number += len(origin.rules) if origin else 1
-    return {"version": VERSION, "rules": written}
+            raise in_context(error, f"rules[{index}] {rule!r}") from None
+    return {"version": VERSION, "rules": items}

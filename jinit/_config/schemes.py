@@ -1,23 +1,21 @@
-"""`from_config` and `to_config`."""
+"""Schemes to and from data, such as `{name: normal, stddev: 0.02}`."""
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jinit._config.fields import (
-    Fields,
-    as_flag,
-    as_number,
-    as_whole,
     at,
+    called_arguments,
+    called_name,
     entries,
-    expects,
+    find_entry,
     is_list,
     is_mapping,
-    named,
-    plain,
+    read_items,
 )
+from jinit._config.values import as_data, as_flag, as_number, as_whole, expected_types
 from jinit._core import registry
 from jinit._core.arguments import non_default, show
 from jinit._core.errors import in_context
@@ -25,74 +23,76 @@ from jinit._core.factory import definition_behind
 from jinit._core.scheme import InitializerLike, Scheme, arguments_of, definition_of
 from jinit._schemes.foreign import checked
 
+# A space, a hyphen, or the gap before a capital that starts a word.
+_BETWEEN_WORDS = re.compile(r"[ -]|(?<=[a-z])(?=[A-Z][a-z])")
 
-def read_argument(value: Any, parameter: inspect.Parameter, is_built_in: bool) -> Any:
-    if value is None:
+
+def read_argument(data: Any, parameter: inspect.Parameter, is_built_in: bool) -> Any:
+    """An argument as the type that its parameter takes: text, a flag or a number."""
+    if data is None:
         return None
-    if isinstance(value, str) and (
-        expects(parameter, str) or parameter.name == "dtype"
-    ):
+    types = expected_types(parameter)
+    if isinstance(data, str) and ("str" in types or parameter.name == "dtype"):
         if not is_built_in:
-            return value
+            return data
         # FanOut, FAN_OUT and fan-out all mean fan_out.
-        return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|[ -]", "_", value.strip()).lower()
-    if expects(parameter, bool) or (
-        isinstance(value, str) and value.lower() in ("true", "false")
-    ):
-        return as_flag(value)
-    read = _read_value(value)
-    return as_whole(read) if expects(parameter, int) else read
+        return _BETWEEN_WORDS.sub("_", data.strip()).lower()
+    spells_a_flag = isinstance(data, str) and data.lower() in ("true", "false")
+    if "bool" in types or spells_a_flag:
+        return as_flag(data)
+    value = _read_value(data)
+    return as_whole(value) if "int" in types else value
 
 
-def _read_value(value: Any) -> Any:
-    if is_list(value):
-        items = []
-        for index, item in enumerate(value):
-            with at(f"[{index}]"):
-                items.append(_read_value(item))
-        return items
-    if not is_mapping(value):
-        return as_number(value)
-    if any(registry.canonical(str(key)) == "name" for key, _, _ in entries(value)):
-        return read_scheme(value)
+def _read_value(data: Any) -> Any:
+    """A number, a list or a mapping. A mapping with a `name` is a nested scheme."""
+    if is_list(data):
+        return read_items(data, _read_value)
+    if not is_mapping(data):
+        return as_number(data)
+    if find_entry(data, "name"):
+        return read_scheme(data)
     mapping = {}
-    for key, item, line in entries(value):
-        with at(f".{key}", line):
-            number = as_whole(as_number(key))
-            if number in mapping:
-                raise ValueError(f"Duplicate key {key!r}. Remove one of the two.")
-            mapping[number] = _read_value(item)
+    for written_key, value, line in entries(data):
+        with at(f".{written_key}", line):
+            key = as_whole(written_key)  # such as a row's number in `with_rows`
+            if key in mapping:
+                raise ValueError(
+                    f"Duplicate key {written_key!r}. Remove one of the two."
+                )
+            mapping[key] = _read_value(value)
     return mapping
 
 
 def read_scheme(data: Any) -> Scheme:
-    name, data = named(data, "a scheme")
+    """Builds the scheme that `data` names, with the arguments that it gives."""
+    name = called_name(data, "a scheme")
     if registry.canonical(name) in ("copyfrom", "perparam"):
         raise ValueError(f"{name} needs arrays or code, so add that rule in Python.")
-    make = registry.lookup(name)
-    definition = definition_behind(make)
+    factory: Callable[..., Scheme] = registry.lookup(name)
+    definition = definition_behind(factory)
     assert definition is not None
     parameters = definition.signature.parameters
-    fields = Fields(data, ["name", *parameters], "{name: normal, stddev: 0.02}")
-    arguments = {}
-    for label in fields.keys() - {"name"}:
-        with fields.at(label):
-            arguments[label] = read_argument(
-                fields[label], parameters[label], registry.is_built_in(make)
-            )
-    scheme: Scheme = make(**arguments)
-    return scheme
+    is_built_in = registry.is_built_in(factory)
+    fields = called_arguments(data, parameters)
+    arguments = {
+        key: fields.read(key, read_argument, parameters[key], is_built_in)
+        for key in fields
+    }
+    return factory(**arguments)
 
 
 def _write_value(value: Any) -> Any:
+    """An argument as data, with any schemes in it as their mappings."""
     if isinstance(value, dict):
         return {str(key): _write_value(item) for key, item in value.items()}
     if isinstance(value, tuple):
         return [_write_value(item) for item in value]
-    return write_scheme(value) if callable(value) else plain(value)
+    return _write_scheme(value) if callable(value) else as_data(value)
 
 
-def write_scheme(init: Any) -> dict[str, Any]:
+def _write_scheme(init: Any) -> dict[str, Any]:
+    """The scheme's name, and each argument that differs from its default."""
     scheme = checked(init)
     if not isinstance(scheme, Scheme):
         raise TypeError(
@@ -101,9 +101,7 @@ def write_scheme(init: Any) -> dict[str, Any]:
         )
     definition = definition_of(scheme)
     arguments = non_default(definition.signature, arguments_of(scheme))
-    return {"name": definition.name} | {
-        label: _write_value(v) for label, v in arguments.items()
-    }
+    return {"name": definition.name, **_write_value(arguments)}
 
 
 def from_config(config: str | Mapping[str, object] | Scheme) -> Scheme:
@@ -141,9 +139,10 @@ def to_config(init: InitializerLike) -> dict[str, Any]:
         {'name': 'scaled', 'init': {'name': 'he_normal', 'mode': 'fan_out'},
          'factor': 0.5}
     """
-    config = write_scheme(init)
+    config = _write_scheme(init)
     try:
-        if (reread := read_scheme(config)) != checked(init):
+        reread = read_scheme(config)
+        if reread != checked(init):
             raise ValueError(
                 f"It would be read back as {reread!r}. If that looks the same, its "
                 "scheme has been redefined since. Annotate any text option with str."

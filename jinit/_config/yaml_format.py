@@ -1,113 +1,116 @@
-"""YAML through PyYAML's safe loader, with limits and with lines for messages."""
+"""YAML through PyYAML's safe loader, changed where that would misread a rules file.
+
+As it comes, it keeps only the last of two equal keys, forgets line numbers, reads 010
+as 8 and 1:30 as 90, and lets a few hundred bytes of aliases stand for gigabytes.
+"""
 
 import re
 from typing import Any
 
 import yaml
 
-from jinit._config.fields import Pairs, PlacedError
-from jinit._config.limits import MAX_BYTES, MAX_DEPTH, too_deep, too_large
+from jinit._config import limits
+from jinit._config.fields import FileEntry, FileMapping, PlacedError
 
-_MERGE = "tag:yaml.org,2002:merge"
+_TAG = "tag:yaml.org,2002:"
+_GLOB_ADVICE = 'A glob with * or braces needs quotes, as in match: "**/kernel".'
+# What to do, by a phrase in PyYAML's message.
+_ADVICE = {
+    "constructor": "Tags are not supported: a rules file holds only data.",
+    "'\\t'": "Indent with spaces, not tabs.",
+    "escape": "Put a regex in single quotes.",
+    "single document": "Remove the --- that starts another.",
+    "alias": _GLOB_ADVICE,
+}
 
 
 class _Loader(yaml.SafeLoader):
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
         self._depth = 0
-        self._expanded = 0  # the size so far, with every alias written out
-        self._sizes: dict[int, int] = {}
+        self._size = 0  # of the file so far, with every alias written out
+        self._node_sizes: dict[yaml.Node | None, int] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
+        """Parses one value, and stops as soon as the file is past a limit."""
         event = self.peek_event()  # type: ignore[no-untyped-call]
-        line, before = event.start_mark.line + 1, self._expanded
-        if self._depth >= MAX_DEPTH and isinstance(event, yaml.CollectionStartEvent):
-            raise too_deep(line)
+        line = event.start_mark.line + 1
+        opens_a_level = isinstance(event, yaml.CollectionStartEvent)
+        if opens_a_level and self._depth >= limits.MAX_DEPTH:
+            raise PlacedError(limits.TOO_DEEP, line=line)
+
+        size_before = self._size
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
+
         if isinstance(event, yaml.AliasEvent):
-            # An alias inside its own anchor has no size yet, and no end.
-            self._expanded += self._sizes.get(id(node), MAX_BYTES + 1)
+            # An alias inside its own anchor has no size yet, and would never end.
+            self._size += self._node_sizes.get(node, limits.MAX_BYTES + 1)
         else:
-            self._expanded += 1 + len(getattr(event, "value", ""))
-            self._sizes[id(node)] = self._expanded - before
-        if self._expanded > MAX_BYTES:
-            raise too_large("expands, through its aliases, past", line)
+            self._size += 1 + len(getattr(event, "value", ""))
+            self._node_sizes[node] = self._size - size_before
+        if self._size > limits.MAX_BYTES:
+            raise PlacedError(limits.EXPANDS_TOO_FAR, line=line)
         return node
 
-    def construct_pairs_with_lines(self, node: Any) -> Pairs:
-        found = []
-        for key_node, value_node in node.value:
-            if key_node.tag != _MERGE:
-                key, value = (
-                    self.construct_object(n, deep=True) for n in (key_node, value_node)
-                )
-                found.append((key, value, key_node.start_mark.line + 1))
-        for key_node, value_node in node.value:
-            if key_node.tag == _MERGE:
-                merged = self.construct_object(value_node, deep=True)
-                for source in merged if type(merged) is list else [merged]:
-                    if not isinstance(source, Pairs):
-                        raise PlacedError(
-                            "<< can merge only mappings.",
-                            line=key_node.start_mark.line + 1,
-                        )
-                    taken = {str(key) for key, _, _ in found}
-                    found += [
-                        (*pair, line)
-                        for pair, line in zip(source, source.lines, strict=True)
-                        if str(pair[0]) not in taken
-                    ]
-        pairs = Pairs((key, value) for key, value, _ in found)
-        pairs.lines = tuple(line for _, _, line in found)
-        return pairs
+
+def _construct_mapping(loader: _Loader, node: Any) -> FileMapping:
+    """A mapping's own entries, and then those that `<<` adds under other keys."""
+    entries, merged = [], []
+    for key_node, value_node in node.value:
+        line = key_node.start_mark.line + 1
+        value = loader.construct_object(value_node, deep=True)
+        if key_node.tag != _TAG + "merge":
+            key = loader.construct_object(key_node, deep=True)
+            entries.append(FileEntry(key, value, line))
+            continue
+        sources = value if isinstance(value, list) else [value]
+        if not all(isinstance(source, FileMapping) for source in sources):
+            raise PlacedError("<< can merge only mappings.", line=line)
+        merged += sources
+    for source in merged:
+        taken = {str(entry.key) for entry in entries}
+        entries += [entry for entry in source.entries if str(entry.key) not in taken]
+    return FileMapping(entries)
 
 
-def _as_text(loader: _Loader, node: Any) -> Any:
-    return loader.construct_scalar(node)
-
-
-def _flag(loader: _Loader, node: Any) -> Any:
+def _construct_flag(loader: _Loader, node: Any) -> Any:
+    """True or False, or the text if it is neither, where PyYAML raises a KeyError."""
     return loader.bool_values.get(loader.construct_scalar(node).lower(), node.value)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_pairs_with_lines)
-_Loader.add_constructor("tag:yaml.org,2002:bool", _flag)
-# Kept as text until their use is known: YAML 1.1 reads 010 as 8, and 1:30 as 90.
+_Loader.add_constructor(_TAG + "map", _construct_mapping)
+_Loader.add_constructor(_TAG + "bool", _construct_flag)
+# These stay text until their use is known.
 for _kind in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_text)
+    _Loader.add_constructor(_TAG + _kind, _Loader.construct_yaml_str)
 
 
-def _advice(error: yaml.MarkedYAMLError, content: bytes) -> str:
-    text = f"{error.context} {error.problem}"
-    if "constructor" in text:
-        return "Tags are not supported: a rules file holds only data."
-    if "'\\t'" in text:
-        return "Indent with spaces, not tabs."
-    if "escape" in text:
-        return "Put a regex in single quotes."
-    if "single document" in text:
-        return "Remove the --- that starts another."
-    mark = error.problem_mark or error.context_mark
-    line = content.splitlines()[mark.line : mark.line + 1] if mark else []
-    if "alias" in text or any(
-        re.search(rb"/[{*]|[}*]/", re.sub(rb'".*?"', b"", each)) for each in line
-    ):
-        return 'A glob with * or braces needs quotes, as in match: "**/kernel".'
+def _advice(problem: str, faulty_line: bytes) -> str:
+    """How to mend what PyYAML reports as `problem`."""
+    for phrase, advice in _ADVICE.items():
+        if phrase in problem:
+            return advice
+    unquoted = re.sub(rb'".*?"', b"", faulty_line)
+    if re.search(rb"/[{*]|[}*]/", unquoted):
+        return _GLOB_ADVICE
     return "Check the indentation, the brackets, and the space after each colon."
 
 
 def parse(content: bytes) -> Any:
+    """A file's data, with each mapping as a `FileMapping` and each number as text."""
     try:
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
+        mark: Any = error.problem_mark or error.context_mark
         problem = ", ".join(filter(None, (error.context, error.problem)))
+        # A slice, since the mark may be past the last line.
+        faulty_line = b"".join(content.splitlines()[mark.line : mark.line + 1])
         raise PlacedError(
-            f"Invalid YAML: {problem}. {_advice(error, content)}",
-            f"column {mark.column + 1}" if mark else "",
-            mark.line + 1 if mark else None,
+            f"Invalid YAML: {problem}. {_advice(problem, faulty_line)}",
+            f"column {mark.column + 1}",
+            mark.line + 1,
         ) from None
     except yaml.YAMLError as error:
         raise ValueError(
@@ -116,16 +119,15 @@ def parse(content: bytes) -> Any:
 
 
 def render(data: dict[str, Any]) -> str:
-    """One rule a line."""
-    lines = [
-        yaml.safe_dump(
+    """The text of a rules file, with one rule a line."""
+    text = f"version: {data['version']}\n"
+    text += "rules:\n" if data["rules"] else "rules: []\n"
+    for rule in data["rules"]:
+        text += "  - " + yaml.safe_dump(
             rule,
             default_flow_style=True,
             sort_keys=False,
             allow_unicode=True,
-            width=MAX_BYTES,
+            width=limits.MAX_BYTES,
         )
-        for rule in data["rules"]
-    ]
-    listed = "\n" + "".join(f"  - {line}" for line in lines) if lines else " []\n"
-    return f"version: {data['version']}\nrules:{listed}"
+    return text

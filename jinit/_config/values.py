@@ -1,0 +1,99 @@
+"""Single values: from the way that people write them, and to data that a file holds."""
+
+import contextlib
+import inspect
+import math
+import re
+import types
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jinit._config.fields import brief, is_list
+
+_TRUE_WORDS = ("true", "yes", "on", "1")
+_FALSE_WORDS = ("false", "no", "off", "0")
+
+
+def as_flag(value: Any) -> bool:
+    """True or False, from any of the usual words for them."""
+    word = str(value).strip().lower()
+    if word not in _TRUE_WORDS + _FALSE_WORDS:
+        raise ValueError(f"Expected true or false, but found {brief(value)}.")
+    return word in _TRUE_WORDS
+
+
+def as_number(value: Any) -> Any:
+    """The number that a text spells. Anything else stays as it is."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower().replace("\N{MINUS SIGN}", "-")
+    text = text.replace(".inf", "inf").replace(".nan", "nan")  # as YAML spells them
+    if text != "j":  # which Python would read as 1j
+        for number_type in (int, float, complex):
+            with contextlib.suppress(ValueError):
+                return number_type(text)
+    return value
+
+
+def as_whole(value: Any) -> Any:
+    """As `as_number`, but 12.0 becomes 12, and a list is read item by item."""
+    if is_list(value):
+        return [as_whole(item) for item in value]
+    number = as_number(value)
+    if isinstance(number, float) and number.is_integer():
+        return int(number)
+    return number
+
+
+def _type_names(annotation: Any) -> set[str]:
+    """The types in an annotation, through its unions, literals and sequences."""
+    if isinstance(annotation, str):
+        # A quoted annotation is searched, since loading must run no code.
+        if re.search(r"Literal\[['\"]", annotation):
+            return {"str"}
+        return set(re.findall(r"\w+", annotation))
+    origin, options = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Literal:
+        return {type(option).__name__ for option in options}
+    if origin in (typing.Union, types.UnionType, Sequence, tuple, list):
+        return set().union(*map(_type_names, options))
+    return {getattr(annotation, "__name__", "")}
+
+
+def expected_types(parameter: inspect.Parameter) -> set[str]:
+    """The names of the types that a parameter takes, by its annotation and default."""
+    names = _type_names(parameter.annotation)
+    if "float" in names:
+        # Where a fraction is allowed, 1.0 must stay as it is.
+        names -= {"int", "bool"}
+    if isinstance(parameter.default, str):
+        names.add("str")
+    if isinstance(parameter.default, bool):
+        names.add("bool")
+    return names
+
+
+def as_data(value: Any) -> Any:
+    """An argument as the lists, numbers and text that YAML and strict JSON can hold."""
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, np.ndarray):
+        if not value.size:
+            raise TypeError(
+                "An empty array would lose its shape, so it can't be saved."
+            )
+        return as_data(value.tolist())
+    if is_list(value):
+        return [as_data(item) for item in value]
+    is_inf_or_nan = isinstance(value, float) and not math.isfinite(value)
+    if is_inf_or_nan or isinstance(value, complex):
+        return str(value)
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    raise TypeError(
+        f"{value!r:.80} is not data, so it can't be saved. Use numbers, strings, lists "
+        "and schemes."
+    )
