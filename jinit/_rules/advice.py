@@ -9,7 +9,7 @@ from jinit._params.param import Param, context_of
 from jinit._rules.globs import compile_glob
 from jinit._rules.selectors import Selector, globs_in
 
-_SHORTLIST = 20
+_SHORTLIST_LENGTH = 20
 HOW_TO_READ = (
     "Pass inputs: init(key, Net, inputs=(x,)), or layers=jinit.describe(model, x). "
     "Haiku and plain functions need forward= too."
@@ -19,54 +19,80 @@ HOW_TO_READ = (
 def nearest_paths(
     words: str, paths: Iterable[str], count: int, cutoff: float = 0
 ) -> list[str]:
-    """The paths that are most like `words`, as a whole or at either end."""
-    segments = words.count("/") + 1
-    pairs = {words[n : n + 2] for n in range(len(words))}
+    """Up to `count` paths that are most like `words`, as a whole or at either end.
 
-    def shared_pairs(path: str) -> tuple[int, int]:
-        return sum(map(path.__contains__, pairs)), -len(path)
+    Likeness runs from 0 to 1, and paths below `cutoff` are left out.
+    """
+    segment_count = words.count("/") + 1
+    letter_pairs = {words[start : start + 2] for start in range(len(words))}
+
+    def rough_likeness(path: str) -> tuple[int, int]:
+        shared_pairs = [pair for pair in letter_pairs if pair in path]
+        return len(shared_pairs), -len(path)
 
     def likeness(path: str) -> float:
-        names = path.split("/")
-        ends = (path, "/".join(names[-segments:]), "/".join(names[:segments]))
-        return max(difflib.SequenceMatcher(None, words, end).ratio() for end in ends)
+        segments = path.split("/")
+        start = "/".join(segments[:segment_count])
+        end = "/".join(segments[-segment_count:])
+        return max(
+            difflib.SequenceMatcher(None, words, text).ratio()
+            for text in (path, start, end)
+        )
 
     # difflib would take seconds on all the paths of a large model.
-    shortlist = heapq.nlargest(_SHORTLIST, paths, key=shared_pairs)
-    best = heapq.nlargest(count, shortlist, key=likeness)
-    return [path for path in best if likeness(path) >= cutoff]
+    shortlist = heapq.nlargest(_SHORTLIST_LENGTH, paths, key=rough_likeness)
+    nearest = heapq.nlargest(count, shortlist, key=likeness)
+    return [path for path in nearest if likeness(path) >= cutoff]
 
 
 def _first_match(glob: str, paths: Iterable[str]) -> str | None:
-    literal = max(re.split(r"\{.*\}|[*/]", glob), key=len)
-    return next(filter(compile_glob(glob), (p for p in paths if literal in p)), None)
+    """The first path that the glob matches, if any does."""
+    # Looking for the glob's longest plain text first rules out most paths quickly.
+    plain_text = max(re.split(r"\{.*\}|[*/]", glob), key=len)
+    candidates = (path for path in paths if plain_text in path)
+    return next(filter(compile_glob(glob), candidates), None)
 
 
 def _respellings(glob: str) -> list[str]:
+    """What the glob would be without each of the usual mistakes, likeliest first."""
     unwrapped = glob.removeprefix("params/").removesuffix("/value").strip("/")
     slashed = unwrapped.replace(".", "/")
-    deep = re.sub(r"(?<![^/])\*(?![^/])", "**", slashed)
-    below, anywhere = f"{slashed}/**", f"**/{slashed}"
-    return [unwrapped, slashed, below, deep, anywhere, f"{anywhere}/**"]
+    segments = ["**" if segment == "*" else segment for segment in slashed.split("/")]
+    return [
+        unwrapped,
+        slashed,
+        f"{slashed}/**",
+        "/".join(segments),
+        f"**/{slashed}",
+        f"**/{slashed}/**",
+    ]
 
 
 def advice(selector: Selector, parts: Sequence[Param], state: Sequence[str]) -> str:
-    """`state` has the paths of the tree's arrays that are no parameters."""
+    """A hint on why the selector matches none of the parts, and what would.
+
+    `state` has the paths of the tree's arrays that are not parameters.
+    """
     paths = list(dict.fromkeys(part.path for part in parts))
-    missing = [glob for glob in globs_in(selector) if not _first_match(glob, paths)]
-    for glob in missing:
-        if path := _first_match(glob, state):
+    unmatched = [glob for glob in globs_in(selector) if not _first_match(glob, paths)]
+    for glob in unmatched:
+        path = _first_match(glob, state)
+        if path:
             return f"{path!r} exists, but is state rather than a parameter."
     if not paths:
         return "The tree has no parameters."
-    if not missing:
+
+    if not unmatched:
+        # The globs are fine, so a condition such as role= is what failed.
         kinds = sorted({f"{part.layer} {part.role}" for part in parts})
-        found = f"The tree has: {', '.join(kinds)}; at paths such as {paths[0]!r}."
+        contents = f"The tree has: {', '.join(kinds)}; at paths such as {paths[0]!r}."
         if any(map(context_of, parts)):
-            return found
-        return f"{found} The model's computation would tell more. {HOW_TO_READ}"
-    for guess in _respellings(missing[0]):
-        if path := _first_match(guess, paths):
+            return contents
+        return f"{contents} The model's computation would tell more. {HOW_TO_READ}"
+
+    for guess in _respellings(unmatched[0]):
+        path = _first_match(guess, paths)
+        if path:
             return f"Did you mean {guess!r}, which matches {path!r}?"
-    nearest = nearest_paths(missing[0].replace("*", "").strip("/"), paths, 3)
+    nearest = nearest_paths(unmatched[0].replace("*", "").strip("/"), paths, 3)
     return f"The nearest paths are {', '.join(map(repr, nearest))}."

@@ -1,73 +1,66 @@
-"""Globs over slash-joined paths."""
+"""Globs over slash-joined paths, in which only `*`, `**` and braces are special.
 
-import fnmatch
+`wcmatch` does the matching. It is made for file names, so it treats a segment that is
+empty or starts with a dot specially. A path's segment can be any dict key, so each gets
+a letter in front, in the glob and in the path alike.
+"""
+
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 _INNERMOST_BRACES = re.compile(r"\{([^{}]*)\}")
-_MOST_ALTERNATIVES = 4096
+_MAX_ALTERNATIVES = 4096
 
 
-def _alternatives(pattern: str) -> list[str]:
-    done, pending = [], [pattern]
+def _expand_braces(pattern: str) -> list[str]:
+    """The globs that a pattern stands for: "a/{b,c}" gives "a/b" and "a/c".
+
+    `wcmatch` follows the shell, where "{a, b}" doesn't match "b", "{a}" doesn't match
+    "a", and an unpaired brace is no error.
+    """
+    expanded, pending = [], [pattern]
     while pending:
         text = pending.pop()
-        if braces := _INNERMOST_BRACES.search(text):
+        braces = _INNERMOST_BRACES.search(text)
+        if braces:
             before, after = text[: braces.start()], text[braces.end() :]
-            pending += [before + each.strip() + after for each in braces[1].split(",")]
+            pending += [before + word.strip() + after for word in braces[1].split(",")]
         elif "{" in text or "}" in text:
             raise ValueError(f"The braces of {pattern!r} don't pair up. Write {{a,b}}.")
         else:
-            done.append(text)
-        if len(done) + len(pending) > _MOST_ALTERNATIVES:
+            expanded.append(text)
+        if len(expanded) + len(pending) > _MAX_ALTERNATIVES:
             raise ValueError(
-                f"{pattern[:80]!r} has over {_MOST_ALTERNATIVES} alternatives. "
+                f"{pattern[:80]!r} has over {_MAX_ALTERNATIVES} alternatives. "
                 "Use * for some."
             )
-    return list(dict.fromkeys(done))
+    return expanded
 
 
-def _segments(pattern: str) -> list[Callable[[str], object] | None]:
-    """A test for each segment, and None for `**`."""
-    segments = pattern.split("/")
-    if any("**" in each and each != "**" for each in segments):
-        raise ValueError(
-            f"In {pattern!r}, ** must be a whole segment, as in '**/kernel' or "
-            "'encoder/**'. Within a segment, write a single *."
-        )
-    # Only * is special. fnmatch's translation of it doesn't backtrack.
-    literal = (re.sub(r"[\[?]", r"[\g<0>]", each) for each in segments)
-    return [
-        None if s == "**" else re.compile(fnmatch.translate(s)).match for s in literal
-    ]
-
-
-def _matches(
-    tests: Sequence[Callable[[str], object] | None], names: Sequence[str]
-) -> bool:
-    # Only the latest ** ever needs to take more, so this never backtracks far.
-    test = name = 0
-    retry: tuple[int, int] | None = None
-    while name < len(names):
-        if test < len(tests) and (accepts := tests[test]) is None:
-            test += 1
-            retry = (test, name)
-        elif test < len(tests) and accepts and accepts(names[name]):
-            test, name = test + 1, name + 1
-        elif retry is None:
-            return False
+def _for_wcmatch(pattern: str) -> str:
+    """A glob without braces, with each segment marked and only its stars special."""
+    segments = []
+    for segment in pattern.split("/"):
+        if segment == "**":
+            segments.append(segment)
+        elif "**" in segment:
+            raise ValueError(
+                f"In {pattern!r}, ** must be a whole segment, as in '**/kernel' or "
+                "'encoder/**'. Within a segment, write a single *."
+            )
         else:
-            test, name = retry = (retry[0], retry[1] + 1)
-    return not any(tests[test:])
+            segments.append("x" + re.sub(r"[\[?\\]", r"\\\g<0>", segment))
+    return "/".join(segments)
 
 
 @functools.lru_cache(maxsize=4096)
 def compile_glob(pattern: str) -> Callable[[str], bool]:
-    options = [_segments(each) for each in _alternatives(pattern)]
+    """A function that tells whether a whole path matches the glob."""
+    from wcmatch import glob
 
-    def matches(path: str) -> bool:
-        names = path.split("/")
-        return any(_matches(tests, names) for tests in options)
-
-    return matches
+    alternatives = [_for_wcmatch(text) for text in _expand_braces(pattern)]
+    flags = glob.GLOBSTAR | glob.FORCEUNIX
+    matcher = glob.compile(alternatives, flags=flags, limit=_MAX_ALTERNATIVES)
+    # With the slash at the end, "a/**" matches "a" itself.
+    return lambda path: matcher.match("x" + path.replace("/", "/x") + "/")
