@@ -3,12 +3,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 
 import jinit
 from tests.helpers import TOKENS, Mlp, Tied, Transformer, compilations
 
 X = np.ones((2, 4), "f4")
+
+
+@pytest.fixture(scope="module")
+def variables(key):
+    return jinit.init(key, Mlp(), X)
 
 
 def test_the_printed_plan():
@@ -57,16 +63,16 @@ def test_names_are_neither_html_nor_markup():
     assert "<b>[red]" in str(plan)
 
 
-def test_a_plan_of_shapes_applies_to_arrays(key):
-    variables, rules = Mlp().init(key, X), {"head/*": jinit.normal()}
+def test_a_plan_of_shapes_applies_to_arrays(variables, key):
+    rules = {"head/*": jinit.normal()}
     plan = jinit.plan(jax.eval_shape(lambda: variables), rules)
     chex.assert_trees_all_equal(
         plan.apply(key, variables), jinit.reinit(key, variables, rules)
     )
 
 
-def test_the_mask_works_in_optax(key):
-    params = Mlp().init(key, X)["params"]
+def test_the_mask_works_in_optax(variables):
+    params = variables["params"]
     freeze = optax.masked(
         optax.set_to_zero(), jinit.plan(params, {"head/*": "ones"}).mask
     )

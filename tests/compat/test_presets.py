@@ -118,14 +118,18 @@ def test_vectors_and_scalars_follow_the_framework(key):
 
 
 def test_in_a_tree_a_preset_keeps_its_way_of_counting():
-    depthwise = nnx.Conv(8, 8, (3, 3), feature_group_count=8, rngs=nnx.Rngs(0))
+    depthwise = nnx.eval_shape(
+        lambda: nnx.Conv(8, 8, (3, 3), feature_group_count=8, rngs=nnx.Rngs(0))
+    )
     for init, fan in [(mnn.msra("fan_out"), 72), (jinit.he_normal(mode="fan_out"), 9)]:
         (part,) = jinit.plan(depthwise, {"kernel": init})["kernel"]
         assert (part.fan_out, part.std) == (fan, pytest.approx((2 / fan) ** 0.5))
 
 
 def test_a_bias_with_a_head_axis_counts_as_a_vector(key):
-    layer = nnx.LinearGeneral(4, (2, 3), rngs=nnx.Rngs(0))
+    layer = nnx.LinearGeneral(
+        4, (2, 3), kernel_init=nn.initializers.zeros, rngs=nnx.Rngs(0)
+    )
     assert (
         jinit.reinit(key, layer, {"bias": mnn.positive_unitball()}).bias[...] == 1
     ).all()

@@ -10,6 +10,11 @@ import jinit
 from jinit.compat import mnn, paddle, singa, torch
 
 
+def shapes_of(make):
+    """An NNX layer without values, so that building it compiles nothing."""
+    return nnx.eval_shape(lambda: make(nnx.Rngs(0)))
+
+
 def std_of(layer, path, init):
     return jinit.plan(layer, {path: init})[path][0].std
 
@@ -25,36 +30,40 @@ def std_of(layer, path, init):
     ],
 )
 def test_an_embedding(init, variance):
-    table = nnx.Embed(1000, 64, rngs=nnx.Rngs(0))
+    table = shapes_of(lambda r: nnx.Embed(1000, 64, rngs=r))
     assert std_of(table, "embedding", init) == pytest.approx(variance**0.5)
 
 
 def test_paddle_counts_a_cell_from_its_gates(key):
-    cell = eqx.nn.LSTMCell(6, 10, key=key)
+    cell = eqx.filter_eval_shape(eqx.nn.LSTMCell, 6, 10, key=key)
     std = std_of(cell, "weight_ih", paddle.xavier(fan_out=24))
     assert std == pytest.approx((2 / (40 + 24)) ** 0.5)
 
 
 @pytest.mark.parametrize(("window", "groups"), [((3, 3), 1), ((3, 3), 4), ((5,), 1)])
 def test_singa_stores_a_convolution_as_a_matrix(window, groups):
-    conv = nnx.Conv(16, 128, window, feature_group_count=groups, rngs=nnx.Rngs(0))
-    columns = conv.kernel[...].size / 128
+    conv = shapes_of(
+        lambda r: nnx.Conv(16, 128, window, feature_group_count=groups, rngs=r)
+    )
+    columns = np.prod(window) * 16 / groups
     xavier = std_of(conv, "kernel", singa.xavier())
     assert xavier == pytest.approx((2 / (128 + columns)) ** 0.5)
     assert std_of(conv, "kernel", singa.msra()) == pytest.approx((2 / 128) ** 0.5)
 
 
 def test_singa_refuses_a_transposed_convolution():
-    conv = nnx.ConvTranspose(4, 6, (3, 3), rngs=nnx.Rngs(0))
+    conv = shapes_of(lambda r: nnx.ConvTranspose(4, 6, (3, 3), rngs=r))
     with pytest.raises(ValueError, match="transposed"):
         std_of(conv, "kernel", singa.xavier())
 
 
 @pytest.mark.parametrize("groups", [1, 2])
 def test_caffe_unitball_passes_on_each_input_whole(groups, key):
-    conv = eqx.nn.ConvTranspose2d(4, 6, 3, 2, groups=groups, use_bias=False, key=key)
+    conv = eqx.filter_eval_shape(
+        eqx.nn.ConvTranspose2d, 4, 6, 3, 2, groups=groups, use_bias=False, key=key
+    )
     conv = jinit.reinit(key, conv, {"weight": mnn.positive_unitball()})
-    passed_on = jax.grad(lambda x: conv(x).sum())(np.ones((4, 2, 2), "f4"))
+    passed_on = jax.jit(jax.grad(lambda x: conv(x).sum()))(np.ones((4, 2, 2), "f4"))
     np.testing.assert_allclose(passed_on, 1, rtol=1e-5)
 
 
@@ -72,7 +81,11 @@ def test_caffe_unitball_passes_on_each_input_whole(groups, key):
 )
 def test_caffe_counts_inputs_where_it_stores_them_first(make, path, others, key):
     def drawn(init):
-        layer = jinit.reinit(key, make(nnx.Rngs(0)), {path: init})
+        layer = jinit.reinit(
+            key,
+            shapes_of(make),
+            [(path, init), jinit.Rule("bias", "zeros", optional=True)],
+        )
         return np.asarray(getattr(layer, path)[...])
 
     np.testing.assert_allclose(drawn(mnn.positive_unitball()).sum(others), 1, rtol=1e-5)

@@ -174,7 +174,7 @@ def test_limits(name, content, message, load):
         {(lambda param: True): "zeros"},
         {"a": jinit.per_param(repr)},
         {"a": jinit.copy_from({"a": np.ones(1)})},
-        {"a": jinit.constant(np.arange(200_000.0))},
+        {"a": jinit.constant(np.arange(50_000) / 7)},
         recipes.torch_default()[:-1],
         recipes.gpt2(1, residual=lambda param: True),
     ],
