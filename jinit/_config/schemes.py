@@ -37,8 +37,8 @@ def read_argument(data: Any, parameter: inspect.Parameter, is_built_in: bool) ->
             return data
         # FanOut, FAN_OUT and fan-out all mean fan_out.
         return _BETWEEN_WORDS.sub("_", data.strip()).lower()
-    spells_a_flag = isinstance(data, str) and data.lower() in ("true", "false")
-    if "bool" in types or spells_a_flag:
+    takes_a_flag = "bool" in types and not is_list(data) and not is_mapping(data)
+    if takes_a_flag or (isinstance(data, str) and data.lower() in ("true", "false")):
         return as_flag(data)
     value = _read_value(data)
     return as_whole(value) if "int" in types else value

@@ -4,15 +4,13 @@ import contextlib
 import inspect
 import math
 import re
-import types
-import typing
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jinit._config.fields import brief, is_list
 
+_TEXT_LITERAL = re.compile(r"Literal\[[^\]]*['\"]")
 _TRUE_WORDS = ("true", "yes", "on", "1")
 _FALSE_WORDS = ("false", "no", "off", "0")
 
@@ -48,28 +46,15 @@ def as_whole(value: Any) -> Any:
     return number
 
 
-def _type_names(annotation: Any) -> set[str]:
-    """The types in an annotation, through its unions, literals and sequences."""
-    if isinstance(annotation, str):
-        # A quoted annotation is searched, since loading must run no code.
-        if re.search(r"Literal\[['\"]", annotation):
-            return {"str"}
-        return set(re.findall(r"\w+", annotation))
-    origin, options = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Literal:
-        return {type(option).__name__ for option in options}
-    if origin in (typing.Union, types.UnionType, Sequence, tuple, list):
-        return set().union(*map(_type_names, options))
-    return {getattr(annotation, "__name__", "")}
-
-
 def expected_types(parameter: inspect.Parameter) -> set[str]:
     """The names of the types that a parameter takes, by its annotation and default."""
-    names = _type_names(parameter.annotation)
+    # Searched as text, which also works where the annotation is in quotes.
+    annotation = str(parameter.annotation)
+    names = set(re.findall(r"(?<![.\w])\w+", annotation))
     if "float" in names:
         # Where a fraction is allowed, 1.0 must stay as it is.
         names -= {"int", "bool"}
-    if isinstance(parameter.default, str):
+    if isinstance(parameter.default, str) or _TEXT_LITERAL.search(annotation):
         names.add("str")
     if isinstance(parameter.default, bool):
         names.add("bool")

@@ -9,12 +9,12 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-_DIGITS = re.compile(r"\d+")
+_DIGITS = re.compile(r"(\d+)")
 
-# For each place where a number stands, the numbers that a group of names has there.
-_NumberSets: TypeAlias = tuple[frozenset[int], ...]
+# Names by their pieces: the texts at even places, and the digits or ranges at odd ones.
+_NameGroups: TypeAlias = dict[tuple[str, ...], list[str]]
 
 
 class NumberedName(NamedTuple):
@@ -26,8 +26,8 @@ class NumberedName(NamedTuple):
 
 def split_numbers(name: str) -> NumberedName:
     """Splits "h_3/fc1" into the texts ("h_", "/fc", "") and the numbers (3, 1)."""
-    numbers = map(int, _DIGITS.findall(name))
-    return NumberedName(tuple(_DIGITS.split(name)), tuple(numbers))
+    pieces = _DIGITS.split(name)
+    return NumberedName(tuple(pieces[::2]), tuple(map(int, pieces[1::2])))
 
 
 def pattern_of(name: str) -> str:
@@ -48,61 +48,43 @@ def ranges(numbers: Iterable[int]) -> str:
     steps = {after - before for before, after in itertools.pairwise(ordered)}
     if len(ordered) > 3 and len(steps) == 1 and steps != {1}:
         return f"{ordered[0]},{ordered[1]}..{ordered[-1]}"
-    runs: list[str] = []
-    start = 0
-    for index, number in enumerate(ordered):
-        if index > 0 and number == ordered[index - 1] + 1:
-            runs[-1] = f"{start}..{number}"
-        else:
-            start = number
-            runs.append(str(number))
-    return ",".join(runs)
+    present = set(ordered)
+    starts = [number for number in ordered if number - 1 not in present]
+    ends = [number for number in ordered if number + 1 not in present]
+    runs = zip(starts, ends, strict=True)
+    return ",".join(
+        f"{start}..{end}" if start < end else f"{end}" for start, end in runs
+    )
 
 
-def _join_at(
-    place: int, groups: dict[_NumberSets, list[str]]
-) -> dict[_NumberSets, list[str]]:
-    """Joins the groups of names whose numbers differ only at this place."""
-    numbers: dict[tuple[_NumberSets, _NumberSets], set[int]] = defaultdict(set)
-    names = defaultdict(list)
-    for number_sets, members in groups.items():
-        other_places = (number_sets[:place], number_sets[place + 1 :])
-        numbers[other_places].update(number_sets[place])
-        names[other_places] += members
-    return {
-        (*before, frozenset(numbers[before, after]), *after): members
-        for (before, after), members in names.items()
-    }
-
-
-def _folded_name(first_name: str, number_sets: _NumberSets) -> str:
-    """The group's first name, with {ranges} wherever the group has several numbers."""
-    remaining = iter(number_sets)
-
-    def replace(digits: re.Match[str]) -> str:
-        numbers = next(remaining)
-        if len(numbers) == 1:
-            return digits[0]
-        return "{" + ranges(numbers) + "}"
-
-    return _DIGITS.sub(replace, first_name)
+def _join_at(place: int, groups: _NameGroups) -> _NameGroups:
+    """Joins the groups whose pieces differ only in the number at this place."""
+    alike: dict[Any, dict[str, list[str]]] = defaultdict(dict)
+    for pieces, names in groups.items():
+        alike[pieces[:place], pieces[place + 1 :]][pieces[place]] = names
+    joined = {}
+    for (before, after), names_by_digits in alike.items():
+        piece, *others = names_by_digits
+        if others:
+            piece = "{" + ranges(map(int, names_by_digits)) + "}"
+        joined[*before, piece, *after] = list(
+            itertools.chain(*names_by_digits.values())
+        )
+    return joined
 
 
 def folded_groups(names: Iterable[str]) -> list[tuple[str, list[str]]]:
     """Folded names that cover exactly these names, each with those that it covers."""
-    by_texts: dict[tuple[str, ...], dict[_NumberSets, list[str]]] = defaultdict(dict)
-    for name in sorted(dict.fromkeys(names), key=natural):
-        texts, numbers = split_numbers(name)
-        number_sets = tuple(frozenset([number]) for number in numbers)
-        by_texts[texts].setdefault(number_sets, []).append(name)
-
+    by_texts: dict[tuple[str, ...], _NameGroups] = defaultdict(dict)
+    for name in sorted(names, key=natural):
+        pieces = tuple(_DIGITS.split(name))
+        by_texts[pieces[::2]][pieces] = [name]
     result = []
     for texts, groups in by_texts.items():
-        for place in reversed(range(len(texts) - 1)):
+        for place in reversed(range(1, 2 * len(texts) - 1, 2)):
             groups = _join_at(place, groups)
-        for number_sets, members in groups.items():
-            members.sort(key=natural)
-            result.append((_folded_name(members[0], number_sets), members))
+        for pieces, members in groups.items():
+            result.append(("".join(pieces), sorted(members, key=natural)))
     return result
 
 

@@ -66,3 +66,12 @@ def test_a_users_annotations_count_too():
 
     read = jinit.from_config({"name": "annotated", "a": "1", "b": "1", "c": 2.0})
     assert repr(read) == "annotated(a='1', b='1', c=2)"
+
+
+def test_types_inside_a_mapping_are_not_the_arguments_own():
+    @jinit.scheme
+    def switched(key, shape, dtype, *, on: dict[str, bool], sizes: dict[str, int]):
+        return jnp.zeros(shape, dtype)
+
+    config = {"name": "switched", "on": {"a": True}, "sizes": {"a": 2}}
+    assert jinit.to_config(jinit.from_config(config)) == config

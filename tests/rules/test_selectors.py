@@ -17,7 +17,7 @@ TREE = {
     "norm": {"scale": np.ones(2, "f4")},
     "kernel": np.ones((2, 2), "f4"),
 }
-NAMES = st.text("ab.[]?", min_size=1, max_size=2)
+NAMES = st.text("ab.[]?!\\", max_size=2)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,7 @@ NAMES = st.text("ab.[]?", min_size=1, max_size=2)
         ("*/*", "norm/scale"),
         ("encoder/{a*,c}/**", "encoder/a1/bias encoder/a1/kernel"),
         ("{norm/**,encoder/*2/{bias,x}}", "encoder/b2/bias norm/scale"),
+        ("{norm, other}/{scale}/**", "norm/scale"),
         (re.compile(r"1/b"), "encoder/a1/bias"),
         (lambda param: param.fan_in is None, "norm/scale"),
         (where(role="bias") & ~where("**/a1/*"), "encoder/b2/bias"),
@@ -64,6 +65,15 @@ def test_globs_follow_their_definition(pattern, paths):
         assert compile_glob("/".join(pattern))("/".join(path)) == by_definition(
             pattern, path
         )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path"),
+    [("*a" * 20 + "*c*b", "a" * 80 + "b"), ("**/a/" * 20 + "c/**/b", "a/" * 80 + "b")],
+    ids=["stars", "double stars"],
+)
+def test_a_glob_that_backtracking_would_never_finish(pattern, path):
+    assert not compile_glob(pattern)(path)
 
 
 @pytest.mark.parametrize(
