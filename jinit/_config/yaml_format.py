@@ -84,7 +84,9 @@ _Loader.add_constructor(_TAG + "map", _construct_mapping)
 _Loader.add_constructor(_TAG + "bool", _construct_flag)
 # These stay text until their use is known.
 for _kind in ("int", "float", "timestamp"):
-    _Loader.add_constructor(_TAG + _kind, _Loader.construct_yaml_str)
+    _Loader.add_constructor(
+        _TAG + _kind, yaml.SafeLoader.yaml_constructors[_TAG + "str"]
+    )
 
 
 def _advice(problem: str, faulty_line: bytes) -> str:

@@ -8,7 +8,17 @@ import dataclasses
 import math
 
 from jinit._core.axes import Axes, Layout, UnknownAxesError
-from jinit._core.geometry import Fans, Geometry
+from jinit._core.geometry import Fans, Geometry, with_size
+
+
+def whole_array(weight: Geometry) -> Geometry:
+    """The fused q, k and v that this projection was cut from, or else the weight."""
+    if not weight.sections or weight.fused_projections == 1:
+        return weight
+    axis = weight.sections[-1].axis
+    size = round(weight.shape[axis] * weight.fused_projections)
+    shape = with_size(weight.shape, axis, size)
+    return dataclasses.replace(weight, shape=shape, fused_projections=1, sections=())
 
 
 def stored_fans(kernel: Geometry, *, fuses_projections: bool = False) -> Fans:
@@ -26,7 +36,7 @@ def stored_fans(kernel: Geometry, *, fuses_projections: bool = False) -> Fans:
         groups = kernel.groups or 1
         return fan_out // groups, fan_in * groups
     if fuses_projections:
-        fan_out *= kernel.fused_projections
+        fan_out = round(fan_out * kernel.fused_projections)
     return fan_in, fan_out * kernel.fused_gates
 
 
@@ -58,7 +68,7 @@ class FrameworkFans:
             raise ValueError(*error.args) from None
 
     def __call__(self, weight: Geometry) -> Fans:
-        kernel = self.with_axes(weight)
+        kernel = self.with_axes(whole_array(weight))
         if len(kernel.shape) < 2:
             return kernel.fans or kernel.plain_fans
         fan_in, fan_out = stored_fans(

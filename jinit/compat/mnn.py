@@ -15,7 +15,7 @@ from jinit._random.precision import DType
 from jinit._schemes import basic, structured
 from jinit._schemes.arranged import Arranged, flax_shape, in_flax_layout
 from jinit._schemes.scaling import Distribution, Mode, by_fans
-from jinit.compat._counting import FrameworkFans
+from jinit.compat._counting import FrameworkFans, whole_array
 from jinit.compat._filler import FillerConf, preset_for_filler
 
 __all__ = [
@@ -121,7 +121,7 @@ def gauss(
     check_number("sparse", sparse, at_least=0)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
-        units = max(_first_axis_size(caffe.with_axes(weight)), 1)
+        units = max(_first_axis_size(caffe.with_axes(whole_array(weight))), 1)
         if not is_traced(sparse) and sparse > units and 0 not in weight.shape:
             raise ValueError(
                 f"sparse={sparse} is more than the {units} outputs of shape "

@@ -9,7 +9,7 @@ from jinit._core.geometry import Fans, Geometry
 from jinit._core.scheme import Resolver, Scheme
 from jinit._schemes import basic
 from jinit._schemes.scaling import FanCounter, by_fans
-from jinit.compat._counting import stored_fans
+from jinit.compat._counting import stored_fans, whole_array
 from jinit.compat._filler import FillerConf, preset_for_filler
 
 __all__ = ["constant", "from_conf", "gaussian", "msra", "uniform", "xavier"]
@@ -78,7 +78,7 @@ def _rows_and_columns(layout: Layout | None) -> FanCounter:
     def count(weight: Geometry) -> Fans:
         is_bias = weight.kernel is not None
         if len(weight.shape) >= 2 and not is_bias:
-            kernel = axes.apply(weight)
+            kernel = axes.apply(whole_array(weight))
             if kernel.is_lookup:
                 return kernel.plain_fans
             if not kernel.spatial_axes:

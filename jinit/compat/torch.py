@@ -391,7 +391,9 @@ def orthogonal(gain: Scalar = 1.0, *, layout: Layout | None = None) -> Resolver:
         # to the variance that it has within PyTorch's fused matrix.
         rows = kernel.size_of(kernel.in_axes) * kernel.size_of(kernel.spatial_axes)
         columns = kernel.size_of(kernel.out_axes)
-        fused_columns = columns * kernel.fused_gates * kernel.fused_projections
+        # With layout=, `kernel` has forgotten that it was cut from a fused array.
+        fusion = weight if weight.sections else kernel
+        fused_columns = columns * fusion.fused_gates * fusion.fused_projections
         scale = math.sqrt(max(rows, columns, 1) / max(rows, fused_columns, 1))
         return resolve(haar.orthogonal(gain * scale), kernel, dtype)
 

@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
+from flax import linen as nn
 from flax import nnx
 
 import jinit
@@ -32,6 +33,31 @@ def std_of(layer, path, init):
 def test_an_embedding(init, variance):
     table = shapes_of(lambda r: nnx.Embed(1000, 64, rngs=r))
     assert std_of(table, "embedding", init) == pytest.approx(variance**0.5)
+
+
+class FusedAttention(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        q, k, v = jax.numpy.split(nn.Dense(96, name="qkv")(x), 3, axis=-1)
+        return nn.Dense(32)(nn.softmax(q @ k.T) @ v)
+
+
+@pytest.mark.parametrize(
+    "init",
+    [
+        paddle.xavier(),
+        singa.xavier(),
+        mnn.xavier("average"),
+        torch.xavier_uniform(),
+        torch.xavier_uniform(layout="flax"),
+    ],
+    ids=repr,
+)
+def test_a_fused_qkv_counts_whole(init, key):
+    net, x = FusedAttention(), np.ones((5, 32), "f4")
+    shapes, layers = jax.eval_shape(net.init, key, x), jinit.describe(net, x)
+    for part in jinit.plan(shapes, {"qkv/kernel": init}, layers=layers)["qkv/kernel"]:
+        assert part.std == pytest.approx((2 / (32 + 96)) ** 0.5)
 
 
 def test_paddle_counts_a_cell_from_its_gates(key):
