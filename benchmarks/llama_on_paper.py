@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import jinit
 from benchmarks.models import Llama70B
-from jinit._apply.init import Initialization
+from jinit._apply.init import Initialization, plan_init
 from jinit._engine.compiler import start_compiling
 from jinit._model.calling import ModelCall
 from jinit._model.tracing import trace
@@ -34,34 +34,31 @@ def compile_only(
     """
     key = jax.random.key(0)
     observed = trace(ModelCall(model, key, args, None))
-    jobs = list(Initialization(key, observed, rules, shardings, "keep").jobs().values())
+    plans = plan_init(observed, rules, "keep")
+    jobs = Initialization(key, observed, plans, shardings).jobs()
     with ThreadPoolExecutor() as pool, jax.set_mesh(None):
-        programs = {
-            job: each.result() for job, each in start_compiling(jobs, pool).items()
-        }
-    outputs = [output for job in jobs for output in job.outputs]
-    peak = 0
+        futures = start_compiling(jobs, pool)
+    programs = {job: future.result() for job, future in futures.items()}
+
+    parameters = total_bytes = peak = 0
     for job in jobs:
+        size = sum(output.size * output.dtype.itemsize for output in job.outputs)
+        parameters += job.size
+        total_bytes += size
         if job in programs:
             memory = programs[job].memory_analysis()
-            peak += (
-                memory.output_size_in_bytes
-                + memory.temp_size_in_bytes
-                + memory.argument_size_in_bytes
-            )
+            peak += memory.output_size_in_bytes + memory.temp_size_in_bytes
+            peak += memory.argument_size_in_bytes
         else:
-            peak += sum(output.size * output.dtype.itemsize for output in job.outputs)
-    texts = [program.as_text() for program in set(programs.values())]
+            peak += size
+    distinct = set(programs.values())
+    text = "".join(program.as_text() for program in distinct)
     return {
-        "parameters": sum(output.size for output in outputs),
-        "share": math.ceil(
-            sum(o.size * o.dtype.itemsize for o in outputs) / jax.device_count("cpu")
-        ),
+        "parameters": parameters,
+        "share": math.ceil(total_bytes / jax.device_count("cpu")),
         "peak": peak,
-        "programs": len(texts),
-        "collectives": [
-            name for name in COLLECTIVES if any(name in text for text in texts)
-        ],
+        "programs": len(distinct),
+        "collectives": [name for name in COLLECTIVES if name in text],
     }
 
 

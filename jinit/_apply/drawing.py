@@ -1,4 +1,10 @@
-"""Carrying out plans: as compiled jobs, or inside the caller's own trace."""
+"""Turns the draws of a plan into arrays.
+
+Normally each draw becomes a job for the engine. It is traced with placeholders for its
+key and its numbers, so one trace serves all leaves of a kind. A draw that copies from a
+checkpoint is read first, one leaf at a time. Under the caller's own `jit` or `vmap` the
+engine can't run, and the draw joins the caller's trace instead.
+"""
 
 import contextlib
 import dataclasses
@@ -18,16 +24,16 @@ from jinit._core.draws import Draw, Slot, sample
 from jinit._core.errors import in_context
 from jinit._core.sharding import sharded_call
 from jinit._display.progress import Progress
-from jinit._engine.ahead import blank_key
-from jinit._engine.interpreter import interpret, unknown
-from jinit._engine.jobs import Job, Output, Template
-from jinit._engine.runner import place, run
-from jinit._engine.values import Value
+from jinit._engine.graph import Value
+from jinit._engine.interpreter import interpret, placeholder
+from jinit._engine.jobs import Job, JobTemplate
+from jinit._engine.runner import run
 from jinit._jax.jaxprs import can_replay
 from jinit._random.keys import is_key_dtype, path_key, path_keys_on_host, to_host
 from jinit._random.sampling import SMALL_SIZE
 from jinit._rules.planned import PlannedLeaf
 
+# What an initializer raises under a trace if it needs a real key, as NumPy code does.
 _UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -35,77 +41,202 @@ _UNTRACEABLE = (
 )
 
 
-@contextlib.contextmanager
-def _naming(planned: PlannedLeaf) -> Iterator[None]:
+@dataclasses.dataclass(frozen=True)
+class LeafDraw:
+    """A draw, and the leaf that it is for."""
+
+    number: int
+    path: str
+    planned: PlannedLeaf
+    draw: Draw  # the plan's, or the same with its checkpoint read
+    spec: jax.ShapeDtypeStruct
+    old: Any  # the leaf's present values, if the draw reads them
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Adds the leaf and its rule to an error of the user's initializer or file."""
+        try:
+            yield
+        except Exception as error:
+            rule = next(part.rule for part in self.planned.parts if part.changes)
+            raise in_context(error, f"{self.path!r}, under {rule!r}") from error
+
+
+def leaf_draws(
+    plans: Mapping[int, PlannedLeaf], values: Sequence[Any], shardings: Sequence[Any]
+) -> list[LeafDraw]:
+    """The draws in `plans`. `values` are the present ones, by the leaves' numbers."""
+    leaves = []
+    for number, planned in plans.items():
+        param, draw = planned.param, planned.draw
+        if draw is not None:
+            spec = jax.ShapeDtypeStruct(
+                param.shape, param.dtype, sharding=shardings[number]
+            )
+            old = values[number] if draw.traits.reads_old else None
+            leaves.append(LeafDraw(number, param.path, planned, draw, spec, old))
+    return leaves
+
+
+def _sample(spec: jax.ShapeDtypeStruct, draw: Draw, key: Any, old: Any) -> jax.Array:
+    return sample(draw, key, Slot(spec.shape, spec.dtype, old))
+
+
+_jitted_sample = jax.jit(_sample, static_argnums=0)
+
+
+def draw_in_trace(key: jax.Array, leaf: LeafDraw) -> Any:
+    """Draws a leaf as part of the caller's trace."""
+    fill = functools.partial(_jitted_sample, leaf.spec)
+    leaf_key = path_key(key, leaf.path)
+    with leaf.naming_errors():
+        draw = as_constants(leaf.draw)
+        return sharded_call(fill, leaf.spec.sharding, draw, leaf_key, leaf.old)
+
+
+def draw_jobs(key: jax.Array, leaves: Sequence[LeafDraw]) -> list[Job]:
+    """A job for each of these leaves, except those that `load_leaves` makes."""
+    leaves = [leaf for leaf in leaves if not is_lazy(leaf.draw)]
+    keys = path_keys_on_host(key, [leaf.path for leaf in leaves])
+    return list(map(_JobMaker(key).job, leaves, keys))
+
+
+def load_leaves(
+    key: jax.Array, leaves: Sequence[LeafDraw], progress: Progress
+) -> dict[int, jax.Array]:
+    """Makes those of the leaves that copy from a checkpoint. They go by their numbers.
+
+    Each is finished before the next is read, so one source is in memory at a time.
+    """
+    leaves = [leaf for leaf in leaves if is_lazy(leaf.draw)]
+    if leaves:
+        progress.stage("loading", sum(leaf.spec.size for leaf in leaves))
+    keys = path_keys_on_host(key, [leaf.path for leaf in leaves])
+    maker, arrays = _JobMaker(key), {}
     try:
-        yield
-    except Exception as error:
-        rule = next(part.rule for part in planned.parts if part.changes)
-        raise in_context(error, f"{planned.param.path!r}, under {rule!r}") from error
+        with jax.set_mesh(None), jax.disable_jit(False):
+            for leaf, key_data in zip(leaves, keys, strict=True):
+                arrays[leaf.number] = _load_leaf(leaf, key_data, maker)
+                progress.advance(leaf.spec.size)
+    finally:
+        # A file stays open from leaf to leaf, since opening it parses its header.
+        close_files()
+    return arrays
 
 
-def _fill(output: Output, draw: Draw, key: Any, old: Any) -> jax.Array:
-    return sample(draw, key, Slot(output.shape, output.dtype, old))
+def _load_leaf(leaf: LeafDraw, key_data: Any, maker: "_JobMaker") -> jax.Array:
+    """Reads what a leaf copies. If that isn't the whole leaf, draws the rest."""
+    spec = leaf.spec
+    with leaf.naming_errors():
+        if _is_plain_copy(leaf.draw) and leaf.draw.values.is_on_host:
+            return load(leaf.draw.values, spec.dtype, spec.sharding)
+        draw = loaded(leaf.draw, spec.shape, spec.sharding)
+    job = maker.job(dataclasses.replace(leaf, draw=draw), key_data)
+    return run([job], Progress("", False))[leaf.number].block_until_ready()
 
 
-def _old_if_read(planned: PlannedLeaf, old: Any) -> Any:
-    assert planned.draw is not None
-    return old if planned.draw.traits.reads_old else None
+def _is_plain_copy(draw: Draw) -> TypeGuard[Copy]:
+    """Whether a draw copies the whole leaf, and draws nothing."""
+    return isinstance(draw, Copy) and draw.rest is None
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _traced_fill(draw: Draw, key: Any, old: Any, shape: Any, dtype: Any) -> jax.Array:
-    return sample(draw, key, Slot(shape, dtype, old))
+class _TracedDraw(NamedTuple):
+    """One trace of a draw, which serves every leaf of that kind."""
+
+    placeholders: list[Value]  # for the draw's numbers, the key and the old values
+    template: JobTemplate
+
+    def job(self, number: int, *arguments: Any) -> Job:
+        """The job for one leaf, with `arguments` in place of the placeholders."""
+        contents = zip(self.placeholders, jax.tree.leaves(arguments), strict=True)
+        return self.template.job([number], dict(contents))
 
 
-def draw_in_trace(key: jax.Array, planned: PlannedLeaf, old: Any, sharding: Any) -> Any:
-    leaf = planned.param
-    fill = functools.partial(_traced_fill, shape=leaf.shape, dtype=leaf.dtype)
-    with _naming(planned):
-        assert planned.draw is not None
-        draw = as_constants(planned.draw)
-        inputs = (draw, path_key(key, leaf.path), _old_if_read(planned, old))
-        return sharded_call(fill, sharding, *inputs)
+class _JobMaker:
+    """Makes the jobs for draws, and traces each kind of draw once."""
+
+    def __init__(self, key: jax.Array) -> None:
+        self._key = key
+        self._traces: dict[Any, _TracedDraw | None] = {}
+        self._traces_for_any_shape: dict[Any, _TracedDraw | None] = {}
+
+    def job(self, leaf: LeafDraw, key_data: Any) -> Job:
+        """The job for a leaf, given the raw words of its own key."""
+        draw, spec = leaf.draw, leaf.spec
+        if _is_plain_copy(draw) and draw.values.dtype == spec.dtype:
+            return Job([spec], None, [draw.values], [leaf.number])
+        kind = (structure_of(draw), spec)
+        if kind not in self._traces:
+            self._traces[kind] = self._trace(leaf) if can_replay() else None
+        traced = self._traces[kind]
+        if traced is not None:
+            return traced.job(leaf.number, draw, key_data, leaf.old)
+        # It can't be traced, so it is drawn here, and the job only places it.
+        leaf_key = path_key(self._key, leaf.path)
+        with leaf.naming_errors():
+            array = _sample(spec, draw, leaf_key, leaf.old)
+        return Job([spec], None, [array], [leaf.number])
+
+    def _trace(self, leaf: LeafDraw) -> _TracedDraw | None:
+        """Traces a draw, unless an earlier trace for another shape will do."""
+        draw, spec = leaf.draw, leaf.spec
+        if not draw.is_shapeless or any(map(np.ndim, jax.tree.leaves(draw))):
+            return _trace_leaf(leaf, self._key.dtype)
+        kind = (structure_of(draw), spec.dtype, spec.sharding, spec.size > SMALL_SIZE)
+        earlier = self._traces_for_any_shape.get(kind)
+        template = earlier.template.for_shape(spec.shape) if earlier else None
+        if earlier and template:
+            return earlier._replace(template=template)
+        self._traces_for_any_shape[kind] = _trace_leaf(leaf, self._key.dtype)
+        return self._traces_for_any_shape[kind]
 
 
-class _Traced(NamedTuple):
-    """One trace of a kind of leaf, which serves every leaf of that kind."""
-
-    placeholders: list[Value]
-    template: Template
-
-    def job(self, draw: Draw, key_data: Any, old: Any) -> Job:
-        arguments = jax.tree.leaves((draw, key_data, old))
-        return self.template.job(dict(zip(self.placeholders, arguments, strict=True)))
-
-
-def _traced(draw: Draw, key_dtype: Any, old: Any, output: Output) -> _Traced:
-    key = jax.ShapeDtypeStruct((), key_dtype)
-    inputs = jax.tree.map(_abstract, (draw, key, old))
+def _trace_leaf(leaf: LeafDraw, key_dtype: Any) -> _TracedDraw | None:
+    """Traces a leaf's draw for its shape. None if it needs a real key."""
 
     def trace() -> Any:
-        return jax.make_jaxpr(lambda *args: _fill(output, *args))(*inputs)
+        with leaf.naming_errors(), contextlib.suppress(*_UNTRACEABLE):
+            return _jaxpr_of(leaf.draw, key_dtype, leaf.old, leaf.spec)
 
+    jaxpr = trace()
+    if jaxpr is None:
+        return None
+    traced = _interpret_draw(jaxpr, leaf.spec)
+    keys = {value for value in traced.placeholders if is_key_dtype(value.dtype)}
+    if jaxpr.consts and keys.isdisjoint(traced.template.sources):
+        # It holds arrays and ignores its key. A second trace shows if they are random.
+        second = trace()
+        with leaf.naming_errors():
+            _check_same_constants(jaxpr.consts, second.consts)
+    return traced
+
+
+def _jaxpr_of(draw: Draw, key_dtype: Any, old: Any, spec: jax.ShapeDtypeStruct) -> Any:
+    """The jaxpr of a draw, as a function of its numbers, its key and the old values."""
+
+    def without_sharding(value: Any) -> Any:
+        if isinstance(value, jax.Array):
+            return jax.ShapeDtypeStruct(value.shape, value.dtype)
+        return value
+
+    key = jax.ShapeDtypeStruct((), key_dtype)
+    inputs = jax.tree.map(without_sharding, (draw, key, old))
     with jax.set_mesh(None):
-        jaxpr = trace()
-        placeholders = [unknown(aval) for aval in jaxpr.in_avals]
-        template = Template(interpret(jaxpr, placeholders, [True]), [output.sharding])
-        (key_placeholder,) = (v for v in placeholders if is_key_dtype(v.dtype))
-        if jaxpr.consts and not template.needs(key_placeholder):
-            _check_repeats(jaxpr.consts, trace().consts)
-    return _Traced(placeholders, template)
+        # A new function each time, or JAX would answer from its cache.
+        return jax.make_jaxpr(lambda *args: _sample(spec, *args))(*inputs)
 
 
-def normal_job() -> Job:
-    """A large leaf from a plain normal, as most recipes draw them."""
-    draw, output = Normal(0.0, 1.0), Output((1024, 1024), np.dtype(np.float32), None)
-    key, key_data = blank_key()
-    return _traced(draw, key.dtype, None, output).job(draw, key_data, None)
+def _interpret_draw(jaxpr: Any, spec: jax.ShapeDtypeStruct) -> _TracedDraw:
+    """Hands a draw's jaxpr to the engine, with a placeholder for each input."""
+    placeholders = list(map(placeholder, jaxpr.in_avals))
+    with jax.set_mesh(None):
+        values = interpret(jaxpr, placeholders, [True])
+        return _TracedDraw(placeholders, JobTemplate(values, [spec.sharding]))
 
 
-def _check_repeats(first: Sequence[Any], second: Sequence[Any]) -> None:
-    for a, b in zip(first, second, strict=True):
-        if a is not b and to_host(a).tobytes() != to_host(b).tobytes():
+def _check_same_constants(first: Sequence[Any], second: Sequence[Any]) -> None:
+    for one, other in zip(first, second, strict=True):
+        if one is not other and to_host(one).tobytes() != to_host(other).tobytes():
             raise ValueError(
                 "The initializer is random but ignores its key, as with np.random, so "
                 "all leaves of a shape would be equal. "
@@ -113,100 +244,19 @@ def _check_repeats(first: Sequence[Any], second: Sequence[Any]) -> None:
             )
 
 
-def _abstract(value: Any) -> Any:
-    return (
-        jax.ShapeDtypeStruct(value.shape, value.dtype)
-        if isinstance(value, jax.Array)
-        else value
-    )
+def likeliest_job(has_recipe: bool) -> Job:
+    """A job to compile ahead of need, whose key and shape don't matter.
 
-
-class _Jobs:
-    def __init__(self, key: jax.Array) -> None:
-        self._key = key
-        self._traces: dict[Any, _Traced] = {}
-        self._shapeless: dict[Any, _Traced] = {}
-        self._unread = 0
-
-    def job(self, planned: PlannedLeaf, key_data: Any, old: Any, output: Output) -> Job:
-        draw = planned.draw
-        assert draw is not None
-        if is_lazy(draw):
-            self._unread += 1
-            read = functools.partial(self._read, planned, key_data, old, output)
-            return Job([output], None, [read])
-        if _is_plain_copy(draw) and draw.values.dtype == output.dtype:
-            return Job([output], None, [draw.values])
-        kind, traces = (structure_of(draw), output), self._traces
-        with _naming(planned):
-            if kind not in traces and can_replay():
-                # An initializer built on NumPy needs a real key, and gets one below.
-                with contextlib.suppress(*_UNTRACEABLE):
-                    traces[kind] = self._trace(draw, old, output)
-            if kind not in traces:
-                leaf_key = path_key(self._key, planned.param.path)
-                return Job([output], None, [_fill(output, draw, leaf_key, old)])
-        return traces[kind].job(draw, key_data, old)
-
-    def _trace(self, draw: Draw, old: Any, output: Output) -> _Traced:
-        if not draw.is_shapeless or any(map(np.ndim, jax.tree.leaves(draw))):
-            return _traced(draw, self._key.dtype, old, output)
-        kind = (
-            structure_of(draw),
-            output.dtype,
-            output.sharding,
-            output.size > SMALL_SIZE,
-        )
-        earlier = self._shapeless.get(kind)
-        if earlier and (template := earlier.template.for_shape(output.shape)):
-            return earlier._replace(template=template)
-        self._shapeless[kind] = _traced(draw, self._key.dtype, old, output)
-        return self._shapeless[kind]
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        """A file stays open from leaf to leaf, since opening it parses its header."""
-        is_needed = False
-        try:
-            yield
-            self._unread -= 1
-            is_needed = self._unread > 0
-        finally:
-            if not is_needed:
-                close_files()
-
-    def _read(
-        self, planned: PlannedLeaf, key_data: Any, old: Any, output: Output
-    ) -> jax.Array:
-        """Runs at the leaf's turn, so that one leaf's source is in memory at a time."""
-        draw = planned.draw
-        assert draw is not None
-        with _naming(planned), self._reading():
-            if _is_plain_copy(draw) and draw.values.is_on_host:
-                return load(draw.values, output.dtype, output.sharding)
-            draw = loaded(draw, output.shape, output.sharding)
-        job = self.job(dataclasses.replace(planned, draw=draw), key_data, old, output)
-        if job.unit is None:
-            return place(job.arguments[0], output)
-        ((array,),) = run([job], Progress("", False))
-        return array.block_until_ready()
-
-
-def _is_plain_copy(draw: Draw) -> TypeGuard[Copy]:
-    return isinstance(draw, Copy) and draw.rest is None
-
-
-def draw_jobs(
-    key: jax.Array,
-    plans: Mapping[int, PlannedLeaf],
-    values: Sequence[Any],
-    shardings: Sequence[Any],
-) -> dict[int, Job]:
-    """A job for each planned, by leaf number. `values` are the present ones."""
-    keys = path_keys_on_host(key, [each.param.path for each in plans.values()])
-    maker, jobs = _Jobs(key), {}
-    for (number, planned), key_data in zip(plans.items(), keys, strict=True):
-        output = Output(planned.param.shape, planned.param.dtype, shardings[number])
-        old = _old_if_read(planned, values[number])
-        jobs[number] = maker.job(planned, key_data, old, output)
-    return jobs
+    Most recipes draw from a plain normal, and Flax's own kernels from `lecun_normal`.
+    """
+    spec = jax.ShapeDtypeStruct((1024, 1024), np.float32)
+    key = jax.eval_shape(lambda: jax.random.key(0))
+    words = jax.eval_shape(jax.random.key_data, key)
+    key_data = np.zeros(words.shape, words.dtype)
+    if has_recipe:
+        draw = Normal(0.0, 1.0)
+        jaxpr = _jaxpr_of(draw, key.dtype, None, spec)
+        return _interpret_draw(jaxpr, spec).job(0, draw, key_data)
+    lecun_normal = jax.nn.initializers.lecun_normal()
+    jaxpr = jax.make_jaxpr(lambda key: lecun_normal(key, spec.shape))(key)
+    return _interpret_draw(jaxpr, spec).job(0, key_data)

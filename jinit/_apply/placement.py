@@ -1,4 +1,9 @@
-"""Where each leaf goes."""
+"""Finds the sharding that each leaf should have.
+
+A sharding can come from the user's `shardings=`, from Flax's partitioning metadata, or
+from the array itself. Each source has a function here, which gives None if that source
+says nothing. `init` and `reinit` decide which comes first.
+"""
 
 from typing import Any
 
@@ -14,57 +19,72 @@ from jinit._model.tree import Leaf, Tree
 from jinit._params.paths import key_name
 
 
-def _entries(shardings: Any, address: Keys = ()) -> dict[Keys, Any]:
-    """The shardings in a tree by their addresses, which leave out metadata boxes."""
-    if shardings is None:
-        return {}
-    children = []
-    if not isinstance(shardings, Sharding | PartitionSpec):
-        children = jax.tree.leaves_with_path(
-            shardings, lambda node: node is not shardings
-        )
-        if not children:
-            return {}
-    if not children or not children[0][0]:
-        if callable(shardings) or isinstance(shardings, int | float):
-            # A Python leaf of an Equinox module, which has no placement.
-            return {} if address else {address: as_sharding(shardings)}
-        return {address: as_sharding(shardings)}
-    is_boxed = is_box(shardings)
-    found: dict[Keys, Any] = {}
-    for path, child in children:
-        found |= _entries(child, address if is_boxed else (*address, key_name(path[0])))
-    return found
-
-
 def requested(tree: Tree, shardings: Any) -> list[Any]:
     """For each leaf, what `shardings=` says: a tree, a prefix of one, or None."""
-    entries = _entries(shardings)
-    unused = dict.fromkeys(each for each in entries if each not in tree.python_leaves)
+    entries = _by_address(shardings)
+    if not entries or not tree.leaves:
+        return [None] * len(tree.leaves)
+    leaf_shardings = []
+    used = set(tree.python_leaves)
+    for leaf in tree.leaves:
+        matches = [address for address in _addresses_for(leaf) if address in entries]
+        leaf_shardings.append(entries[matches[0]] if matches else None)
+        used.update(matches)
+    for address in entries:
+        if address not in used:
+            raise ValueError(
+                f"shardings= has an entry at {'/'.join(address)!r}, where the tree has "
+                "no array. It must be the tree's structure or a prefix of it, with "
+                f"entries such as {'/'.join(tree.leaves[0].addresses[0])!r}."
+            )
+    return leaf_shardings
 
-    def find(leaf: Leaf) -> Any:
-        stored = leaf.addresses
-        # Shardings for the variables also fit their "params" alone, and the reverse.
-        rewrapped = [
-            each[1:] if each[:1] == ("params",) else ("params", *each)
-            for each in stored
-        ]
-        prefixes = [
-            each[:n] for each in (*stored, *rewrapped) for n in range(len(each), -1, -1)
-        ]
-        hits = [prefix for prefix in prefixes if prefix in entries]
-        for hit in hits:
-            unused.pop(hit, None)
-        return entries[hits[0]] if hits else None
 
-    found = [find(leaf) if entries else None for leaf in tree.leaves]
-    if unused and tree.leaves:
-        raise ValueError(
-            f"shardings= has an entry at {'/'.join(next(iter(unused)))!r}, where the "
-            "tree has no array. It must be the tree's structure or a prefix of it, "
-            f"with entries such as {'/'.join(tree.leaves[0].addresses[0])!r}."
-        )
-    return found
+def _by_address(shardings: Any, address: Keys = ()) -> dict[Keys, Any]:
+    """The shardings in a tree by their addresses, which leave out metadata boxes."""
+    if isinstance(shardings, Sharding | PartitionSpec):
+        return {address: as_sharding(shardings)}
+    children = jax.tree.leaves_with_path(shardings, lambda node: node is not shardings)
+    entries: dict[Keys, Any] = {}
+    for path, child in children:
+        if path:
+            step = () if is_box(shardings) else (key_name(path[0]),)
+            entries |= _by_address(child, address + step)
+        # With no path, this is a leaf and no sharding. An Equinox module has functions
+        # and numbers among its leaves. For anything else `as_sharding` raises.
+        elif not address or not (callable(child) or isinstance(child, int | float)):
+            entries[address] = as_sharding(child)
+    return entries
+
+
+def _addresses_for(leaf: Leaf) -> list[Keys]:
+    """The addresses in `shardings=` that would apply to a leaf, the best first."""
+    addresses = list(leaf.addresses)
+    # Shardings for the variables also fit their "params" alone, and the reverse.
+    for address in leaf.addresses:
+        is_in_params = address[:1] == ("params",)
+        addresses.append(address[1:] if is_in_params else ("params", *address))
+    prefixes = []
+    for address in addresses:
+        prefixes += [address[:length] for length in range(len(address), -1, -1)]
+    return prefixes
+
+
+def declared(leaf: Leaf, own: Any = None) -> Any:
+    """What Flax's partitioning metadata asks for, under the mesh in force.
+
+    `own` is the sharding of the array itself, if it has one.
+    """
+    if leaf.partitioning is None:
+        return None
+    try:
+        sharding = leaf.partitioning(current_mesh())
+    except ValueError as error:
+        raise in_context(error, f"The partitioning metadata of {leaf.path!r}") from None
+    # nnx.vmap adds an axis without naming it. The array's own sharding has it right.
+    if isinstance(sharding, NamedSharding) and isinstance(own, NamedSharding):
+        return own if len(sharding.spec) < len(leaf.shape) else sharding
+    return sharding
 
 
 def own_sharding(value: Any) -> Any:
@@ -81,11 +101,9 @@ def on_devices(sharding: Any) -> Any:
     """A sharding from a trace, on the mesh in force. None if it can have no devices."""
     if not isinstance(sharding, NamedSharding):
         return sharding
-    if PartitionSpec.UNCONSTRAINED in sharding.spec:
-        axes = (
-            None if each is PartitionSpec.UNCONSTRAINED else each
-            for each in sharding.spec
-        )
+    free = PartitionSpec.UNCONSTRAINED
+    if free in sharding.spec:
+        axes = [None if axis is free else axis for axis in sharding.spec]
         sharding = NamedSharding(sharding.mesh, PartitionSpec(*axes))
     if not isinstance(sharding.mesh, AbstractMesh):
         return sharding
@@ -95,38 +113,30 @@ def on_devices(sharding: Any) -> Any:
     return NamedSharding(mesh, sharding.spec)
 
 
-def declared(leaf: Leaf, own: Any = None) -> Any:
-    """What Flax's partitioning metadata asks for, under the mesh in force."""
-    if leaf.partitioning is None:
-        return None
-    try:
-        sharding = leaf.partitioning(current_mesh())
-    except ValueError as error:
-        raise in_context(error, f"The partitioning metadata of {leaf.path!r}") from None
-    # nnx.vmap adds an axis without naming it. The array's own sharding has it right.
-    is_short = isinstance(sharding, NamedSharding) and len(sharding.spec) < len(
-        leaf.shape
-    )
-    return own if is_short and isinstance(own, NamedSharding) else sharding
-
-
 def replicated(mesh: Any = None) -> Any:
+    """A copy on every device of `mesh`, or of the mesh in force. None without one."""
     mesh = current_mesh() if mesh is None else mesh
     return None if mesh is None else NamedSharding(mesh, PartitionSpec())
 
 
-def first_given(leaf: Leaf, *shardings: Any) -> Any:
-    """The first sharding that is not None, checked against the leaf's shape."""
-    sharding = next((each for each in shardings if each is not None), None)
-    if sharding is not None:
-        try:
-            if isinstance(sharding, NamedSharding):
-                sharding.check_compatible_aval(leaf.shape)
-            sharding.shard_shape(leaf.shape)
-        except ValueError as error:
-            raise ValueError(
-                f"{leaf.path!r}, of shape {leaf.shape}, cannot have the sharding "
-                f"{getattr(sharding, 'spec', sharding)}. Give it one of its own in "
-                f"shardings=. {error}"
-            ) from None
+def beside(key: jax.Array) -> Any:
+    """Where a plain init puts what it draws from a key that is committed to devices."""
+    sharding = own_sharding(key)
+    if sharding is not None and len(sharding.device_set) > 1:
+        return replicated(getattr(sharding, "mesh", None))
     return sharding
+
+
+def check_fits(leaf: Leaf, sharding: Any) -> None:
+    """Raises if a sharding is given, and doesn't divide the leaf's shape."""
+    try:
+        if isinstance(sharding, NamedSharding):
+            sharding.check_compatible_aval(leaf.shape)
+        if sharding is not None:
+            sharding.shard_shape(leaf.shape)
+    except ValueError as error:
+        raise ValueError(
+            f"{leaf.path!r}, of shape {leaf.shape}, cannot have the sharding "
+            f"{getattr(sharding, 'spec', sharding)}. Give it one of its own in "
+            f"shardings=. {error}"
+        ) from None

@@ -1,102 +1,50 @@
-"""Compiling each distinct program once, in parallel, and remembering it."""
+"""Compiles each distinct program once, in parallel, and keeps it for later calls."""
 
-import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
 
 import jax
 from jax import lax
 
-from jinit._engine.jobs import CompileUnit, Job, Pending, default_device
+from jinit._engine.graph import LoweringError
+from jinit._engine.jobs import CompileUnit, Job, JobOutput, default_device
 from jinit._jax.xla import compile_for_wide_vectors
 from jinit._random.keys import is_key_dtype
 
-_CAPACITY = 512
-_compiled: OrderedDict[Hashable, Future[Any]] = OrderedDict()
-_lock = threading.Lock()
+
+@dataclasses.dataclass
+class _CacheEntry:
+    executable: Future[Any] | None = None
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether it has been compiled, or some thread is compiling it just now."""
+        future = self.executable
+        if future is None or future.cancelled():
+            return False
+        # One that is only queued would be cancelled if the init that queued it failed.
+        return future.exception() is None if future.done() else future.running()
 
 
-class LoweringError(ValueError):
-    """A program needs context that it was cut from, such as a `shard_map`'s mesh."""
-
-
-def _unpack(unit: CompileUnit, arguments: Sequence[Any]) -> list[Any]:
-    inputs = dict(zip(unit.singles, arguments[len(unit.packs) :], strict=True))
-    for pack, vector in zip(unit.packs, arguments, strict=False):
-        for place, number in enumerate(pack):
-            inputs[number] = lax.index_in_dim(vector, place, keepdims=False)
-    return [
-        jax.random.wrap_key_data(inputs[number], dtype=dtype)
-        if is_key_dtype(dtype)
-        else inputs[number]
-        for number, (_, dtype) in enumerate(unit.program.inputs)
-    ]
-
-
-def _abstract(argument: Any) -> Any:
-    if not isinstance(argument, Pending):
-        return argument
-    output = argument.job.outputs[argument.output]
-    shaped = jax.ShapeDtypeStruct(output.shape, output.dtype)
-    if is_key_dtype(output.dtype):
-        return jax.eval_shape(jax.random.key_data, shaped)
-    return shaped
-
-
-def _lower(job: Job) -> Any:
-    unit = job.unit
-    assert unit is not None
-
-    def initialize(*arguments: Any) -> list[Any]:
-        return unit.program(*_unpack(unit, arguments))
-
-    try:
-        return jax.jit(initialize, out_shardings=list(unit.shardings)).lower(
-            *map(_abstract, job.arguments)
-        )
-    except Exception as error:  # a primitive's lowering rule may raise anything
-        raise LoweringError(
-            f"This initializer cannot be compiled apart from its surroundings: {error}"
-        ) from error
-
-
-def _compile(lowered: Any, is_chunk: bool) -> Any:
-    return compile_for_wide_vectors(lowered) if is_chunk else lowered.compile()
-
-
-def _start(job: Job, pool: Executor | None) -> Future[Any]:
-    if pool is not None:
-        return pool.submit(_compile, _lower(job), bool(job.chunk))
-    done: Future[Any] = Future()
-    done.set_result(_compile(_lower(job), bool(job.chunk)))
-    return done
-
-
-def _remember(identity: Hashable, future: Future[Any]) -> Future[Any]:
-    with _lock:
-        _compiled[identity] = future
-        if len(_compiled) > _CAPACITY:
-            _compiled.popitem(last=False)
-    return future
-
-
-def _remembered(identity: Hashable) -> Future[Any] | None:
-    """Its executable, also if another thread is compiling it just now."""
-    with _lock:
-        future = _compiled.get(identity)
-        # One that is only queued is cancelled if its own init fails.
-        if future is None or not (future.running() or future.done()):
-            return None
-        if future.done() and (future.cancelled() or future.exception()):
-            return None
-        _compiled.move_to_end(identity)
-        return future
+@functools.lru_cache(maxsize=512)
+def _cache_entry(identity: Hashable) -> _CacheEntry:
+    """The entry for one executable, which is empty when it is first asked for."""
+    return _CacheEntry()
 
 
 def has_compiled() -> bool:
-    return bool(_compiled)
+    """Whether this process has compiled any program yet."""
+    return _cache_entry.cache_info().currsize > 0
+
+
+def run_now(task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+    """Like an executor's `submit`, but runs the task on this thread."""
+    future: Future[Any] = Future()
+    future.set_result(task(*args, **kwargs))
+    return future
 
 
 def start_compiling(
@@ -104,23 +52,73 @@ def start_compiling(
 ) -> dict[Job, Future[Any]]:
     """A future executable for each job that has a program.
 
-    Lowering stays on this thread, whose JAX settings apply, and holds the GIL anyway.
-    Without a pool, so does compiling.
+    Lowering stays on this thread: its JAX settings must apply, and lowering holds the
+    GIL anyway. Without a pool, compiling stays here too.
     """
+    submit = run_now if pool is None else pool.submit
     settings = (default_device(), jax.dtypes.canonicalize_dtype(float))
-    started: dict[Hashable, Future[Any]] = {}
-    futures = {}
+    started: dict[Hashable, Any] = {}
+    executables = {}
     for job in jobs:
         if job.unit is None:
             continue
-        placed = tuple(
-            (each.sharding, each.committed) if isinstance(each, jax.Array) else None
-            for each in job.arguments
-        )
-        identity = (job.unit, placed, settings)
+        identity = (job.unit, tuple(map(_placement, job.arguments)), settings)
         if identity not in started:
-            started[identity] = _remembered(identity) or _remember(
-                identity, _start(job, pool)
-            )
-        futures[job] = started[identity]
-    return futures
+            entry = _cache_entry(identity)
+            if not entry.is_usable:
+                lowered = _lower(job.unit, job.arguments)
+                entry.executable = submit(_compile, lowered, job.chunk_size > 0)
+            started[identity] = entry.executable
+        executables[job] = started[identity]
+    return executables
+
+
+def _placement(argument: Any) -> Hashable:
+    """Where an argument lies, since an executable takes it only from there."""
+    if isinstance(argument, jax.Array):
+        return argument.sharding, argument.committed
+    return None
+
+
+def _compile(lowered: Any, is_chunk: bool) -> Any:
+    return compile_for_wide_vectors(lowered) if is_chunk else lowered.compile()
+
+
+def _lower(unit: CompileUnit, arguments: Sequence[Any]) -> Any:
+    """Traces a program under `jit`, and lowers it for the compiler."""
+
+    def initialize(*packed: Any) -> list[Any]:
+        return unit.program(*_unpack(unit, packed))
+
+    jitted = jax.jit(initialize, out_shardings=list(unit.shardings))
+    try:
+        return jitted.lower(*map(_example, arguments))
+    except Exception as error:  # The model's own primitives may raise anything.
+        if unit.program.is_local:
+            raise  # The engine knows all these steps, so the fault is its own.
+        raise LoweringError(
+            f"This initializer cannot be compiled apart from its surroundings: {error}"
+        ) from error
+
+
+def _example(argument: Any) -> Any:
+    """An argument to lower with. For one that is yet to be made, that is its shape."""
+    if not isinstance(argument, JobOutput):
+        return argument
+    spec = argument.job.outputs[argument.position]
+    shaped = jax.ShapeDtypeStruct(spec.shape, spec.dtype)
+    if is_key_dtype(spec.dtype):
+        return jax.eval_shape(jax.random.key_data, shaped)
+    return shaped
+
+
+def _unpack(unit: CompileUnit, arguments: Sequence[Any]) -> list[Any]:
+    """The program's inputs, from an executable's packed scalars and raw keys."""
+    inputs = dict(zip(unit.singles, arguments[len(unit.packs) :], strict=True))
+    for pack, vector in zip(unit.packs, arguments, strict=False):
+        for position, number in enumerate(pack):
+            inputs[number] = lax.index_in_dim(vector, position, keepdims=False)
+    for number, (_, dtype) in enumerate(unit.program.inputs):
+        if is_key_dtype(dtype):
+            inputs[number] = jax.random.wrap_key_data(inputs[number], dtype=dtype)
+    return [inputs[number] for number in sorted(inputs)]

@@ -1,4 +1,9 @@
-"""Deriving keys and counters on the host, so that nothing is compiled for them."""
+"""Computes keys and counters at once, so that no program has to.
+
+An init derives a key for each layer. Left in the graph, those steps would make every
+leaf's program different. So a step whose inputs are all known is folded: NumPy computes
+its result, which then reaches the program as an argument.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,92 +12,99 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinit._engine.ops import Primitive
-from jinit._engine.values import Value
+from jinit._core.geometry import Shape
+from jinit._engine.graph import Value, to_numpy
+from jinit._engine.ops import Prim, Primitive
 from jinit._random.keys import is_key_dtype, to_host
 from jinit._random.precision import kind_of
 from jinit._random.threefry import fold_in_on_host, is_threefry
 
-_LARGEST = 2**16
+_MOST_ELEMENTS = 2**16
+
+# Each rule takes the op, the type of its result, and its operands as NumPy arrays. A
+# key is its raw words, on an extra last axis. A rule returns None to decline.
 
 
-def _split(op: Primitive, out: Any, keys: np.ndarray) -> Any:
-    counts = np.arange(math.prod(op.param("shape")), dtype=np.uint32)
-    return fold_in_on_host(keys[..., None, :], counts).reshape((*out.shape, 2))
+def _word_axis(result: Any, array: np.ndarray) -> Shape:
+    """The extra last axis that an array of keys has, or else no axis."""
+    return array.shape[-1:] if is_key_dtype(result.dtype) else ()
 
 
-def _slice(op: Primitive, out: Any, x: np.ndarray) -> Any:
-    steps = op.param("strides") or (1,) * len(out.shape)
-    return x[
-        tuple(map(slice, op.param("start_indices"), op.param("limit_indices"), steps))
-    ]
+def _split(op: Primitive, result: Any, keys: np.ndarray) -> Any:
+    counters = np.arange(math.prod(op.param("shape")), dtype=np.uint32)
+    return fold_in_on_host(keys[..., None, :], counters).reshape((*result.shape, 2))
 
 
-def _reshape(op: Primitive, out: Any, x: np.ndarray) -> Any:
-    if op.name == "reshape" and op.param("dimensions") is not None:
-        return None
-    return x.reshape((*out.shape, *x.shape[-1:] * is_key_dtype(out.dtype)))
+def _slice(op: Primitive, result: Any, array: np.ndarray) -> Any:
+    starts, stops = op.param("start_indices"), op.param("limit_indices")
+    strides = op.param("strides") or (1,) * len(starts)
+    return array[tuple(map(slice, starts, stops, strides))]
 
 
-def _broadcast(op: Primitive, out: Any, x: np.ndarray) -> Any:
-    kept = op.param("broadcast_dimensions")
-    words = x.shape[len(kept) :]
-    sizes = dict(zip(kept, x.shape, strict=False))
-    aligned = x.reshape(
-        (*(sizes.get(axis, 1) for axis in range(len(out.shape))), *words)
-    )
-    return np.broadcast_to(aligned, (*out.shape, *words))
+def _reshape(op: Primitive, result: Any, array: np.ndarray) -> Any:
+    if op.name == Prim.RESHAPE and op.param("dimensions") is not None:
+        return None  # it also transposes
+    return array.reshape((*result.shape, *_word_axis(result, array)))
 
 
-def _convert(op: Primitive, out: Any, x: np.ndarray) -> Any:
+def _broadcast(op: Primitive, result: Any, array: np.ndarray) -> Any:
+    sizes = dict(zip(op.param("broadcast_dimensions"), array.shape, strict=False))
+    aligned = [sizes.get(axis, 1) for axis in range(len(result.shape))]
+    words = _word_axis(result, array)
+    return np.broadcast_to(array.reshape((*aligned, *words)), (*result.shape, *words))
+
+
+def _convert(op: Primitive, result: Any, array: np.ndarray) -> Any:
     # NumPy and XLA differ on floats that an integer can't hold.
-    is_alike = kind_of(x.dtype) == "i" or kind_of(x.dtype) == kind_of(out.dtype)
-    return x.astype(out.dtype) if is_alike else None
+    is_safe = kind_of(array.dtype) in ("i", kind_of(result.dtype))
+    return array.astype(result.dtype) if is_safe else None
 
 
-_ON_HOST: dict[str, Callable[..., Any]] = {
-    "add": lambda op, out, x, y: np.add(x, y),
-    "broadcast_in_dim": _broadcast,
-    "convert_element_type": _convert,
-    "random_unwrap": lambda op, out, keys: keys,
-    "random_wrap": lambda op, out, words: words,
-    "reshape": _reshape,
-    "slice": _slice,
-    "squeeze": _reshape,
-    "unstack": lambda op, out, x: np.moveaxis(x, op.param("axis"), 0),
+_RULES: dict[str, Callable[..., Any]] = {
+    Prim.ADD: lambda op, result, left, right: np.add(left, right),
+    Prim.BROADCAST_IN_DIM: _broadcast,
+    Prim.CONVERT_ELEMENT_TYPE: _convert,
+    Prim.RANDOM_UNWRAP: lambda op, result, keys: keys,
+    Prim.RANDOM_WRAP: lambda op, result, words: words,
+    Prim.RESHAPE: _reshape,
+    Prim.SLICE: _slice,
+    Prim.SQUEEZE: _reshape,
+    Prim.UNSTACK: lambda op, result, array: np.moveaxis(array, op.param("axis"), 0),
 }
-_THREEFRY: dict[str, Callable[..., Any]] = {
-    "random_fold_in": lambda op, out, keys, data: fold_in_on_host(keys, data),
-    "random_split": _split,
+_THREEFRY_RULES: dict[str, Callable[..., Any]] = {
+    Prim.RANDOM_FOLD_IN: lambda op, result, keys, data: fold_in_on_host(keys, data),
+    Prim.RANDOM_SPLIT: _split,
 }
 
 
-def on_device(value: Value) -> Any:
+def _as_operand(value: Value) -> Any:
+    """A known value as JAX takes it, with a key's raw words wrapped again."""
     if is_key_dtype(value.dtype):
         return jax.random.wrap_key_data(value.data, dtype=value.dtype)
     return value.data
 
 
-def fold(
-    op: Primitive, inputs: Sequence[Value], avals: Sequence[Any]
-) -> list[Any] | None:
-    """The results of `op`, if they are keys, small integers or scalars from knowns."""
-    if not avals or any(
-        value.data is None or value.size > _LARGEST for value in inputs
-    ):
+def fold(op: Primitive, inputs: Sequence[Value], result: Any) -> list[Any] | None:
+    """The results of `op` on known inputs, or None if it is left to a program.
+
+    Only keys, small arrays of integers, and scalars are folded. `result` has the shape
+    and dtype of the op's first result.
+    """
+    if any(value.data is None or value.size > _MOST_ELEMENTS for value in inputs):
         return None
-    out = avals[0]
-    is_key, size = is_key_dtype(out.dtype), math.prod(out.shape)
-    if size > (_LARGEST if is_key or kind_of(out.dtype) == "i" else 1):
+    is_key = is_key_dtype(result.dtype)
+    most_elements = _MOST_ELEMENTS if is_key or kind_of(result.dtype) == "i" else 1
+    if math.prod(result.shape) > most_elements:
         return None
-    rule = _ON_HOST.get(op.name)
-    if op.partitionable and is_threefry(out.dtype):
-        rule = _THREEFRY.get(op.name, rule)
+    rule = _RULES.get(op.name)
+    if op.partitionable and is_threefry(result.dtype):
+        rule = _THREEFRY_RULES.get(op.name, rule)
     if rule is not None:
         with np.errstate(all="ignore"):
-            result = rule(op, out, *(np.asarray(value.data) for value in inputs))
-        if result is not None:
-            return list(result) if op.primitive.multiple_results else [result]
-    if is_key:
-        return [to_host(each) for each in op(*map(on_device, inputs))]
+            folded = rule(op, result, *(to_numpy(value.data) for value in inputs))
+        if folded is not None:
+            return list(folded) if op.primitive.multiple_results else [folded]
+    # JAX derives any other key. A `shard_map` can't run here, away from its mesh.
+    if is_key and op.name != Prim.SHARD_MAP:
+        return [to_host(array) for array in op(*map(_as_operand, inputs))]
     return None

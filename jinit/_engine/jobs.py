@@ -1,210 +1,215 @@
-"""Deciding how a value gets made: filled, drawn in chunks, or by its own program."""
+"""Decides how a value gets made, and describes that as a job.
+
+There are three ways, of which the first that fits is taken:
+
+- A known array, or a fill with one number, needs no program. It is copied.
+- An elementwise draw on one CPU is made in chunks of a fixed size. Its program doesn't
+  depend on the leaf's shape, so all leaves with that distribution share it.
+- Anything else gets a program for its own shape and sharding.
+"""
 
 import copy
 import dataclasses
 import math
-from collections import ChainMap, defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jinit._core.geometry import Shape
 from jinit._core.sharding import in_device_memory, with_auto_axes
+from jinit._engine.graph import Program, Value, cut, to_numpy
 from jinit._engine.joining import without_concatenation
-from jinit._engine.pointwise import (
-    can_index,
-    chunk_of,
-    repeated,
-    simplified,
-    with_quick_erf_inv,
-)
-from jinit._engine.values import Program, Value, cut, next_serial
+from jinit._engine.ops import Prim
+from jinit._engine.pointwise import chunk_of, repeated, simplified, with_quick_erf_inv
 from jinit._random.keys import is_key_dtype
 from jinit._random.sampling import SMALL_SIZE
 
 # Up to this size, sending an array to a device is quicker than compiling its fill.
-_SMALL = 2**16
+_MAX_SENT_FILL = 2**16
 _SMALL_CHUNK, _LARGE_CHUNK = 2**13, 2**18
-
-Inputs: TypeAlias = tuple[int, ...]  # some inputs of a program, by number
-
-
-@dataclasses.dataclass(frozen=True)
-class Output:
-    shape: Shape
-    dtype: Any
-    sharding: Any  # None: the default device, uncommitted
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
 class CompileUnit:
-    """All that an executable depends on. Jobs with equal units share one."""
+    """All that an executable depends on. Jobs with equal units share one.
+
+    Each argument slows a call, so scalars of one dtype are packed into a vector. The
+    executable takes the packs first, and then the other inputs of the program.
+    """
 
     program: Program
-    shardings: tuple[Any, ...]
-    # The inputs that travel together as one vector, and those that travel alone.
-    packs: tuple[Inputs, ...]
-    singles: Inputs
+    shardings: tuple[Any, ...]  # of its results
+    packs: tuple[tuple[int, ...], ...]  # the program's inputs, by number
+    singles: tuple[int, ...]
 
 
 @dataclasses.dataclass(eq=False)
 class Job:
-    outputs: Sequence[Output]
-    unit: CompileUnit | None  # None: `arguments` holds the result, to be broadcast
+    """A program with its arguments, and the arrays to make with it."""
+
+    # With no sharding, an output goes to the default device, uncommitted.
+    outputs: Sequence[jax.ShapeDtypeStruct]
+    unit: CompileUnit | None  # None: copy or broadcast the one argument
     arguments: list[Any]
-    chunk: int = 0  # if not 0, the program draws so many elements a call
-    start: int = 0  # which argument takes the chunk's first index
-    by_products: int = 0  # so many of the last outputs only feed other jobs
-    serial: int = dataclasses.field(default_factory=next_serial)
+    # The numbers of the leaves that the first outputs are. The rest feed later jobs.
+    leaves: Sequence[int]
+    # If not 0, a call gives so many elements, from the index in the last argument on.
+    chunk_size: int = 0
 
     @property
-    def waits_for(self) -> list["Pending"]:
-        return [each for each in self.arguments if isinstance(each, Pending)]
+    def waits_for(self) -> list["JobOutput"]:
+        return [value for value in self.arguments if isinstance(value, JobOutput)]
 
     @property
     def size(self) -> int:
         return sum(output.size for output in self.outputs)
 
 
-class Pending(NamedTuple):
+class JobOutput(NamedTuple):
     """An argument that an earlier job makes."""
 
     job: Job
-    output: int
+    position: int
 
 
 def default_device() -> Any:
+    """The device on which JAX puts an array that has no sharding."""
     device = jax.config.jax_default_device
     if isinstance(device, str | None):
         return jax.local_devices(backend=device)[0]
     return device
 
 
-def _lone_cpu(sharding: Any) -> Any:
-    """The device, if the array goes to a single CPU of this process."""
-    if sharding is not None and (
-        len(sharding.device_set) > 1 or not sharding.is_fully_addressable
-    ):
+def is_on_one_device(sharding: Any) -> bool:
+    """Whether an array with this sharding, or with none, is on one local device."""
+    if sharding is None:
+        return True
+    return len(sharding.device_set) == 1 and bool(sharding.is_fully_addressable)
+
+
+def _single_cpu(sharding: Any) -> Any:
+    """The device, if the array goes to one CPU of this process, and else None."""
+    if not is_on_one_device(sharding):
         return None
     (device,) = [default_device()] if sharding is None else sharding.device_set
     return device if device.platform == "cpu" else None
 
 
+def _chunk_size(size: int) -> int:
+    """The chunks for a leaf of this size, or 0 if it is empty or too large for them."""
+    chunk_size = _SMALL_CHUNK if size <= SMALL_SIZE else _LARGE_CHUNK
+    # The end of the last chunk must have an index of 32 bits.
+    return chunk_size if 0 < size < 2**32 - chunk_size else 0
+
+
 def _joins_across_devices(program: Program, shardings: Sequence[Any]) -> bool:
     """Whether only a concatenation keeps each device from making its own shard."""
-    is_sharded = any(each and not each.is_fully_replicated for each in shardings)
-    joins = any(op.name == "concatenate" for op, _ in program.steps)
+    given = [sharding for sharding in shardings if sharding is not None]
+    is_sharded = not all(sharding.is_fully_replicated for sharding in given)
+    joins = any(op.name == Prim.CONCATENATE for op, _ in program.steps)
     return is_sharded and joins and program.is_local
 
 
-def _chunk_size(size: int) -> int:
-    return _SMALL_CHUNK if size <= SMALL_SIZE else _LARGE_CHUNK
+class JobTemplate:
+    """How to make some values, whatever their placeholders will hold.
 
-
-class Template:
-    """How to make some values, for any contents of the placeholders they depend on."""
+    The quicker `erf_inv` may change a last bit, so two kinds of job do without it. A
+    tied job repeats a draw of another job, and must agree with it. A stage feeds later
+    steps, which may magnify the difference. Its placeholders are earlier jobs' outputs.
+    """
 
     def __init__(
         self,
         values: Sequence[Value],
         shardings: Sequence[Any],
-        is_stage: bool = False,
+        *,
         is_tied: bool = False,
+        is_stage: bool = False,
     ) -> None:
-        """A stage's placeholders are pending, and later ones may magnify its errors.
-
-        A tied value must agree to the last bit with another that repeats its draw.
-        """
-        self._is_stage = is_stage
         self._outputs = [
-            Output(v.shape, v.dtype, s) for v, s in zip(values, shardings, strict=True)
+            jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding)
+            for value, sharding in zip(values, shardings, strict=True)
         ]
-        self._chunk, self._start = 0, Value((), np.dtype(np.uint32))
         self._unit: CompileUnit | None = None
-        self.sources: list[Value]
-        placements = tuple(map(with_auto_axes, shardings))
+        self._chunk_size = 0
+        self._chunk_start = Value((), np.dtype(np.uint32), data=np.uint32(0))
+        self.sources: list[Value]  # the known values and placeholders that it takes
+
         if len(values) == 1:
-            (value,), cpu = values, _lone_cpu(shardings[0])
+            value, cpu = values[0], _single_cpu(shardings[0])
             simple = simplified(value)
-            is_cheap = cpu or value.size <= _SMALL or simple.shape == value.shape
-            if simple.node is None and is_cheap:
+            is_whole = simple.shape == value.shape
+            if simple.step is None and (
+                is_whole or cpu or value.size <= _MAX_SENT_FILL
+            ):
                 self.sources = [simple]
                 return
-            if not (is_stage or is_tied):
+            if not (is_tied or is_stage):
                 simple = with_quick_erf_inv(simple)
             values = [repeated(simple, value.shape)]
-            if cpu and (chunk := self._plan_chunks(values[0])) is not None:
+            size = _chunk_size(value.size) if cpu else 0
+            chunk = chunk_of(values[0], size, self._chunk_start) if size else None
+            if chunk is not None:
+                # A scalar fills the whole leaf in one call.
+                self._chunk_size = size if chunk.shape else value.size
                 values = [chunk]
-                placements = (jax.sharding.make_single_device_sharding(cpu),)
+                shardings = [jax.sharding.make_single_device_sharding(cpu)]
+
         program, self.sources = cut(values)
         if _joins_across_devices(program, shardings):
             program, self.sources = cut(list(map(without_concatenation, values)))
-        self._unit = CompileUnit(program, placements, *self._packs_and_singles())
+        self._unit = self._compile_unit(program, shardings, is_stage)
 
-    def _plan_chunks(self, value: Value) -> Value | None:
-        """One chunk of the value, if it can be drawn a chunk at a time."""
-        size = _chunk_size(value.size)
-        chunk = chunk_of(value, size, self._start) if value.size else None
-        if chunk is not None:
-            # A scalar fills the whole leaf in one call.
-            self._chunk = size if chunk.shape else value.size
-        return chunk
-
-    def _packs_and_singles(self) -> tuple[tuple[Inputs, ...], Inputs]:
-        packs: dict[Any, list[int]] = defaultdict(list)
+    def _compile_unit(
+        self, program: Program, shardings: Sequence[Any], is_stage: bool
+    ) -> CompileUnit:
+        """Sorts the program's inputs into packs of scalars, and single arguments."""
+        packs: dict[Any, tuple[int, ...]] = defaultdict(tuple)  # by dtype
         singles = []
         for number, source in enumerate(self.sources):
-            is_late = source is self._start or (self._is_stage and source.data is None)
-            if source.shape or is_key_dtype(source.dtype) or is_late:
+            is_job_output = is_stage and source.data is None
+            if source.shape or is_key_dtype(source.dtype) or is_job_output:
                 singles.append(number)
-            else:
-                packs[source.dtype].append(number)
-        return tuple(map(tuple, packs.values())), tuple(singles)
+            elif source is not self._chunk_start:
+                packs[source.dtype] += (number,)
+        if self._chunk_start in self.sources:
+            singles.append(self.sources.index(self._chunk_start))
+        auto_shardings = tuple(map(with_auto_axes, shardings))
+        return CompileUnit(
+            program, auto_shardings, tuple(packs.values()), tuple(singles)
+        )
 
-    def needs(self, placeholder: Value) -> bool:
-        return placeholder in self.sources
-
-    def for_shape(self, shape: Shape) -> "Template | None":
-        """The same run of chunks, cut off at another size. None if it can't serve."""
+    def for_shape(self, shape: Shape) -> "JobTemplate | None":
+        """A template that draws the same chunks for another shape, if they suit it."""
         size = math.prod(shape)
-        is_alike = size > 1 and self._chunk == _chunk_size(size)
-        if not (is_alike and can_index(size, self._chunk)):
+        if size <= 1 or self._chunk_size == 0 or self._chunk_size != _chunk_size(size):
             return None
         other = copy.copy(self)
-        other._outputs = [dataclasses.replace(self._outputs[0], shape=shape)]
+        other._outputs = [self._outputs[0].update(shape=shape)]
         return other
 
-    def job(self, contents: dict[Value, Any]) -> Job:
-        supplied = ChainMap({self._start: np.uint32(0)}, contents)
-        data = [
-            each.data if each.data is not None else supplied[each]
-            for each in self.sources
-        ]
+    def job(self, leaves: Sequence[int], contents: Mapping[Value, Any]) -> Job:
+        """The job for these leaves. A placeholder holds an array or a `JobOutput`."""
+        data = [contents.get(source, source.data) for source in self.sources]
         unit = self._unit
         if unit is None:
-            return Job(self._outputs, None, data)
-        arguments = [
-            np.array([data[n] for n in pack], self.sources[pack[0]].dtype)
-            for pack in unit.packs
-        ]
-        start = 0
+            return Job(self._outputs, None, data, leaves)
+        arguments = []
+        for pack in unit.packs:
+            scalars = [data[number] for number in pack]
+            arguments.append(np.array(scalars, self.sources[pack[0]].dtype))
         for number in unit.singles:
-            if self.sources[number] is self._start:
-                start = len(arguments)
             arguments.append(self._argument(data[number], self.sources[number], unit))
-        return Job(self._outputs, unit, arguments, self._chunk, start)
+        return Job(self._outputs, unit, arguments, leaves, self._chunk_size)
 
     def _argument(self, data: Any, source: Value, unit: CompileUnit) -> Any:
-        """`data` where the program runs: sharded like the result, or on the host."""
-        if is_key_dtype(source.dtype) or isinstance(data, Pending):
+        """`data` as the program takes it: sharded like the result, or on the host."""
+        if is_key_dtype(source.dtype) or isinstance(data, JobOutput):
             return data
         is_like_result = [source.shape] == [output.shape for output in self._outputs]
         if isinstance(data, jax.Array) and is_like_result:
             return in_device_memory(jax.device_put(data, unit.shardings[0]))
-        return np.asarray(data, source.dtype)
+        return to_numpy(data, source.dtype)

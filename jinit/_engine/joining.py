@@ -1,8 +1,8 @@
-"""Joining blocks without traffic between devices.
+"""Joins blocks without traffic between devices.
 
-XLA partitions a concatenation along a sharded axis with collectives. Here each block
-is instead drawn across the whole axis, at indices shifted by its offset, and a select
-picks the right one. That is elementwise, so every device keeps to its own shard.
+XLA partitions a concatenation along a sharded axis with collectives. Here each block is
+instead drawn across the whole axis, with its indices shifted by its offset, and a
+select picks the right block. That is elementwise, so each device keeps to its shard.
 """
 
 import contextlib
@@ -15,137 +15,115 @@ import numpy as np
 from jax import lax
 
 from jinit._core.geometry import Shape, with_size
-from jinit._engine.ops import ELEMENTWISE, Broadcast, Primitive
-from jinit._engine.pointwise import repeated, simplified
-from jinit._engine.values import Node, Value, computed
+from jinit._engine import ops
+from jinit._engine.graph import GraphCopy, Op, Step, Value, computed, upstream
+from jinit._engine.ops import Prim
+from jinit._engine.pointwise import NotElementwiseError, repeated, simplified
 from jinit._random import threefry
 
 
-class _NotElementwiseError(Exception):
-    pass
-
-
 @dataclasses.dataclass(frozen=True)
-class _ShiftedBits:
+class _ShiftedBits(Op):
     """The random bits of a `block` that starts at `offsets` in an array of `shape`."""
 
     width: int
     block: Shape
     shape: Shape
     offsets: Shape
-    name = "shifted_bits"
-    is_local = True
 
     def __call__(self, *operands: Any) -> list[Any]:
         (keys,) = operands
-        batch = keys.ndim
+        shape, offsets = self.shape[keys.ndim :], self.offsets[keys.ndim :]
 
         def draw(key: jax.Array) -> jax.Array:
-            index = threefry.flat_index(
-                self.shape[batch:], self.block, self.offsets[batch:]
-            )
+            index = threefry.flat_index(shape, self.block, offsets)
             return threefry.bits_at(jax.random.key_data(key), self.width, *index)
 
-        return [functools.reduce(lambda f, _: jax.vmap(f), range(batch), draw)(keys)]
+        for _ in range(keys.ndim):
+            draw = jax.vmap(draw)
+        return [draw(keys)]
 
 
 @dataclasses.dataclass(frozen=True)
-class _SelectFrom:
-    """The second operand from position `start` of an axis on, and the first before."""
+class _SelectFrom(Op):
+    """The first operand before position `start` of an axis, and then the second."""
 
     axis: int
     start: int
-    name = "select_from"
-    is_local = True
 
     def __call__(self, *operands: Any) -> list[Any]:
         position = lax.broadcasted_iota(np.int32, operands[0].shape, self.axis)
         return [lax.select_n(position >= self.start, *operands)]
 
 
-def _widened(block: Value, axis: int, offset: int, length: int) -> Value:
-    """An array with `length` along `axis` that holds `block` from `offset` on."""
-    size = block.shape[axis]
+def without_concatenation(root: Value) -> Value:
+    """`root`, with each concatenation of elementwise blocks made a selection."""
+    copy = GraphCopy()
+    for step in upstream([root]):
+        copied = copy.add(step)
+        if step.op.name == Prim.CONCATENATE and len(step.inputs) > 1:
+            # A block that isn't elementwise, or is too deep to widen, stays as it is.
+            with contextlib.suppress(NotElementwiseError, RecursionError):
+                copy.swap(step, _as_selection(copied))
+    return copy.value(root)
+
+
+def _as_selection(concatenation: Step) -> Step:
+    """The last of a chain of selects, which gives what the concatenation gives."""
+    blocks, axis = concatenation.inputs, concatenation.op.param("dimension")
+    length = sum(block.shape[axis] for block in blocks)
+    shape = with_size(blocks[0].shape, axis, length)
+    joined = _widened(blocks[0], axis, 0, shape)
+    offset = blocks[0].shape[axis]
+    for block in blocks[1:]:
+        operands = [joined, _widened(block, axis, offset, shape)]
+        select = Step(_SelectFrom(axis, offset), operands)
+        joined = Value(shape, block.dtype, select)
+        offset += block.shape[axis]
+    return select
+
+
+def _widened(block: Value, axis: int, offset: int, joined_shape: Shape) -> Value:
+    """An array of `joined_shape` that holds `block` from `offset` on, along `axis`.
+
+    What it holds elsewhere doesn't matter.
+    """
+    length = joined_shape[axis]
 
     @functools.cache
     def widen(value: Value) -> Value:
-        if not value.shape or value.shape[axis] == 1 < size:
-            return value
-        if value.node is None:
-            raise _NotElementwiseError
-        op, inputs = value.node.op, value.node.inputs
+        if not value.shape or value.shape[axis] == 1 < block.shape[axis]:
+            return value  # it is broadcast along the axis, at any length
+        if value.step is None:
+            raise NotElementwiseError
+        op, inputs = value.step.op, value.step.inputs
         shape = with_size(value.shape, axis, length)
-        if isinstance(op, Primitive) and op.name == "random_bits" and op.is_local:
-            op = _ShiftedBits(
-                op.param("bit_width"), op.param("shape"), value.shape, (0,) * len(shape)
-            )
+        if ops.draws_by_index(op):
+            origin = (0,) * len(shape)
+            op = _ShiftedBits(op.param("bit_width"), op.param("shape"), shape, origin)
+
+        # A draw's leading axes may belong to a batch of keys, which can't be widened.
         if isinstance(op, _ShiftedBits) and axis >= len(inputs[0].shape):
             offsets = with_size(op.offsets, axis, op.offsets[axis] + offset)
             op = dataclasses.replace(op, shape=shape, offsets=offsets)
-        elif isinstance(op, Broadcast) and axis < len(op.sizes):
-            op = Broadcast(with_size(op.sizes, axis, length))
-        elif isinstance(op, Primitive) and op.name == "broadcast_in_dim":
-            carried = dict(
-                zip(op.param("broadcast_dimensions"), inputs[0].shape, strict=True)
-            )
-            if carried.get(axis, 1) != 1:
-                raise _NotElementwiseError
-            op = op.with_param("shape", shape)
-        elif (
-            isinstance(op, Primitive)
-            and op.name == "slice"
-            and inputs[0].shape == shape
-        ):
-            is_strided = set(op.param("strides") or [1]) != {1}
-            if is_strided or op.param("start_indices")[axis] != offset:
-                raise _NotElementwiseError
-            return inputs[0]
-        elif op.name in ELEMENTWISE or isinstance(op, _SelectFrom):
+        elif isinstance(op, ops.Broadcast) and axis < len(op.sizes):
+            op = ops.Broadcast(with_size(op.sizes, axis, length))
+        elif op.name == Prim.BROADCAST_IN_DIM:
+            kept_axes = op.param("broadcast_dimensions")
+            if axis in kept_axes and inputs[0].shape[kept_axes.index(axis)] != 1:
+                raise NotElementwiseError
+            op = ops.with_shape(op, shape)
+        elif ops.is_plain_slice(op) and inputs[0].shape == shape:
+            if op.param("start_indices")[axis] != offset:
+                raise NotElementwiseError
+            return inputs[0]  # the block goes back to where it was cut from
+        elif op.name in ops.ELEMENTWISE or isinstance(op, _SelectFrom):
             if isinstance(op, _SelectFrom) and op.axis == axis:
                 op = _SelectFrom(axis, op.start + offset)
-            inputs = [widen(each) for each in inputs]
+            inputs = list(map(widen, inputs))
         else:
-            raise _NotElementwiseError
+            raise NotElementwiseError
         return computed(op, inputs, shape, value.dtype)
 
-    return widen(block)
-
-
-def _as_selection(joined: Value, blocks: list[Value], axis: int) -> Value:
-    result, offset = None, 0
-    for block in blocks:
-        simple = simplified(block)
-        if simple.shape:
-            wide = _widened(simple, axis, offset, joined.shape[axis])
-        else:
-            wide = repeated(simple, joined.shape)
-        if result is not None:
-            wide = computed(
-                _SelectFrom(axis, offset), [result, wide], joined.shape, joined.dtype
-            )
-        result, offset = wide, offset + block.shape[axis]
-    assert result is not None
-    return result
-
-
-def without_concatenation(root: Value) -> Value:
-    """`root`, with each concatenation of elementwise blocks made a selection."""
-    nodes: dict[Node, Node] = {}
-
-    @functools.cache
-    def rewrite(value: Value) -> Value:
-        if value.node is None:
-            return value
-        if value.node not in nodes:
-            nodes[value.node] = Node(
-                value.node.op, [rewrite(each) for each in value.node.inputs]
-            )
-        node = nodes[value.node]
-        if isinstance(node.op, Primitive) and node.op.name == "concatenate":
-            with contextlib.suppress(_NotElementwiseError):
-                return _as_selection(
-                    value, list(node.inputs), node.op.param("dimension")
-                )
-        return dataclasses.replace(value, node=node)
-
-    return rewrite(root)
+    # A block that only repeats one number comes out of this as a scalar.
+    return repeated(widen(simplified(block)), joined_shape)

@@ -1,6 +1,12 @@
-"""The steps that programs are made of."""
+"""The ops that programs are made of: JAX's primitives, and a few of the engine's own.
+
+The tables at the top hold every name of a primitive that the engine knows. Any other
+primitive is replayed as it was traced, and is taken to couple its elements.
+"""
 
 import dataclasses
+import enum
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,10 +14,17 @@ import numpy as np
 from jax import lax
 
 from jinit._core.geometry import Shape
-from jinit._engine.values import Program
+from jinit._engine.graph import Op, Program
 from jinit._jax.jaxprs import bind
 from jinit._random import sampling, threefry
 
+# The primitives that are handled one by one. Each member equals its name in lower case.
+Prim = enum.StrEnum(
+    "Prim",
+    "ADD BROADCAST_IN_DIM CONCATENATE CONVERT_ELEMENT_TYPE ERF_INV RANDOM_BITS "
+    "RANDOM_FOLD_IN RANDOM_SPLIT RANDOM_UNWRAP RANDOM_WRAP RESHAPE SCAN SELECT_N "
+    "SHARD_MAP SLICE SQUEEZE TRANSPOSE UNSTACK WHILE",
+)
 ELEMENTWISE = frozenset(
     "abs add and bitcast_convert_type ceil clamp complex convert_element_type cos div "
     "eq erf erf_inv exp expm1 floor ge gt integer_pow is_finite le log log1p logistic "
@@ -19,164 +32,160 @@ ELEMENTWISE = frozenset(
     "select_n shift_left shift_right_arithmetic shift_right_logical sign sin sqrt "
     "square sub tan tanh xor".split()
 )
+# With the elementwise ones, these need only a few input elements for each output.
 _LOCAL = ELEMENTWISE | set(
     "broadcast_in_dim concatenate iota reshape slice squeeze stack transpose unstack "
     "random_unwrap random_wrap".split()
 )
+# With one array and scalars for operands, these only shift, scale or clip the array.
+SCALING = {"add", "clamp", "div", "max", "min", "mul", "neg", "sub"}
+# These are slow unless the compiler knows their second operand.
+NEEDS_CONSTANT = {"pow", "rem", "shift_left", "shift_right_logical"}
+# These give their operand a sharding.
+RESHARDING = {"mesh_cast", "reshard", "sharding_constraint"}
+# These change no value.
+IDENTITIES = RESHARDING | {"copy", "device_put", "name", "stop_gradient"}
+# The names of the primitives that make or use keys begin so.
+RANDOM_PREFIX = "random_"
 
 
 @dataclasses.dataclass(frozen=True)
-class Primitive:
+class Primitive(Op):
+    """One of JAX's primitives, with the parameters that it was traced with."""
+
     primitive: Any
+    name: str
     params: tuple[tuple[str, Any], ...]
-    # For a primitive that takes a key: its type, and the setting it was traced under.
+    # For a primitive that takes a key: the key's type, and `threefry_partitionable`.
     key_dtype: Any = None
     partitionable: bool = True
 
     @property
-    def name(self) -> str:
-        return str(self.primitive.name)
-
-    @property
-    def is_indexable(self) -> bool:
-        """Whether an element's random bits depend only on the key and its index."""
-        return self.partitionable and threefry.is_threefry(self.key_dtype)
-
-    @property
     def is_local(self) -> bool:
-        if self.name == "random_bits":
-            return self.is_indexable and self.param("num_streams") in (None, 1)
-        if self.name in ("random_fold_in", "random_split"):
+        if self.name == Prim.RANDOM_BITS:
+            # With this generator, an element's bits depend on the key and its index.
+            is_indexable = self.partitionable and threefry.is_threefry(self.key_dtype)
+            return is_indexable and self.param("num_streams") in (None, 1)
+        if self.name in (Prim.RANDOM_FOLD_IN, Prim.RANDOM_SPLIT):
             # Under `vmap`, "unsafe_rbg" derives a whole batch from its first key.
             return str(self.key_dtype) != "key<urbg>"
         return self.name in _LOCAL
-
-    def param(self, name: str) -> Any:
-        return dict(self.params).get(name)
-
-    def with_param(self, name: str, value: Any) -> "Primitive":
-        params = tuple(
-            (each, value if each == name else old) for each, old in self.params
-        )
-        return dataclasses.replace(self, params=params)
 
     def __call__(self, *operands: Any) -> list[Any]:
         if self.key_dtype is None:
             return bind(self.primitive, dict(self.params), operands)
         with jax.threefry_partitionable(self.partitionable):
-            if self.name == "random_bits" and self.is_local:
+            if draws_by_index(self):
+                # The unrolled generator gives the same bits in one pass over memory.
                 operands = (threefry.unrolled(operands[0], self.param("shape")),)
             return bind(self.primitive, dict(self.params), operands)
 
 
-@dataclasses.dataclass(frozen=True)
-class Literal:
-    """A scalar that stays in the program, for the compiler to fold."""
+def draws_by_index(op: Op) -> bool:
+    """Whether `op` draws random bits, each from the key and its own index alone."""
+    return op.name == Prim.RANDOM_BITS and op.is_local
 
-    dtype: Any
-    value: bytes
-    name = "literal"
-    is_local = True
+
+def is_plain_slice(op: Op) -> bool:
+    """Whether `op` is a slice that skips no elements."""
+    return op.name == Prim.SLICE and set(op.param("strides") or [1]) == {1}
+
+
+def with_shape(op: Op, shape: Shape) -> Op:
+    """The same primitive, with another `shape` parameter."""
+    assert isinstance(op, Primitive)
+    params = dict(op.params, shape=shape)
+    return dataclasses.replace(op, params=tuple(params.items()))
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionOp(Op):
+    """Computes `function(*settings, *operands)`. The settings are part of the program.
+
+    The functions below are made for it.
+    """
+
+    function: Callable[..., Any]
+    settings: tuple[Any, ...] = ()
+    name: str = ""
 
     def __call__(self, *operands: Any) -> list[Any]:
-        return [np.frombuffer(self.value, self.dtype)[0]]
+        return [self.function(*self.settings, *operands)]
+
+
+def scalar_from_bytes(raw: bytes, dtype: Any) -> Any:
+    """Bytes compare exactly, unlike floats, for which 0.0 equals -0.0."""
+    return np.frombuffer(raw, dtype)[0]
+
+
+def to_scalar(array: Any) -> Any:
+    """Drops the axes of an array that has one element."""
+    return lax.reshape(array, ())
+
+
+def slice_at(sizes: Shape, array: Any, *offsets: Any) -> Any:
+    return lax.dynamic_slice(array, offsets, sizes, allow_negative_indices=False)
+
+
+def quick_erf_inv(array: Any) -> Any:
+    """The inverse error function without a logarithm. Its last bit may differ."""
+    return lax.select(abs(array) == 1, array * np.inf, sampling.erf_inv(array))
+
+
+def chunk_bits(width: int, size: int, key: Any, start: Any) -> Any:
+    """A key's random bits for `size` elements, from the flat index `start` on."""
+    low = lax.add(lax.iota(np.uint32, size), start)
+    high = lax.full_like(low, 0)  # an index has two words of 32 bits
+    return threefry.bits_at(jax.random.key_data(key), width, high, low)
 
 
 @dataclasses.dataclass(frozen=True)
-class Broadcast:
+class Broadcast(Op):
     """Repeats its operand along new leading axes."""
 
     sizes: Shape
-    name = "broadcast"
-    is_local = True
 
     def __call__(self, *operands: Any) -> list[Any]:
         return [lax.broadcast(operands[0], self.sizes)]
 
 
 @dataclasses.dataclass(frozen=True)
-class ToScalar:
-    name = "to_scalar"
-    is_local = True
+class Loop(Op):
+    """A scan. Its operands are the first carries, and then the body's other inputs.
 
-    def __call__(self, *operands: Any) -> list[Any]:
-        return [lax.reshape(operands[0], ())]
-
-
-@dataclasses.dataclass(frozen=True)
-class Window:
-    """A slice that takes its offsets as operands."""
-
-    sizes: Shape
-    name = "window"
-    is_local = True
-
-    def __call__(self, *operands: Any) -> list[Any]:
-        array, *offsets = operands
-        return [
-            lax.dynamic_slice(array, offsets, self.sizes, allow_negative_indices=False)
-        ]
-
-
-@dataclasses.dataclass(frozen=True)
-class QuickErfInv:
-    name = "erf_inv"
-    is_local = True
-
-    def __call__(self, *operands: Any) -> list[Any]:
-        (x,) = operands
-        return [lax.select(abs(x) == 1, x * np.inf, sampling.erf_inv(x))]
-
-
-@dataclasses.dataclass(frozen=True)
-class ChunkBits:
-    """A key's random bits for `size` elements, from a given flat index on."""
-
-    width: int
-    size: int
-    name = "chunk_bits"
-    is_local = True
-
-    def __call__(self, *operands: Any) -> list[Any]:
-        key, start = operands
-        low = lax.add(lax.iota(np.uint32, self.size), start)
-        data = jax.random.key_data(key)
-        return [threefry.bits_at(data, self.width, lax.full_like(low, 0), low)]
-
-
-@dataclasses.dataclass(frozen=True)
-class Loop:
-    """A pruned scan. It takes its carries first, and gives final carries first."""
+    Its results are the wanted final carries, and then the stacked results.
+    """
 
     body: Program  # gives the next carries, and then what is stacked
     carry_at: tuple[int | None, ...]  # which carry each input of the body is, if any
-    is_scanned: tuple[bool, ...]  # for each of its other inputs
+    is_scanned: tuple[bool, ...]  # for its other inputs: whether a pass gets a slice
     carry_count: int
-    finals: tuple[int, ...]  # the carries whose final values are wanted
+    wanted_carries: tuple[int, ...]
     length: int
     reverse: bool
-    name = "loop"
 
     @property
     def is_local(self) -> bool:
-        return not self.carry_count and self.body.is_local
+        return self.carry_count == 0 and self.body.is_local
 
     def __call__(self, *operands: Any) -> list[Any]:
-        if self.is_local:
-            axes = tuple(0 if each else None for each in self.is_scanned)
+        if self.is_local:  # the passes are independent, so all can run at once
+            axes = tuple(0 if is_scanned else None for is_scanned in self.is_scanned)
             return list(jax.vmap(self.body, axes, axis_size=self.length)(*operands))
         count = self.carry_count
-        others = list(zip(operands[count:], self.is_scanned, strict=True))
+        others = dict(enumerate(operands[count:]))
+        scanned = {place: others[place] for place in others if self.is_scanned[place]}
 
-        def step(carries: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
-            supply = iter(slices)
-            rest = (next(supply) if is_scanned else x for x, is_scanned in others)
-            inputs = [next(rest) if n is None else carries[n] for n in self.carry_at]
+        def one_pass(carries: list[Any], slices: dict[int, Any]) -> tuple[Any, Any]:
+            rest = iter((others | slices).values())
+            inputs = [
+                next(rest) if carry is None else carries[carry]
+                for carry in self.carry_at
+            ]
             outputs = self.body(*inputs)
             return outputs[:count], outputs[count:]
 
-        scanned = [x for x, is_scanned in others if is_scanned]
         carries, stacked = lax.scan(
-            step, list(operands[:count]), scanned, self.length, self.reverse
+            one_pass, list(operands[:count]), scanned, self.length, self.reverse
         )
-        return [*(carries[number] for number in self.finals), *stacked]
+        return [carries[number] for number in self.wanted_carries] + list(stacked)

@@ -1,9 +1,16 @@
-"""Running jobs, and putting their results on devices."""
+"""Runs jobs, and puts their results on devices.
 
+One pool of threads both compiles the programs and draws the chunks, so that drawing
+overlaps with compiling. Chunks are written into a NumPy buffer, which JAX then takes
+over without a copy. All other programs are launched from the calling thread, in a
+fixed order, as several processes on one mesh require.
+"""
+
+import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,197 +18,174 @@ import numpy as np
 
 from jinit._core.sharding import in_device_memory, is_explicit
 from jinit._display.progress import Progress
-from jinit._engine.compiler import start_compiling
-from jinit._engine.jobs import Job, Output, Pending
+from jinit._engine.compiler import run_now, start_compiling
+from jinit._engine.jobs import Job, JobOutput
 from jinit._random.keys import is_key_dtype
 
-_ALIGNMENT = 64  # XLA adopts a host buffer without copying if it is aligned so
+_ALIGNMENT = 64  # in bytes; XLA takes over a host buffer only if it is aligned so
 _ELEMENTS_PER_TASK = 2**21
 
 
-def workers() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return min(len(affinity(0)) if affinity else os.cpu_count() or 1, 32)
+def worker_count() -> int:
+    """How many cores this process may use, up to 32."""
+    if hasattr(os, "sched_getaffinity"):
+        return min(len(os.sched_getaffinity(0)), 32)
+    return min(os.cpu_count() or 1, 32)
 
 
-class Pool(ThreadPoolExecutor):
-    """Works on the calling thread once Python takes no more tasks for others.
+class WorkerPool(ThreadPoolExecutor):
+    """A pool of threads that still works after the main thread has ended.
 
-    That is so from the main thread's end on, while a user's thread may still train.
+    From then on Python refuses new tasks, though a user's thread may still be training.
     """
 
     def submit(self, task: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         try:
             return super().submit(task, *args, **kwargs)
         except RuntimeError:
-            done: Future[Any] = Future()
-            done.set_result(task(*args, **kwargs))
-            return done
+            return run_now(task, *args, **kwargs)
+
+
+def run(jobs: Sequence[Job], progress: Progress) -> dict[int, jax.Array]:
+    """The leaves that the jobs make, by number. Stages must be in running order."""
+    if not jobs:
+        return {}
+    progress.stage("drawing", sum(job.size for job in jobs))
+    pool = WorkerPool(worker_count(), thread_name_prefix="jinit")
+    try:
+        with jax.set_mesh(None), jax.disable_jit(False):
+            return _JobRunner(jobs, pool, progress).run()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class _JobRunner:
+    """Compiles and runs jobs, and hands each stage's arrays on to the later stages."""
+
+    def __init__(
+        self, jobs: Sequence[Job], pool: WorkerPool, progress: Progress
+    ) -> None:
+        self._jobs, self._pool, self._progress = jobs, pool, progress
+        # On another thread, a lone program would only take more memory to compile.
+        units = {job.unit for job in jobs if job.unit is not None}
+        self._executables = start_compiling(jobs, pool if len(units) > 1 else None)
+        self._handed_on: dict[JobOutput, jax.Array] = {}
+        self._readers_left = Counter(
+            itertools.chain.from_iterable(job.waits_for for job in jobs)
+        )
+
+    def run(self) -> dict[int, jax.Array]:
+        # The pool starts on all chunks that it can, first those whose program is ready.
+        chunked = [job for job in self._jobs if job.chunk_size and not job.waits_for]
+        chunked.sort(key=lambda job: not self._executables[job].done())
+        drawing = {job: self._draw_in_chunks(job) for job in chunked}
+
+        leaves: dict[int, jax.Array] = {}
+        # Copies that wait for nothing go first, while the programs compile.
+        for job in sorted(self._jobs, key=lambda job: bool(job.unit or job.waits_for)):
+            if job.chunk_size:
+                wait = drawing.pop(job, None) or self._draw_in_chunks(job)
+                arrays = [wait()]
+            elif job.unit is None:
+                arrays = [_copy_to_device(self._arguments(job)[0], job.outputs[0])]
+                self._progress.advance(job.size)
+            else:
+                arrays = self._launch(job)
+            leaves.update(zip(job.leaves, arrays, strict=False))
+            for position, array in enumerate(arrays):
+                if JobOutput(job, position) in self._readers_left:
+                    self._handed_on[JobOutput(job, position)] = array
+        return leaves
+
+    def _arguments(self, job: Job) -> list[Any]:
+        """A job's arguments, with the arrays that earlier stages made for it."""
+        return [
+            self._take(argument) if isinstance(argument, JobOutput) else argument
+            for argument in job.arguments
+        ]
+
+    def _take(self, output: JobOutput) -> jax.Array:
+        """An earlier stage's array, which is let go once its last reader has it."""
+        # Waiting keeps a long chain of stages from holding all its arrays at once.
+        array = self._handed_on[output].block_until_ready()
+        self._readers_left[output] -= 1
+        if self._readers_left[output] == 0:
+            del self._handed_on[output]
+        return jax.random.key_data(array) if is_key_dtype(array.dtype) else array
+
+    def _launch(self, job: Job) -> list[jax.Array]:
+        """Runs a program that makes its arrays in one call."""
+        arrays = self._executables[job].result()(*self._arguments(job))
+        if self._progress.is_on:
+            jax.block_until_ready(arrays)
+        self._progress.advance(job.size)
+        # Programs run on Auto axes. Naming the Explicit mesh again moves no data.
+        return [
+            jax.device_put(array, spec.sharding)
+            if is_explicit(spec.sharding)
+            else array
+            for array, spec in zip(arrays, job.outputs, strict=True)
+        ]
+
+    def _draw_in_chunks(self, job: Job) -> Callable[[], jax.Array]:
+        """Has the pool fill a buffer. Returns a function that waits for the array."""
+        (spec,) = job.outputs
+        buffer = aligned(spec.size, spec.dtype)
+        first_arguments = self._arguments(job)
+        uses_64_bits = jax.dtypes.canonicalize_dtype(float) == np.float64
+
+        def fill(begin: int, end: int) -> None:
+            executable = self._executables[job].result()
+            arguments = list(first_arguments)
+            # A worker sees JAX's global flags, not the contexts of the calling thread.
+            with jax.enable_x64(uses_64_bits), jax.disable_jit(False):
+                for start in range(begin, end, job.chunk_size):
+                    if start > 0:
+                        arguments[-1] = np.uint32(start)
+                    (chunk,) = executable(*arguments)
+                    stop = min(start + job.chunk_size, end)
+                    buffer[start:stop] = np.asarray(chunk).reshape(-1)[: stop - start]
+            self._progress.advance(end - begin)
+
+        task_size = max(_ELEMENTS_PER_TASK, job.chunk_size)
+        tasks = [
+            self._pool.submit(fill, begin, min(begin + task_size, spec.size))
+            for begin in range(0, spec.size, task_size)
+        ]
+
+        def wait() -> jax.Array:
+            for task in tasks:
+                task.result()
+            return _hand_to_jax(buffer.reshape(spec.shape), spec.sharding)
+
+        return wait
 
 
 def aligned(size: int, dtype: Any) -> np.ndarray:
-    length = size * dtype.itemsize
-    raw = np.empty(length + _ALIGNMENT, np.uint8)
+    """An empty vector that JAX can take over on a CPU without a copy."""
+    raw = np.empty(size * dtype.itemsize + _ALIGNMENT, np.uint8)
     offset = -raw.ctypes.data % _ALIGNMENT
     return np.frombuffer(raw, dtype, size, offset)
 
 
-def _adopt(array: np.ndarray, sharding: Any) -> jax.Array:
-    """Hands a buffer that nothing else refers to over to JAX."""
+def _hand_to_jax(buffer: np.ndarray, sharding: Any) -> jax.Array:
+    """An array that may keep `buffer`, which nothing else may refer to."""
     if sharding is None or sharding.is_fully_addressable:
-        placed: jax.Array = jax.device_put(array, sharding, may_alias=True)
-        return placed
-    return jax.make_array_from_callback(
-        array.shape, sharding, lambda index: array[index]
-    )
+        array: jax.Array = jax.device_put(buffer, sharding, may_alias=True)
+        return array
+    return jax.make_array_from_callback(buffer.shape, sharding, buffer.__getitem__)
 
 
-def place(data: Any, output: Output) -> jax.Array:
-    """A new array from a value that broadcasts to it, with nothing compiled."""
-    if callable(data):  # made only now, as a leaf that is read from a file
-        made: jax.Array = data()
-        return made
-    wanted = (output.shape, output.dtype)
-    if isinstance(data, jax.Array) and (data.shape, data.dtype) == wanted:
-        # Its own buffer, so that donating the result leaves the source whole.
-        copied: jax.Array = jax.device_put(data, output.sharding, may_alias=False)
-        return copied if output.sharding else in_device_memory(copied)
-    if is_key_dtype(output.dtype):
-        return jax.random.wrap_key_data(
-            _adopt(np.array(data), output.sharding), dtype=output.dtype
-        )
-    array = aligned(output.size, output.dtype).reshape(output.shape)
-    array[...] = data
-    return _adopt(array, output.sharding)
-
-
-def _draw_in_chunks(
-    job: Job,
-    given: list[Any],
-    program: Future[Any],
-    pool: Executor,
-    progress: Progress,
-) -> Callable[[], jax.Array]:
-    """Starts filling a host buffer. The result waits for it, and gives the array."""
-    (output,) = job.outputs
-    flat = aligned(output.size, output.dtype)
-    uses_64_bits = jax.dtypes.canonicalize_dtype(float) == np.float64
-
-    def fill(begin: int, end: int) -> None:
-        compiled, arguments = program.result(), list(given)
-        # A worker sees the global flags, and not the contexts of the calling thread.
-        with jax.enable_x64(uses_64_bits), jax.disable_jit(False):
-            for start in range(begin, end, job.chunk):
-                if start:
-                    arguments[job.start] = np.uint32(start)
-                (drawn,) = compiled(*arguments)
-                stop = min(start + job.chunk, end)
-                flat[start:stop] = np.asarray(drawn).reshape(-1)[: stop - start]
-        progress.advance(end - begin)
-
-    step = max(_ELEMENTS_PER_TASK, job.chunk)
-    tasks = [
-        pool.submit(fill, begin, min(begin + step, output.size))
-        for begin in range(0, output.size, step)
-    ]
-
-    def finish() -> jax.Array:
-        for task in tasks:
-            task.result()
-        return _adopt(flat.reshape(output.shape), output.sharding)
-
-    return finish
-
-
-def _with_earlier_stages(jobs: Sequence[Job]) -> list[Job]:
-    found, pending = set(jobs), list(jobs)
-    while pending:
-        earlier = {each.job for each in pending.pop().waits_for} - found
-        found |= earlier
-        pending += earlier
-    return sorted(found, key=lambda job: job.serial)
-
-
-class _Results:
-    """The arrays made so far. A by-product goes once its last reader has it."""
-
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self.kept: dict[Job, list[jax.Array]] = {}
-        self._readers = Counter(each for job in jobs for each in job.waits_for)
-        self._waiting: dict[Pending, jax.Array] = {}
-
-    def add(self, job: Job, arrays: list[jax.Array]) -> None:
-        self.kept[job] = arrays[: len(arrays) - job.by_products]
-        for number, array in enumerate(arrays):
-            if Pending(job, number) in self._readers:
-                self._waiting[Pending(job, number)] = array
-
-    def arguments(self, job: Job) -> list[Any]:
-        return [
-            self._take(each) if isinstance(each, Pending) else each
-            for each in job.arguments
-        ]
-
-    def _take(self, pending: Pending) -> jax.Array:
-        # Waiting keeps a long chain of stages from holding all its arrays at once.
-        array = self._waiting[pending].block_until_ready()
-        self._readers[pending] -= 1
-        if not self._readers[pending]:
-            del self._waiting[pending]
-        return jax.random.key_data(array) if is_key_dtype(array.dtype) else array
-
-
-def run(jobs: Sequence[Job], progress: Progress) -> list[list[jax.Array]]:
-    """Each job's arrays. Every process launches its programs in the same order."""
-    every = _with_earlier_stages(jobs)
-    progress.stage("drawing", sum(job.size for job in every))
-    results = _Results(every)
-    pool = Pool(workers(), thread_name_prefix="jinit")
-
-    def start(job: Job) -> Callable[[], jax.Array]:
-        arguments = results.arguments(job)
-        return _draw_in_chunks(job, arguments, programs[job], pool, progress)
-
-    def finish(job: Job) -> list[jax.Array]:
-        if job.chunk:
-            return [(drawing.pop(job, None) or start(job))()]
-        arguments = results.arguments(job)
-        if job.unit is not None:
-            return _launch(job, arguments, programs[job].result(), progress)
-        placed = place(arguments[0], job.outputs[0])
-        progress.advance(job.size)
-        return [placed]
-
-    try:
-        with jax.set_mesh(None), jax.disable_jit(False):
-            # On another thread, a lone program would only take more memory to compile.
-            is_alone = len({job.unit for job in every} - {None}) < 2
-            programs = start_compiling(every, None if is_alone else pool)
-            free = [job for job in jobs if not job.waits_for]
-            # Draws whose program is ready go first, while the others compile.
-            chunked = sorted(
-                (job for job in free if job.chunk), key=lambda j: not programs[j].done()
-            )
-            drawing = {job: start(job) for job in chunked}
-            for job in [*(job for job in free if job.unit is None), *every]:
-                if job not in results.kept:
-                    results.add(job, finish(job))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return [results.kept[job] for job in jobs]
-
-
-def _launch(
-    job: Job, arguments: list[Any], compiled: Any, progress: Progress
-) -> list[jax.Array]:
-    arrays = compiled(*arguments)
-    if progress.is_on:
-        jax.block_until_ready(arrays)
-    progress.advance(job.size)
-    # Programs run on Auto axes. Naming the Explicit mesh again moves no data.
-    return [
-        jax.device_put(array, output.sharding)
-        if is_explicit(output.sharding)
-        else array
-        for array, output in zip(arrays, job.outputs, strict=True)
-    ]
+def _copy_to_device(data: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
+    """A new array from data that broadcasts to it, with nothing compiled."""
+    is_jax = isinstance(data, jax.Array)
+    if is_jax and data.shape == spec.shape and data.dtype == spec.dtype:
+        # It gets its own buffer, so that donating it leaves the source whole.
+        array: jax.Array = jax.device_put(data, spec.sharding, may_alias=False)
+        return array if spec.sharding else in_device_memory(array)
+    if is_key_dtype(spec.dtype):
+        words = _hand_to_jax(np.array(data), spec.sharding)
+        return jax.random.wrap_key_data(words, dtype=spec.dtype)
+    buffer = aligned(spec.size, spec.dtype).reshape(spec.shape)
+    buffer[...] = data
+    return _hand_to_jax(buffer, spec.sharding)

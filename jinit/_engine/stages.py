@@ -1,182 +1,194 @@
-"""Jobs for many results, with the work that they share done once.
+"""Makes the jobs for many leaves at once, so that work they share is done once.
 
-A result that shares nothing is one job. On one device, the others are cut into short
-stages, each of which feeds the later ones. Stages repeat, as the passes of a Python
-loop or the layers of a network do, and a repeat is not compiled again.
+A leaf that shares nothing is one job. Leaves that share costly work are one job too, if
+that compiles quickly. Otherwise their graph is cut into short stages, and each stage is
+a job that feeds later ones. Stages repeat, as the passes of a Python loop or the layers
+of a network do, and a repeated stage is not compiled again.
 """
 
-import dataclasses
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
-from jinit._engine.jobs import Job, Output, Pending, Template
-from jinit._engine.ops import Primitive, Window
-from jinit._engine.sharing import Sharing, couples, draws_or_couples, is_draw, is_short
-from jinit._engine.values import Node, Value, upstream
+from jinit._engine.graph import GraphCopy, Step, Value, upstream
+from jinit._engine.jobs import Job, JobOutput, JobTemplate, is_on_one_device
+from jinit._engine.ops import FunctionOp, Prim, is_plain_slice, slice_at
+from jinit._engine.sharing import Sharing, couples, draws, draws_or_couples, is_short
 
-# In steps: the most in one stage, and the most that several stages may each repeat.
-_LONGEST_STAGE, _LONGEST_REPEAT = 48, 12
-
-Jobs: TypeAlias = dict[tuple[int, ...], Job]  # by the results that each makes
+_MAX_STAGE_STEPS = 48
+_MAX_REPEATED_STEPS = 12  # so many steps may be repeated by every stage that needs them
 
 
-def _is_one_device(sharding: Any) -> bool:
-    if sharding is None:
-        return True
-    is_single = len(sharding.device_set) == 1 and sharding.is_fully_addressable
-    return is_single and sharding.memory_kind != "pinned_host"
+def jobs_for(values: Mapping[int, Value], shardings: Sequence[Any]) -> list[Job]:
+    """The jobs that make these leaves. Both arguments go by the leaves' numbers."""
+    # A program runs on one list of devices, so only leaves in one place can share one.
+    by_place: dict[Hashable, dict[int, Value]] = defaultdict(dict)
+    for number, value in values.items():
+        place = shardings[number]
+        if not _can_hold_stages(place):
+            place = getattr(place, "mesh", place)
+        by_place[place][number] = value
+    tied = _sharing(values).tied()
+    jobs = []
+    for neighbours in by_place.values():
+        jobs += _jobs_in_one_place(neighbours, shardings, tied)
+    return jobs
+
+
+def _sharing(values: Mapping[int, Value]) -> Sharing:
+    return Sharing({number: [value] for number, value in values.items()})
+
+
+def _can_hold_stages(sharding: Any) -> bool:
+    """Whether this is the memory of one device, where stages can hand arrays on."""
+    is_offloaded = sharding is not None and sharding.memory_kind == "pinned_host"
+    return is_on_one_device(sharding) and not is_offloaded
+
+
+def _operands(steps: Sequence[Step]) -> Iterable[Value]:
+    return itertools.chain.from_iterable(step.inputs for step in steps)
 
 
 def _stays_on(sharding: Any, values: Sequence[Value]) -> bool:
     """Whether no step on the way to `values` asks for other devices."""
-    read = (each for node in upstream(values) for each in node.inputs)
-    return all(each.sharding in (None, sharding) for each in read)
-
-
-def jobs_for(values: Mapping[int, Value], shardings: Mapping[int, Any]) -> Jobs:
-    places: dict[Hashable, dict[int, Value]] = defaultdict(dict)
-    for number, value in values.items():
-        place = shardings[number]
-        if not _is_one_device(place):  # a program runs on one list of devices
-            place = getattr(place, "mesh", place)
-        places[place][number] = value
-    jobs: Jobs = {}
-    tied = Sharing({number: [value] for number, value in values.items()}).tied()
-    for together in places.values():
-        jobs |= _jobs_in_one_place(together, shardings, tied)
-    return jobs
+    return all(
+        value.sharding in (None, sharding) for value in _operands(upstream(values))
+    )
 
 
 def _jobs_in_one_place(
-    values: Mapping[int, Value], shardings: Mapping[int, Any], tied: set[int]
-) -> Jobs:
-    def job(numbers: Sequence[int]) -> Job:
-        chosen = [values[number] for number in numbers]
-        places = [shardings[number] for number in numbers]
-        return Template(chosen, places, is_tied=not tied.isdisjoint(numbers)).job({})
+    values: Mapping[int, Value], shardings: Sequence[Any], tied: set[int]
+) -> list[Job]:
+    """The jobs for leaves on the same devices. Those in `tied` share a draw."""
 
-    sharing = Sharing({number: [value] for number, value in values.items()})
+    def one_job(numbers: Sequence[int]) -> Job:
+        template = JobTemplate(
+            [values[number] for number in numbers],
+            [shardings[number] for number in numbers],
+            is_tied=not tied.isdisjoint(numbers),
+        )
+        return template.job(numbers, {})
+
+    sharing = _sharing(values)
     sharding = shardings[next(iter(values))]
-    if _is_one_device(sharding):
-        numbers = sorted(sharing.entangled(draws_or_couples) | sharing.long())
-        together = [values[number] for number in numbers]
-        is_staged = not is_short(together) and _stays_on(sharding, together)
+    if _can_hold_stages(sharding):
+        together = sorted(sharing.entangled(draws_or_couples) | sharing.long())
+        roots = [values[number] for number in together]
+        is_staged = not is_short(roots) and _stays_on(sharding, roots)
     else:
-        # No device could hold a stage's whole result, and each redraws only its shard.
-        numbers, is_staged = sorted(sharing.entangled(couples)), False
+        # On a mesh, no device could hold a stage's whole result. A shared draw is
+        # cheap to repeat there, since each device draws only its shard.
+        together = sorted(sharing.entangled(couples))
+        is_staged = False
+
+    jobs = [one_job([number]) for number in sorted(values.keys() - together)]
     if is_staged:
-        jobs = _Stages({number: values[number] for number in numbers}, sharding).jobs()
-    else:
-        jobs = {tuple(numbers): job(numbers)} if numbers else {}
-    done = {number for numbers in jobs for number in numbers}
-    return {(n,): job([n]) for n in values if n not in done} | jobs
+        jobs += _staged_jobs({number: values[number] for number in together}, sharding)
+    elif together:
+        jobs.append(one_job(together))
+    return jobs
 
 
-class _Stages:
-    def __init__(self, values: Mapping[int, Value], sharding: Any) -> None:
-        self._values, self._sharding = values, sharding
-        self._nodes = upstream(list(values.values()))
-        self._read = [each for node in self._nodes for each in node.inputs]
+def _stage_ends(steps: Sequence[Step], leaves: Mapping[int, Value]) -> set[Step]:
+    """The steps at which a stage ends. It holds all steps back to earlier ends."""
+    ends = {value.step for value in leaves.values() if value.step}
+    stage_so_far: dict[Step, set[Step]] = {}  # a step, and those since the last ends
 
-    def _ends(self) -> set[Node]:
-        """The nodes at which a stage ends."""
-        ends = {value.node for value in self._values.values() if value.node}
-        since_end: dict[Node, set[Node]] = {}
+    def draws_up_to(step: Step) -> set[Step]:
+        return set(filter(draws, stage_so_far[step]))
 
-        def draws(node: Node) -> set[Node]:
-            return {each for each in since_end[node] if is_draw(each.op)}
+    def is_costly_to_repeat(step: Step) -> bool:
+        return len(stage_so_far[step]) > _MAX_REPEATED_STEPS or bool(draws_up_to(step))
 
-        def is_costly(node: Node) -> bool:
-            return len(since_end[node]) > _LONGEST_REPEAT or bool(draws(node))
+    def inputs_in_stage(step: Step) -> list[Step]:
+        inputs = [value.step for value in step.inputs if value.step]
+        return [earlier for earlier in inputs if earlier not in ends]
 
-        def open_inputs(node: Node) -> list[Node]:
-            return [v.node for v in node.inputs if v.node and v.node not in ends]
+    for step in steps:
+        # Where several draws meet, each becomes a stage, which can run in chunks.
+        drawn_inputs = list(filter(draws_up_to, inputs_in_stage(step)))
+        if len(set().union(*map(draws_up_to, drawn_inputs))) > 1:
+            ends.update(drawn_inputs)
+        # Apart from a coupling step, the steps before it can serve other layers too.
+        if couples(step):
+            ends.update(filter(is_costly_to_repeat, inputs_in_stage(step)))
+        earlier_parts = [stage_so_far[earlier] for earlier in inputs_in_stage(step)]
+        stage_so_far[step] = {step}.union(*earlier_parts)
+        is_full = len(stage_so_far[step]) > _MAX_STAGE_STEPS
+        # Otherwise each reader of an unstack would be a program of its own.
+        if is_full or couples(step) or step.op.name == Prim.UNSTACK:
+            ends.add(step)
 
-        for node in self._nodes:
-            # A draw that is a stage of its own has one program for every shape.
-            drawn = {
-                each: found for each in open_inputs(node) if (found := draws(each))
-            }
-            if len(set().union(*drawn.values())) > 1:
-                ends.update(drawn)
-            if couples(node):  # so that the steps before it serve other layers too
-                ends.update(filter(is_costly, open_inputs(node)))
-            since_end[node] = {node}.union(
-                *map(since_end.__getitem__, open_inputs(node))
-            )
-            # Each reader of an unstack would be another program, for its own output.
-            is_last = couples(node) or node.op.name == "unstack"
-            if is_last or len(since_end[node]) > _LONGEST_STAGE:
-                ends.add(node)
-
-        stages: dict[Node, set[Node]] = defaultdict(set)  # that need each node
-        for node in reversed(self._nodes):
-            if len(stages[node]) > 1 and is_costly(node):
-                ends.add(node)
-            for each in open_inputs(node):
-                stages[each] |= {node} if node in ends else stages[node]
-        return ends
-
-    def jobs(self) -> Jobs:
-        ends = self._ends()
-        wanted: dict[Node | None, dict[int, Value]] = defaultdict(dict)
-        for number, value in self._values.items():
-            wanted[value.node][number] = value
-        read: dict[Node | None, dict[int, Value]] = defaultdict(dict)
-        for value in self._read:
-            read[value.node][value.output] = value
-
-        copies: dict[Node | None, Node] = {}
-        placeholders: dict[tuple[Node | None, int], Value] = {}
-        pending: dict[Value, Pending] = {}
-
-        def copied(value: Value) -> Value:
-            if value.node is None:
-                return value
-            return dataclasses.replace(value, node=copies[value.node])
-
-        jobs: Jobs = {}
-        for node in self._nodes:
-            inputs = [
-                placeholders.get((v.node, v.output)) or copied(v) for v in node.inputs
-            ]
-            copies[node] = _with_offsets_as_arguments(Node(node.op, inputs))
-            if node not in ends:
-                continue
-            # The first result that wants an output gets it, and any other a copy.
-            takers = {v.output: n for n, v in reversed(wanted[node].items())}
-            outputs = {n: wanted[node][taker] for n, taker in takers.items()} | read[
-                node
-            ]
-            values = [copied(each) for each in outputs.values()]
-            template = Template(values, [self._sharding] * len(values), is_stage=True)
-            job = template.job(pending)
-            job.by_products = len(outputs) - len(takers)
-            if takers:
-                jobs[tuple(takers.values())] = job
-            for place, (output, value) in enumerate(outputs.items()):
-                placeholder = Value(value.shape, value.dtype)
-                placeholders[node, output] = placeholder
-                pending[placeholder] = Pending(job, place)
-            for number, value in wanted[node].items():
-                if takers[value.output] != number:
-                    source = pending[placeholders[node, value.output]]
-                    copy = Output(value.shape, value.dtype, self._sharding)
-                    jobs[number,] = Job([copy], None, [source])
-        return jobs
+    # Going backwards, end a stage at any costly step that several stages would repeat.
+    needed_by: dict[Step, set[Step]] = defaultdict(set)  # stages, by their ends
+    for step in reversed(steps):
+        if len(needed_by[step]) > 1 and is_costly_to_repeat(step):
+            ends.add(step)
+        for earlier in inputs_in_stage(step):
+            needed_by[earlier] |= {step} if step in ends else needed_by[step]
+    return ends
 
 
-def _with_offsets_as_arguments(node: Node) -> Node:
-    """So that one program cuts every slice of a size."""
-    op = node.op
-    if not isinstance(op, Primitive) or op.name != "slice":
-        return node
-    starts, stops = op.param("start_indices"), op.param("limit_indices")
-    if set(op.param("strides") or [1]) != {1} or max(stops, default=0) >= 2**31:
-        return node
+def _staged_jobs(leaves: Mapping[int, Value], sharding: Any) -> list[Job]:
+    """A job for each stage on the way to these leaves, in running order."""
+    steps = upstream(list(leaves.values()))
+    ends = _stage_ends(steps, leaves)
+    leaves_of: dict[Step | None, list[int]] = defaultdict(list)
+    for number, value in leaves.items():
+        leaves_of[value.step].append(number)
+    read_outputs: dict[Step | None, dict[int, Value]] = defaultdict(dict)
+    for value in _operands(steps):
+        read_outputs[value.step][value.output] = value
+
+    # In a copy of the graph, placeholders stand for the results of earlier stages.
+    copy = GraphCopy()
+    placeholders: dict[tuple[Step | None, int], Value] = {}
+    made_by: dict[Value, JobOutput] = {}
+    jobs = []
+    for step in steps:
+        inputs = [
+            placeholders.get((value.step, value.output)) or copy.value(value)
+            for value in step.inputs
+        ]
+        copy.swap(step, _with_offsets_as_arguments(Step(step.op, inputs)))
+        if step not in ends:
+            continue
+
+        # The job's outputs are leaves first, and then what only later stages read.
+        first_leaf: dict[int, int] = {}  # for each output of the step that is a leaf
+        for number in leaves_of[step]:
+            first_leaf.setdefault(leaves[number].output, number)
+        outputs = {output: leaves[number] for output, number in first_leaf.items()}
+        outputs |= read_outputs[step]
+        values = list(map(copy.value, outputs.values()))
+        template = JobTemplate(values, [sharding] * len(values), is_stage=True)
+        job = template.job(list(first_leaf.values()), made_by)
+        jobs.append(job)
+        for position, (output, value) in enumerate(outputs.items()):
+            placeholders[step, output] = Value(value.shape, value.dtype)
+            made_by[placeholders[step, output]] = JobOutput(job, position)
+
+        # An array that is several leaves is copied, so that each has its own buffer.
+        for number in leaves_of[step]:
+            leaf = leaves[number]
+            if number != first_leaf[leaf.output]:
+                spec = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+                original = made_by[placeholders[step, leaf.output]]
+                jobs.append(Job([spec], None, [original], [number]))
+    return jobs
+
+
+def _with_offsets_as_arguments(step: Step) -> Step:
+    """Makes a slice take its offsets, so that one program cuts all slices of a size."""
+    if not is_plain_slice(step.op):
+        return step
+    starts, stops = step.op.param("start_indices"), step.op.param("limit_indices")
+    if max(stops, default=0) > np.iinfo(np.int32).max:
+        return step
     sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
-    offsets = [Value((), np.dtype(np.int32), data=np.int32(each)) for each in starts]
-    return Node(Window(sizes), [*node.inputs, *offsets])
+    offsets = [Value((), np.dtype(np.int32), data=np.int32(start)) for start in starts]
+    return Step(FunctionOp(slice_at, (sizes,)), [*step.inputs, *offsets])

@@ -15,9 +15,11 @@ SHAPES = {"a": (3, 5), "b": (2, 70, 90), "c": (1,), "d": (7,), "e": (0, 2)}
     ids=repr,
 )
 def test_one_trace_serves_every_shape_on_a_cpu(scheme, key, monkeypatch):
-    traced, trace = [], drawing._traced
+    traced, trace = [], drawing._jaxpr_of
     monkeypatch.setattr(
-        drawing, "_traced", lambda *args: traced.append(args[-1].shape) or trace(*args)
+        drawing,
+        "_jaxpr_of",
+        lambda *args: traced.append(args[-1].shape) or trace(*args),
     )
     with jax.default_device(jax.devices("cpu")[0]):
         tree = {name: np.zeros(shape, "f4") for name, shape in SHAPES.items()}

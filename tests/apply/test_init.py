@@ -10,6 +10,8 @@ from flax import linen as nn
 from flax import nnx
 
 import jinit
+from jinit._engine import interpreter, jobs
+from tests.engine.helpers import under_jit
 from tests.helpers import (
     TOKENS,
     Mlp,
@@ -70,7 +72,7 @@ class ActNorm(nn.Module):
 def test_linen_with_scan_remat_batch_norm_dropout_and_a_dict_of_keys(key):
     keys = {"params": key, "dropout": jax.random.key(1)}
     ours = jinit.init(keys, Stacked(), X, model_kwargs={"train": True})
-    assert_same_tree(ours, Stacked().init(keys, X, train=True))
+    assert_same_tree(ours, under_jit(lambda: Stacked().init(keys, X, train=True))())
 
 
 @pytest.mark.slow
@@ -79,7 +81,7 @@ def test_a_transformer_from_shapes_alone(scan, key):
     net = Transformer(depth=2, width=16, scan=scan)
     assert_same_tree(
         jinit.init(key, net, jax.ShapeDtypeStruct((2, 8), "i4")),
-        jax.jit(net.init)(key, TOKENS),
+        under_jit(net.init)(key, TOKENS),
     )
 
 
@@ -99,7 +101,7 @@ def test_any_kind_of_key(make):
             return nn.Dense(6)(x), None
 
     for net in (Mlp(1), scanned(Cell, 2)()):
-        assert_same_tree(jinit.init(make(3), net, X), net.init(make(3), X))
+        assert_same_tree(jinit.init(make(3), net, X), under_jit(net.init)(make(3), X))
 
 
 @pytest.mark.slow
@@ -119,20 +121,17 @@ def test_nnx_ties_and_rng_state_go_on(key):
     assert ours.head.kernel is ours.embed.embedding
     for _ in range(2):
         np.testing.assert_array_equal(ours.drop(X), theirs.drop(X))
-    kept = [
-        make(
-            lambda key: nnx.Dict(
-                rngs=(r := nnx.Rngs(key)), layer=nnx.Linear(2, 2, rngs=r)
-            )
-        )
-        for make in (lambda f: jinit.init(key, f), lambda f: f(key))
-    ]
-    assert kept[0].rngs() == kept[1].rngs()
+
+    def keeping_rngs(key):
+        rngs = nnx.Rngs(key)
+        return nnx.Dict(rngs=rngs, layer=nnx.Linear(16, 16, rngs=rngs))
+
+    assert jinit.init(key, keeping_rngs).rngs() == keeping_rngs(key).rngs()
 
 
 def test_an_init_that_depends_on_data(key):
     assert_same_tree(
-        jinit.init(key, ActNorm(), X), jax.jit(ActNorm().init)(key, X), rtol=1e-4
+        jinit.init(key, ActNorm(), X), under_jit(ActNorm().init)(key, X), rtol=1e-4
     )
     with pytest.raises(ValueError, match=r"scale_0.*only the shape"):
         jinit.init(key, ActNorm(), jax.ShapeDtypeStruct(X.shape, X.dtype))
@@ -272,7 +271,8 @@ def test_paths_that_clash_matter_only_to_rules(key):
 
 def test_under_jaxs_leak_checker(key):
     with jax.checking_leaks():
-        assert_same_tree(jinit.init(key, nn.Dense(2), X), nn.Dense(2).init(key, X))
+        ours = jinit.init(key, nn.Dense(2), X)
+    assert_same_tree(ours, nn.Dense(2).init(key, X))
 
 
 @pytest.mark.runs_as_is
@@ -285,3 +285,30 @@ def test_a_constructor_that_takes_no_key_first_is_told_how_to_be_passed(key):
         jinit.init(key, Net)
     with pytest.raises(TypeError, match=r"lambda key: Linear\("):
         jinit.init(key, nnx.Linear, 2, 2)
+
+
+@pytest.mark.parametrize("rules", [(), {"**": "he_normal"}], ids=["own", "rules"])
+@pytest.mark.parametrize(("module", "name"), [(interpreter, "fold"), (jobs, "cut")])
+def test_a_fault_of_the_engine_is_raised_as_it_is(
+    module, name, rules, key, monkeypatch
+):
+    def faulty(*args):
+        raise KeyError("ours")
+
+    monkeypatch.setattr(module, name, faulty)
+    with pytest.raises(KeyError, match=r"^'ours'$"):
+        jinit.init(key, nn.Dense(2), X, rules=rules)
+    with pytest.raises(KeyError, match=r"^'ours'$"):
+        jinit.reinit(key, {"kernel": X}, {"kernel": "he_normal"})
+
+
+@pytest.mark.runs_as_is
+def test_writes_to_a_mutable_reference_are_never_dropped(key):
+    def init(key, x):
+        reference = jax.new_ref(jnp.zeros(3))
+        reference[1] = 1.0
+        return reference[...]
+
+    np.testing.assert_array_equal(jinit.init(key, init, X), [0, 1, 0])
+    with pytest.raises(ValueError, match="With arrays in place of shapes"):
+        jinit.init(key, init, jax.ShapeDtypeStruct(X.shape, X.dtype))

@@ -20,7 +20,7 @@ class Slow(nn.Module):
         during_trace[:] = compiled
         return nn.Dense(700, use_bias=False)(x)
 
-ahead.workers = lambda: 2
+ahead.worker_count = lambda: 2
 net, x, key = Slow(), numpy.ones((1, 300), "f4"), jax.random.key(0)
 during_trace, rules = [], RULES
 with compilations() as compiled:

@@ -2,6 +2,7 @@ import numpy as np
 from flax import linen as nn
 
 import jinit
+from tests.engine.helpers import under_jit
 from tests.helpers import Mlp, assert_same_tree, by_path, compilations
 
 X = np.ones((4, 6), "f4")
@@ -32,4 +33,4 @@ def test_a_second_init_sees_what_changed_since_the_first(key, monkeypatch):
     jinit.init(key, net, X)
     monkeypatch.setitem(SETTINGS, "std", 5.0)
     net.widths[0] = 4
-    assert_same_tree(jinit.init(key, net, X), net.init(key, X))
+    assert_same_tree(jinit.init(key, net, X), under_jit(lambda: net.init(key, X))())

@@ -8,6 +8,7 @@ from flax import linen as nn
 
 import jinit
 from jinit._engine import compiler
+from tests.engine.helpers import under_jit
 from tests.helpers import assert_same_tree
 
 X = np.ones((4, 6), "f4")
@@ -28,7 +29,7 @@ def test_scans_that_carry_keys_and_values(key):
             for reverse in (False, True)
         ]
 
-    assert_same_tree(jinit.init(key, init), init(key))
+    assert_same_tree(jinit.init(key, init), under_jit(init)(key))
 
 
 def test_a_replaced_draw_and_the_forward_pass_never_run(key):
@@ -91,7 +92,7 @@ def test_a_scan_derives_each_key_from_its_own(impl):
         return jax.lax.map(derived, jax.random.split(key, 3))
 
     key = jax.random.key(1, impl=impl)
-    assert_same_tree(jinit.init(key, init), jax.jit(init)(key))
+    assert_same_tree(jinit.init(key, init), under_jit(init)(key))
 
 
 def test_leaves_that_the_init_sends_to_host_memory_stay_there(key):
@@ -100,7 +101,7 @@ def test_leaves_that_the_init_sends_to_host_memory_stay_there(key):
         offloaded = jax.device_put([2 * drawn, jnp.ones(3)], jax.memory.Space.Host)
         return [drawn, *offloaded]
 
-    ours, theirs = jinit.init(key, init), jax.jit(init)(key)
+    ours, theirs = jinit.init(key, init), under_jit(init)(key)
     kinds = [each.sharding.memory_kind for each in ours]
     assert kinds == ["device", "pinned_host", "pinned_host"]
     assert_same_tree(ours, theirs)

@@ -12,6 +12,7 @@ from jax import lax
 import jinit
 from benchmarks.llama_on_paper import compile_only
 from benchmarks.odd_inits import odd_init
+from tests.engine.helpers import under_jit
 from tests.helpers import assert_same_tree, compilations
 
 
@@ -78,7 +79,7 @@ def test_a_loop_runs_once_for_all_its_results_and_leaves_the_rest_outside(key):
 
     ours = jax.block_until_ready(jinit.init(key, init))
     assert (before.calls, inside.calls) == (1, 5)
-    assert_same_tree(ours, init(key))
+    assert_same_tree(ours, under_jit(init)(key))
 
 
 def test_a_loop_needs_the_memory_of_one_step():
@@ -133,7 +134,7 @@ def test_haikus_statistics_which_need_the_forward_pass(key):
         return hk.transform_with_state(forward).init
 
     x = np.random.default_rng(0).normal(size=(8, 6)).astype("f4")
-    ours, theirs = jinit.init(key, network(3), x), jax.jit(network(3))(key, x)
+    ours, theirs = jinit.init(key, network(3), x), under_jit(network(3))(key, x)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-5)
     with compilations() as compiled:
@@ -167,7 +168,7 @@ def test_stages_hand_on_any_kind_of_array(impl):
         return [keys[2:], keys[:2], drawn[0], half.max(), half[1], *counts]
 
     key = jax.random.key(0, impl=impl)
-    assert_same_tree(jinit.init(key, init), jax.jit(init)(key))
+    assert_same_tree(jinit.init(key, init), under_jit(init)(key))
 
 
 def test_a_forward_pass_through_one_scan_into_the_next_is_still_dropped(key):
@@ -180,4 +181,4 @@ def test_a_forward_pass_through_one_scan_into_the_next_is_still_dropped(key):
         return first, lax.scan(layer, x, jax.random.split(key, 3))[1]
 
     ours = jinit.init(key, init, jax.ShapeDtypeStruct((3,), "f4"))
-    assert_same_tree(ours, init(key, jnp.ones(3)))
+    assert_same_tree(ours, under_jit(init)(key, jnp.ones(3)))
