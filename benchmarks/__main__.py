@@ -2,6 +2,8 @@
 
 Each measurement runs in a process of its own, one at a time. This one never imports
 JAX, so it holds none of an accelerator's memory. To add rows, write a `@section`.
+
+A ratio is always the other figure over jinit's, so above 1 jinit does better.
 """
 
 import argparse
@@ -16,7 +18,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))  # of each cold init and load
@@ -31,56 +33,67 @@ def section(function: Callable[[], None]) -> Callable[[], None]:
 
 
 def run(module: str, *args: str) -> Any:
+    """Runs one of the benchmarks in a fresh process, and returns what it prints."""
     print(f"Running {module} {' '.join(args)}", file=sys.stderr)
     command = [sys.executable, "-m", f"benchmarks.{module}", *args]
     return json.loads(subprocess.check_output(command, env=ENVIRONMENT))
 
 
-def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
-    return {
-        what: statistics.median(each[what] for each in rounds) for what in rounds[0]
-    }
-
-
-def row(work: str, ours: str, theirs: str, ratio: float) -> None:
-    print(f"| {work} | {ours} | {theirs} | {ratio:.2f}× |", flush=True)
+def median(rounds: list[dict[str, float]], figure: str = "seconds") -> float:
+    return statistics.median(figures[figure] for figures in rounds)
 
 
 def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 0.5 else f"{1000 * seconds:.3g} ms"
 
 
+def mebibytes(size: float) -> str:
+    return f"{size / 2**20:,.0f} MiB"
+
+
+def of_parameters(share: float) -> str:
+    return f"{share:.0%}"
+
+
+def row(
+    work: str,
+    ours: float,
+    others: Mapping[str, float],
+    show: Callable[[float], str] = duration,
+) -> None:
+    """Prints jinit's figure, the others, and the best of those over jinit's."""
+    against = ", ".join(f"{name} {show(figure)}" for name, figure in others.items())
+    ratio = min(others.values()) / ours
+    print(f"| {work} | {show(ours)} | {against} | {ratio:.2f}× |", flush=True)
+
+
 def cold(model: str, title: str) -> None:
-    rounds: dict[str, list[Any]] = {}
+    """The rows for one model's first init in a process."""
+    flax_ways = {"flax": "`init`", "flax_jit": "`jit(init)`"}
+    rounds = {way: [run("cold", model, way)] for way in flax_ways}
+    faster_flax = min(flax_ways, key=lambda way: median(rounds[way]))
     for turn in range(ROUNDS):
-        # Flax's two ways take most of the time, so only the faster one runs again.
-        slow = ["flax", "flax_jit"] if turn % 2 == 0 else []
-        if turn:
-            slow = sorted(slow, key=lambda way: rounds[way][0]["seconds"])[:1]
-        for method in (*slow, "jinit", "jinit_rules", "floor"):
-            rounds.setdefault(method, []).append(run("cold", model, method))
-    found = {method: medians(each) for method, each in rounds.items()}
-    seconds = {method: each["seconds"] for method, each in found.items()}
-    shown = {method: duration(each) for method, each in seconds.items()}
-    best = min(seconds["flax"], seconds["flax_jit"])
-    flax = f"`init` {shown['flax']}, `jit(init)` {shown['flax_jit']}"
-    for method, label in (("jinit", "no rules"), ("jinit_rules", "its recipe")):
-        row(f"Cold init, {title}, {label}", shown[method], flax, best / seconds[method])
-    ours, again = seconds["jinit"], found["jinit"]["again"]
-    floor = f"a trace and a plain fill {shown['floor']}"
-    row(f"Over the floor, {title}", shown["jinit"], floor, ours / seconds["floor"])
-    first = f"the first {shown['jinit']}"
+        ways = ["jinit", "jinit_rules", "floor"]
+        # Flax takes most of the time, so only its faster way runs again.
+        if turn > 0 and turn % 2 == 0:
+            ways.insert(0, faster_flax)
+        for way in ways:
+            rounds.setdefault(way, []).append(run("cold", model, way))
+
+    flax = {name: median(rounds[way]) for way, name in flax_ways.items()}
+    ours = median(rounds["jinit"])
+    row(f"{title}, no rules", ours, flax)
+    row(f"{title}, its recipe", median(rounds["jinit_rules"]), flax)
+    row(f"{title}, against the floor", ours, {"the floor": median(rounds["floor"])})
     row(
-        f"A second init with another key, {title}", duration(again), first, again / ours
+        f"{title}, a second init", median(rounds["jinit"], "again"), {"the first": ours}
     )
     if model == "gpt2":
-        memory = {method: f["memory"] / f["bytes"] for method, f in found.items()}
-        row(
-            f"Peak added memory over the parameters' bytes, {title}",
-            f"{memory['jinit']:.2f}×, with its recipe {memory['jinit_rules']:.2f}×",
-            f"`init` {memory['flax']:.2f}×, `jit(init)` {memory['flax_jit']:.2f}×",
-            max(memory["jinit"], memory["jinit_rules"]),
-        )
+        size = median(rounds["jinit"], "bytes")
+        memory = {way: median(rounds[way], "memory") / size for way in rounds}
+        flax = {name: memory[way] for way, name in flax_ways.items()}
+        ours = max(memory["jinit"], memory["jinit_rules"])
+        row(f"{title}, memory", ours, flax, of_parameters)
 
 
 @section
@@ -94,15 +107,16 @@ def resnet50() -> None:
 
 
 def faster_own_way(name: str) -> Any:
-    """Of eager and `jit`. The likelier one goes first, and sets the other's limit."""
+    """The figures of an init's faster way, eager or under `jit`."""
+    # The likelier one goes first, and the other is stopped once it has taken as long.
     first, second = ("jit", "eager") if name.startswith("Haiku") else ("eager", "jit")
-    found = [run("against_own", name, first)]
+    results = [run("against_own", name, first)]
     try:
-        found.append(run("against_own", name, second, f"{found[0]['seconds']:.3f}"))
+        results.append(run("against_own", name, second, f"{results[0]['seconds']:.3f}"))
     except subprocess.CalledProcessError as error:
         if error.returncode != -signal.SIGALRM:
             raise
-    return min(found, key=lambda each: each["seconds"])
+    return min(results, key=lambda figures: figures["seconds"])
 
 
 @section
@@ -113,138 +127,113 @@ def odd() -> None:
         ours[name] = run("against_own", name, "jinit")
         theirs[name] = faster_own_way(name)
         print(f"  jinit {ours[name]}\n  its own {theirs[name]}", file=sys.stderr)
-    speed = {name: theirs[name]["seconds"] / ours[name]["seconds"] for name in ours}
-    slowest = min(speed, key=speed.__getitem__)
-    for name, work in (
-        (
-            slowest,
-            f"Cold init, the worst of {len(ours)} odd and stock inits: {slowest}",
-        ),
-        ("Haiku MobileNetV1", "Cold init, Haiku's MobileNetV1 in training"),
-    ):
-        mine, other = (duration(each[name]["seconds"]) for each in (ours, theirs))
-        row(work, mine, f"the faster of eager and `jit` {other}", speed[name])
-    size = {name: ours[name]["memory"] / theirs[name]["memory"] for name in ours}
-    name = max(size, key=size.__getitem__)
-    mine, other = (f"{each[name]['memory'] / 2**20:.0f} MiB" for each in (ours, theirs))
-    work = f"Peak added memory, the worst of those inits: {name}"
-    row(work, mine, f"the faster of eager and `jit` {other}", size[name])
+
+    def worst(figure: str) -> str:
+        return min(ours, key=lambda name: theirs[name][figure] / ours[name][figure])
+
+    def compare(work: str, name: str, figure: str, show: Any) -> None:
+        row(work, ours[name][figure], {"its own init": theirs[name][figure]}, show)
+
+    compare("Haiku's MobileNetV1 in training", "Haiku MobileNetV1", "seconds", duration)
+    slowest, largest = worst("seconds"), worst("memory")
+    compare(f"The worst time of {len(ours)}: {slowest}", slowest, "seconds", duration)
+    compare(f"The worst memory of {len(ours)}: {largest}", largest, "memory", mebibytes)
 
 
 @section
 def loading() -> None:
-    methods = ("read", "trace", "looped", "scanned")
+    rounds: dict[str, list[Any]] = {
+        "read": [],
+        "trace": [],
+        "looped": [],
+        "scanned": [],
+    }
     with tempfile.TemporaryDirectory() as folder:
         run("loading", "write", folder)
-        rounds = [
-            {m: run("loading", m, folder) for m in methods} for _ in range(ROUNDS)
-        ]
-    read, trace, *loads = (medians([each[m] for each in rounds]) for m in methods)
-    theirs = "safetensors and `device_put`"
-    floor = (
-        f"{theirs} {duration(read['seconds'])}, the trace {duration(trace['seconds'])}"
-    )
-    for method, ours in zip(methods[2:], loads, strict=True):
-        ratio = ours["seconds"] / (read["seconds"] + trace["seconds"])
-        row(f"Loading GPT-2 124M, {method}", duration(ours["seconds"]), floor, ratio)
-        row(
-            f"Peak added memory over the parameters' bytes, loading GPT-2, {method}",
-            f"{ours['memory']:.2f}×",
-            f"{theirs} {read['memory']:.2f}×",
-            ours["memory"],
-        )
+        for _ in range(ROUNDS):
+            for way, results in rounds.items():
+                results.append(run("loading", way, folder))
+    plain = {
+        "a plain read and a trace": median(rounds["read"]) + median(rounds["trace"])
+    }
+    for way in ("looped", "scanned"):
+        row(f"Loading GPT-2 124M, {way}", median(rounds[way]), plain)
+    ours = max(median(rounds[way], "memory") for way in ("looped", "scanned"))
+    plain = {"a plain read": median(rounds["read"], "memory")}
+    row("Loading GPT-2 124M, memory", ours, plain, of_parameters)
 
 
 @section
 def warm() -> None:
-    for name, times in run("warm", "samplers").items():
-        work, ours = f"Warm {name}", times["jinit"]
-        shown, theirs = duration(ours), f"JAX {duration(times['jax'])}"
-        is_elementwise = not name.startswith("orthogonal")
-        if is_elementwise:
-            shown += f", {times['scratch']} B scratch"
-            theirs += f"; a plain fill {duration(times['fill'])}"
-        row(work, shown, theirs, times["jax"] / ours)
-        if is_elementwise and "torch" in times:
-            torch = times["torch"]
-            row(work, duration(ours), f"PyTorch {duration(torch)}", torch / ours)
+    for name, figures in run("warm", "samplers").items():
+        print(f"  {name} {figures}", file=sys.stderr)  # with the fill and the scratch
+        others = {"JAX": figures["jax"]}
+        if "torch" in figures and not name.startswith("orthogonal"):
+            others["PyTorch"] = figures["torch"]
+        row(name, figures["jinit"], others)
 
 
 @section
 def trees() -> None:
     seconds = run("warm", "trees")
     for call in ("plan", "reinit"):
-        small, large = (seconds[f"{call} {leaves}"] for leaves in (1000, 10000))
-        row(
-            f"`{call}`, 10,000 leaves",
-            duration(large),
-            f"1,000 leaves {duration(small)}",
-            large / small,
-        )
+        linear = {"ten times 1,000 leaves": 10 * seconds[f"{call} 1000"]}
+        row(f"`{call}`, 10,000 leaves", seconds[f"{call} 10000"], linear)
 
 
 @section
 def reading() -> None:
     shallow, deep = run("reading").values()
-    row(
-        "Reading the computation, GPT-2 with 120 layers",
-        duration(deep),
-        f"12 layers {duration(shallow)}",
-        deep / shallow,
-    )
+    row("Reading GPT-2 with 120 layers", deep, {"ten times 12 layers": 10 * shallow})
 
 
 @section
 def diagnosis() -> None:
     for model, title in (("gpt2", "GPT-2 124M"), ("resnet50", "ResNet-50")):
-        ours, step = (run("diagnosis", model, each) for each in ("diagnose", "step"))
-        row(
-            f"Cold `diagnose`, {title}",
-            duration(ours["seconds"]),
-            f"a cold training step {duration(step['seconds'])}",
-            ours["seconds"] / step["seconds"],
+        ours, step = (
+            run("diagnosis", model, "diagnose"),
+            run("diagnosis", model, "step"),
         )
-        allowed = step["memory"] + step["bytes"]
-        row(
-            f"Peak added memory of `diagnose`, {title}",
-            f"{ours['memory'] / 2**20:,.0f} MiB",
-            f"that step and a copy of its gradients {allowed / 2**20:,.0f} MiB",
-            ours["memory"] / allowed,
-        )
+        work = f"`diagnose`, {title}"
+        row(work, ours["seconds"], {"a training step": step["seconds"]})
+        allowed = {
+            "that step and a copy of its gradients": step["memory"] + step["bytes"]
+        }
+        row(f"{work}, memory", ours["memory"], allowed, mebibytes)
 
 
 @section
 def llama() -> None:
-    paper = run("llama_on_paper").values()
-    worst = max(paper, key=lambda each: each["peak"] / each["share"])
-    sizes = [f"{worst[what] / 2**20:,.0f} MiB" for what in ("peak", "share")]
-    row(
-        "Llama 70B, each of 64 devices, on paper",
-        sizes[0],
-        f"its share, {sizes[1]}",
-        worst["peak"] / worst["share"],
-    )
+    cases = run("llama_on_paper").values()
+    worst = min(cases, key=lambda case: case["share"] / case["peak"])
+    work = "Llama 70B, memory of each of 64 devices"
+    row(work, worst["peak"], {"its share": worst["share"]}, mebibytes)
+
+
+def processor_name() -> str:
+    info = pathlib.Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    match = re.search(r"model name\s*: (.*)", text)
+    return match[1] if match else platform.machine()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {' '.join(SECTIONS)}")
     chosen = parser.parse_args().sections
-    if unknown := [name for name in chosen if name not in SECTIONS]:
-        parser.error(f"no section {unknown[0]!r}. There are: {' '.join(SECTIONS)}")
+    for name in chosen:
+        if name not in SECTIONS:
+            parser.error(f"no section {name!r}. There are: {' '.join(SECTIONS)}")
     installed = {
-        each.name.lower(): each.version for each in importlib.metadata.distributions()
+        package.name.lower(): package.version
+        for package in importlib.metadata.distributions()
     }
     versions = [
         f"{name} {installed.get(name, 'not installed')}"
         for name in ("jax", "flax", "torch")
     ]
-    info = pathlib.Path("/proc/cpuinfo")
-    named = (
-        re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    )
-    processor = named[1] if named else platform.machine()
-    print(f"{os.cpu_count()} cores of {processor}, device {run('device')['kind']}.")
+    device = run("device")["kind"]
+    print(f"{os.cpu_count()} cores of {processor_name()}, device {device}.")
     print(f"Python {platform.python_version()}, {', '.join(versions)}.\n")
     print("| Work | jinit | Against | Ratio |\n|---|---|---|---|")
     for name in chosen or SECTIONS:

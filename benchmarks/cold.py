@@ -32,11 +32,12 @@ def floor(init: Callable[..., Any], *args: Any) -> Any:
     """One abstract trace, and a plain fill of the same bytes from every core."""
     shapes = jax.tree.leaves(jax.eval_shape(init, *args))
     if jax.default_backend() != "cpu":
-        size = sum(each.size * each.dtype.itemsize for each in shapes)
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in shapes)
         return jax.numpy.ones(size // 4, np.float32)
-    arrays = [np.empty(each.size, each.dtype) for each in shapes]
-    step = 2**21
-    parts = [each[n : n + step] for each in arrays for n in range(0, each.size, step)]
+    arrays = [np.empty(leaf.size, leaf.dtype) for leaf in shapes]
+    parts = []
+    for array in arrays:
+        parts += np.split(array, range(2**21, array.size, 2**21))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda part: part.fill(1), parts))
     return arrays

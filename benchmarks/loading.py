@@ -52,9 +52,11 @@ class ScannedGpt2(nn.Module):
 def write(file: pathlib.Path) -> None:
     block = {"ln_1": (768,), "attn.c_attn": (768, 2304), "attn.c_proj": (768, 768)}
     block |= {"ln_2": (768,), "mlp.c_fc": (768, 3072), "mlp.c_proj": (3072, 768)}
-    layers = {f"h.{n}.{name}": each for n in range(12) for name, each in block.items()}
+    layers = {"ln_f": (768,)}
+    for depth in range(12):
+        layers |= {f"h.{depth}.{name}": shape for name, shape in block.items()}
     shapes = {"wte.weight": (50257, 768), "wpe.weight": (1024, 768)}
-    for name, shape in (layers | {"ln_f": (768,)}).items():
+    for name, shape in layers.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
     rng = np.random.default_rng(0)
     tensors = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
@@ -78,8 +80,8 @@ def main(method: str, folder: str) -> None:
         "looped": lambda: load(Gpt2()),
         "scanned": lambda: load(ScannedGpt2()),
     }
-    found = measure(methods[method])
-    print(json.dumps(found | {"memory": found["memory"] / file.stat().st_size}))
+    figures = measure(methods[method])
+    print(json.dumps(figures | {"memory": figures["memory"] / file.stat().st_size}))
 
 
 if __name__ == "__main__":

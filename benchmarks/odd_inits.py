@@ -42,7 +42,7 @@ def shared_key(key, width, count, earlier):
 @piece
 def shared_scale(key, width, count, earlier):
     scale = 1 / jnp.linalg.norm(earlier + 1)
-    return [scale * uniform(each, (width, width)) for each in split(key, count)]
+    return [scale * uniform(subkey, (width, width)) for subkey in split(key, count)]
 
 
 @piece
@@ -89,8 +89,8 @@ def every_step_kept(key, width, count, earlier):
 @piece
 def scanned_layers(key, width, count, earlier):
     def layer(carry, depth):
-        key, own = split(carry[0])
-        kernel = normal(own, (width, width)) / depth
+        key, subkey = split(carry[0])
+        kernel = normal(subkey, (width, width)) / depth
         product = kernel @ earlier / width
         return (key, carry[1] + product), (product[0], product[:, 0], kernel[0])
 
@@ -133,7 +133,7 @@ def vmap(key, width, count, earlier):
 @piece
 def shuffled_keys(key, width, count, earlier):
     keys = split(key, count)[jax.random.permutation(key, count)]
-    return [*(normal(each, (width, width)) for each in keys), keys]
+    return [*(normal(subkey, (width, width)) for subkey in keys), keys]
 
 
 @piece
@@ -156,8 +156,8 @@ def odd_init(
     def init(key: jax.Array) -> dict[str, list[Any]]:
         tree, earlier = {}, jnp.full((width, width), 0.5, jnp.float32)
         for number, name in enumerate(chosen):
-            own = fold_in(key, number)
-            tree[name] = PIECES[name](own, width, counts[number], earlier)
+            subkey = fold_in(key, number)
+            tree[name] = PIECES[name](subkey, width, counts[number], earlier)
             earlier = jnp.tanh(tree[name][0])
         return tree
 

@@ -20,7 +20,8 @@ def seconds(depth: int) -> float:
         start = time.perf_counter()
         layers = jinit.describe(shapes, TOKENS, forward=net.apply)
         times.append(time.perf_counter() - start)
-    assert sum(p.residual and p.role == "kernel" for p in layers.values()) == 2 * depth
+    kernels = [param for param in layers.values() if param.role == "kernel"]
+    assert len([kernel for kernel in kernels if kernel.residual]) == 2 * depth
     return min(times)
 
 

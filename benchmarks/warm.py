@@ -34,11 +34,12 @@ def race(
             result = jax.block_until_ready(run())
             times[name].append(time.perf_counter() - start)
             del result
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
+    # The first call of each only warms it up.
+    return {name: statistics.median(times[name][1:]) for name in runners}
 
 
 def in_torch(scheme: str, shape: tuple[int, int]) -> Any:
-    name = scheme.replace("truncated", "trunc").replace("he_", "kaiming_")
+    name = scheme.replace("truncated", "trunc")
     tensor = getattr(torch.nn.init, f"{name}_")(
         torch.empty(shape, device="cpu" if ON_CPU else "cuda")
     )
@@ -48,17 +49,13 @@ def in_torch(scheme: str, shape: tuple[int, int]) -> Any:
 
 
 def sampler(scheme: str, size: int) -> dict[str, float]:
+    """The seconds of each library's square draw, and the bytes of jinit's scratch."""
     key, shape = jax.random.key(0), (size, size)
-    scale = () if scheme.startswith("he_") else (1.0,)
-    programs = {
-        name: jax.jit(functools.partial(getattr(library, scheme)(*scale), shape=shape))
-        .lower(key)
-        .compile()
-        for name, library in (("jinit", jinit), ("jax", jax.nn.initializers))
-    }
-    runners = {
-        name: functools.partial(program, key) for name, program in programs.items()
-    }
+    programs, runners = {}, {}
+    for name, library in (("jinit", jinit), ("jax", jax.nn.initializers)):
+        draw = functools.partial(getattr(library, scheme)(1.0), shape=shape)
+        programs[name] = jax.jit(draw).lower(key).compile()
+        runners[name] = functools.partial(programs[name], key)
     runners["fill"] = functools.partial(jax.jit(lambda x: jnp.full(shape, x)), 1.0)
     if torch is not None and (ON_CPU or torch.cuda.is_available()):
         runners["torch"] = functools.partial(in_torch, scheme, shape)
@@ -68,10 +65,9 @@ def sampler(scheme: str, size: int) -> dict[str, float]:
 
 
 def scaling() -> dict[str, float]:
-    key, rules = (
-        jax.random.key(0),
-        {"**/kernel": jinit.he_normal(), "**/bias": jinit.zeros},
-    )
+    """The seconds of `plan` and `reinit`, on trees of two sizes."""
+    key = jax.random.key(0)
+    rules = {"**/kernel": jinit.he_normal(), "**/bias": jinit.zeros}
     layer = {
         "kernel": jax.device_put(np.ones((8, 8), "f4")),
         "bias": jax.device_put(np.ones(8, "f4")),
@@ -85,7 +81,7 @@ def scaling() -> dict[str, float]:
 
 
 def samplers() -> dict[str, dict[str, float]]:
-    elementwise = ("normal", "truncated_normal", "uniform", "he_normal", "he_uniform")
+    elementwise = ("normal", "truncated_normal", "uniform")
     sizes = dict.fromkeys(elementwise, 4096 if ON_CPU else 32768)
     sizes["orthogonal"] = 2048 if ON_CPU else 4096
     return {f"{name} {size}²": sampler(name, size) for name, size in sizes.items()}
