@@ -1,0 +1,1 @@
+"""Trains small public models from their authors' start and from `auto`'s."""
