@@ -5,7 +5,7 @@ To add one, subclass `Adapter` in a file of its own, and name it in `registry.py
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 
@@ -14,14 +14,8 @@ from jinit._frameworks.record import LayerRecord
 from jinit._frameworks.walk import Builder, NodePosition, TreeVisitor
 from jinit._params.stock import Specs
 
-
-class KeyStreams(Protocol):
-    """A library's own source of keys, such as `nnx.Rngs`."""
-
-    def __call__(self) -> jax.Array: ...
-
-
-Rngs: TypeAlias = jax.Array | Mapping[str, jax.Array] | KeyStreams
+# A key, keys by name, or a library's own source of keys, such as `nnx.Rngs`.
+Rngs: TypeAlias = jax.Array | Mapping[str, jax.Array] | Callable[[], jax.Array]
 # forward(tree, *inputs, **kwargs) gives the model's output, and changes nothing.
 Forward: TypeAlias = Callable[..., Any]
 

@@ -13,9 +13,11 @@ from jinit._frameworks.walk import OTHER, PARAMETER, STATISTIC, ChildKind, Keys,
 from jinit._params.paths import ancestors, join, path_of
 
 _STATISTICS_COLLECTIONS = {"batch_stats", "model_state"}
-_COLLECTIONS = {
-    *_STATISTICS_COLLECTIONS,
-    *("cache", "intermediates", "perturbations", "opt_state"),
+_COLLECTIONS = _STATISTICS_COLLECTIONS | {
+    "cache",
+    "intermediates",
+    "perturbations",
+    "opt_state",
 }
 # Leaves that are no parameters if a dict holds both.
 _TELLING_PAIRS: dict[tuple[str, str], Purpose] = {
@@ -25,8 +27,14 @@ _TELLING_PAIRS: dict[tuple[str, str], Purpose] = {
 }
 _HAIKU_PARAMETERS = {"w", "b", "w_i", "scale", "offset", "embeddings"}
 _STATISTIC_STARTS = {
-    **{"mean": 0, "running_mean": 0, "var": 1, "running_var": 1},
-    **{"hidden": 0, "counter": 0, "average": 0},  # Haiku's moving averages
+    "mean": 0,
+    "running_mean": 0,
+    "var": 1,
+    "running_var": 1,
+    # Haiku's moving averages.
+    "hidden": 0,
+    "counter": 0,
+    "average": 0,
 }
 _RUNNING_STATISTIC = re.compile(
     r"""

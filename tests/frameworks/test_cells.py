@@ -1,17 +1,18 @@
 """Gates, checked by what the real cell does once one gate is forced."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx
+from scipy.special import expit
 
 import jinit
 from jinit import where
 from tests.helpers import assert_orthonormal
+from tests.params.test_fans import blank
 
-X, STATE = jnp.ones((1, 2, 3)), jnp.full((1, 2, 4), 0.5)
+X, STATE = np.ones((1, 2, 3), "f4"), np.full((1, 2, 4), 0.5, "f4")
 
 
 def forcing(**biases):
@@ -26,12 +27,9 @@ def step(cell, carry, rules, described):
     key = jax.random.key(0)
     if isinstance(cell, nn.Module):
         layers = jinit.describe(cell, carry, X) if described else None
-        return cell.apply(
-            jinit.reinit(key, jinit.init(key, cell, carry, X), rules, layers=layers),
-            carry,
-            X,
-        )
-    cell = jinit.init(key, lambda key: cell(3, 4, rngs=nnx.Rngs(key)))
+        variables = jinit.reinit(key, blank(cell.init, carry, X), rules, layers=layers)
+        return cell.apply(variables, carry, X)
+    cell = blank(lambda key: cell(3, 4, rngs=nnx.Rngs(key)))
     if described:
         return jinit.reinit(key, cell, rules)(carry, X)
     graph, state = nnx.split(cell)
@@ -54,16 +52,16 @@ def test_lstm_gates(cell, described):
     (c, h), _ = step(cell, (STATE, STATE), forcing(**biases), described)
     is_conv = isinstance(cell, nn.ConvLSTMCell)
     i, f, g, o = ((1 + is_conv) * value for value in biases.values())
-    expected = jax.nn.sigmoid(f + is_conv) * 0.5 + jax.nn.sigmoid(i) * np.tanh(g)
+    expected = expit(f + is_conv) * 0.5 + expit(i) * np.tanh(g)
     np.testing.assert_allclose(c, expected, rtol=1e-5)
-    np.testing.assert_allclose(h, jax.nn.sigmoid(o) * np.tanh(expected), rtol=1e-5)
+    np.testing.assert_allclose(h, expit(o) * np.tanh(expected), rtol=1e-5)
 
 
 @pytest.mark.parametrize("described", [True, False])
 @pytest.mark.parametrize("cell", [nn.GRUCell(4), nnx.GRUCell])
 def test_gru_gates(cell, described):
     h, _ = step(cell, STATE, forcing(reset=-30.0, update=0.7, new=-0.4), described)
-    z = jax.nn.sigmoid(0.7)
+    z = expit(0.7)
     np.testing.assert_allclose(h, (1 - z) * np.tanh(-0.4) + z * 0.5, rtol=1e-5)
 
 
@@ -73,7 +71,8 @@ def test_orthogonal_per_gate_and_per_layer(key):
             jax.random.split(key, 2)
         )
 
-    cells = jinit.init(key, stack, rules={where(role="recurrent_kernel"): "orthogonal"})
+    rules = {where(role="recurrent_kernel"): "orthogonal"}
+    cells = jinit.reinit(key, blank(stack), rules)
     gates = (
         np.asarray(cells.dense_h.kernel[...])
         .reshape(2, 8, 3, 8)
@@ -116,7 +115,7 @@ def test_a_cell_inside_rnn_is_no_stack():
     ],
 )
 def test_a_scheme_that_spans_the_gates(init, key):
-    cell = nnx.OptimizedLSTMCell(3, 4, rngs=nnx.Rngs(0))
+    cell = blank(lambda key: nnx.OptimizedLSTMCell(3, 4, rngs=nnx.Rngs(key)))
     np.testing.assert_array_equal(
         jinit.reinit(key, cell, {"**/bias": init}).dense_h.bias[...], init(key, (16,))
     )

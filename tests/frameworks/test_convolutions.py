@@ -12,6 +12,7 @@ from flax import nnx
 
 import jinit
 from tests.helpers import by_path
+from tests.params.test_fans import blank, noise
 
 C = 4
 LINE = np.random.default_rng(0).normal(size=(1, 12, C)).astype(np.float32)
@@ -24,14 +25,14 @@ def rules(scheme):
 
 def linen(layer, size, key, scheme, x, **options):
     net = layer(C, size, **options)
-    return net.apply(jinit.init(key, net, x, rules=rules(scheme)), x)
+    return jax.jit(net.apply)(jinit.init(key, net, x, rules=rules(scheme)), x)
 
 
 def flax_nnx(layer, size, key, scheme, x, **options):
     def build(key):
         return layer(C, C, size, rngs=nnx.Rngs(key), **options)
 
-    return jinit.init(key, build, rules=rules(scheme))(x)
+    return jax.jit(jinit.init(key, build, rules=rules(scheme)).__call__)(x)
 
 
 def equinox(layer, size, key, scheme, x, **options):
@@ -39,12 +40,13 @@ def equinox(layer, size, key, scheme, x, **options):
         return layer(len(size), C, C, size, key=key, **options)
 
     net = jinit.init(key, build, rules=rules(scheme))
-    return np.moveaxis(net(np.moveaxis(x[0], -1, 0)), 0, -1)[None]
+    y = jax.jit(lambda x: net(x))(np.moveaxis(x[0], -1, 0))
+    return np.moveaxis(np.asarray(y), 0, -1)[None]
 
 
 def haiku(layer, size, key, scheme, x, **options):
     net = hk.transform(lambda x: layer(kernel_shape=size, **options)(x))
-    return net.apply(jinit.init(key, net, x, rules=rules(scheme)), None, x)
+    return jax.jit(net.apply)(jinit.init(key, net, x, rules=rules(scheme)), None, x)
 
 
 FLAX = [
@@ -120,18 +122,18 @@ def test_identity_warns_where_dilation_steps_over_the_position(key):
 
 @pytest.mark.parametrize("library", ["linen", "local", "nnx"])
 def test_input_dilation_keeps_the_variance(library, key):
-    x = jax.random.normal(jax.random.key(1), (4, 6, 6, 32))
+    x = noise((4, 6, 6, 32))
     options = {"input_dilation": 2, "padding": 0}
-    scaled = rules(jinit.lecun_normal())
+    scaled = rules(jinit.lecun_uniform())
     if library == "nnx":
-        net = nnx.Conv(32, 64, (4, 4), rngs=nnx.Rngs(0), **options)
+        net = blank(lambda key: nnx.Conv(32, 64, (4, 4), rngs=nnx.Rngs(key), **options))
         layers, y = jinit.describe(net), jinit.reinit(key, net, scaled)(x)
     else:
         net = (nn.Conv if library == "linen" else nn.ConvLocal)(64, (4, 4), **options)
         layers = jinit.describe(net, x)
-        y = net.apply(jinit.init(key, net, x, rules=scaled), x)
+        y = jax.jit(net.apply)(jinit.init(key, net, x, rules=scaled), x)
     assert (layers["kernel"].fan_in, layers["bias"].fan_in) == (128, 128)
-    assert float(y.std()) == pytest.approx(1, abs=0.05)
+    assert np.asarray(y).std() == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize(

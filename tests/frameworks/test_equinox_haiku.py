@@ -12,7 +12,7 @@ import jinit
 from jinit import recipes, where
 from tests.frameworks.test_cells import forcing
 from tests.helpers import assert_orthonormal, assert_same_tree, by_path
-from tests.params.test_fans import assert_unit_gain, noise
+from tests.params.test_fans import assert_unit_gain, blank, noise
 
 TOKENS = np.arange(6)
 NAMES = ("embed", "conv", "norm", "attn", "gru", "up", "head")
@@ -186,7 +186,7 @@ def test_init_is_a_drop_in(key):
     ],
 )
 def test_equinox_fans(build, shape, key):
-    layer = jinit.init(key, build)
+    layer = blank(build)
     assert_unit_gain(
         lambda init: jax.vmap(jinit.reinit(key, layer, {"weight": init})), noise(shape)
     )

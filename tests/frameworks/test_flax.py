@@ -9,6 +9,7 @@ from flax.nnx import bridge
 
 import jinit
 from tests.helpers import scanned
+from tests.params.test_fans import blank
 
 X = np.random.default_rng(0).normal(size=(2, 6, 8)).astype(np.float32)
 IDENTITY = [(jinit.where(role="kernel"), jinit.identity())]
@@ -39,9 +40,11 @@ class Holder(nnx.Module):
         nn.BatchNorm(use_running_average=True),
     ],
 )
-def test_a_linen_layer_inside_nnx_is_read_as_itself(layer, key):
-    own = reading(jinit.describe(layer, X))
-    assert reading(jinit.describe(Holder(key, layer=layer)), "layer/") == own
+def test_a_linen_layer_inside_nnx_is_read_as_itself(layer):
+    holder = blank(lambda key: Holder(key, layer=layer))
+    assert reading(jinit.describe(holder), "layer/") == reading(
+        jinit.describe(layer, X)
+    )
 
 
 @pytest.mark.slow
@@ -81,7 +84,9 @@ class Step(nn.Module):
 
 def test_an_nnx_layer_inside_linen_is_read_as_itself(key):
     net = bridge.to_linen(nnx.Conv, 8, 16, 3, feature_group_count=2)
-    own = nnx.Conv(8, 16, 3, feature_group_count=2, rngs=nnx.Rngs(0))
+    own = blank(
+        lambda key: nnx.Conv(8, 16, 3, feature_group_count=2, rngs=nnx.Rngs(key))
+    )
     assert reading(jinit.describe(net, X)) == reading(jinit.describe(own))
     stack = scanned(Step, 2)()
     y, _ = stack.apply(jinit.init(key, stack, X, None, rules=IDENTITY), X, None)
@@ -92,11 +97,14 @@ def test_an_nnx_layer_inside_linen_is_read_as_itself(key):
 @pytest.mark.parametrize(
     "form", [lambda m: m, nnx.state, lambda m: nnx.to_pure_dict(nnx.state(m))]
 )
-def test_lora_factors_are_no_kernels(form, stack, key):
+def test_lora_factors_are_no_kernels(form, stack):
     def build(key):
         return nnx.LoRALinear(8, 16, lora_rank=2, rngs=nnx.Rngs(key))
 
-    model = nnx.vmap(build)(jax.random.split(key, 3)) if stack else build(key)
+    def build_stack(key):
+        return nnx.vmap(build)(jax.random.split(key, 3))
+
+    model = blank(build_stack if stack else build)
     found, axes = reading(jinit.describe(form(model))), (0,) * len(stack)
     assert found["lora/lora_a"] == ("lora", "other", 8, 2, axes)
     assert found["lora/lora_b"] == ("lora", "other", 2, 16, axes)
@@ -104,6 +112,10 @@ def test_lora_factors_are_no_kernels(form, stack, key):
 
 
 def test_a_rule_for_kernels_leaves_lora_without_effect(key):
-    graph, state = nnx.split(nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(0)))
+    graph, state = nnx.split(
+        jinit.init(
+            key, lambda key: nnx.LoRALinear(8, 8, lora_rank=2, rngs=nnx.Rngs(key))
+        )
+    )
     model = nnx.merge(graph, jinit.reinit(key, state, IDENTITY))
     np.testing.assert_allclose(model(X), X, atol=1e-6)

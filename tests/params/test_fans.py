@@ -1,5 +1,7 @@
 """True fans, checked by pushing a unit signal through the real layer."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,18 +74,37 @@ def noise(shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype("float32")
 
 
+def blank(build, *args):
+    """What `build(key, *args)` returns, but with zeros, and with nothing compiled."""
+    shapes = jax.eval_shape(lambda key: build(key, *args), jax.random.key(0))
+
+    def zeros(leaf):
+        is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return leaf if is_key else jax.device_put(np.zeros(leaf.shape, leaf.dtype))
+
+    return jax.tree.map(zeros, shapes)
+
+
 def assert_unit_gain(initialize, x):
     """LeCun keeps the forward signal by fan in, and the backward one by fan out."""
-    assert np.std(initialize(jinit.lecun_uniform())(x)) == pytest.approx(1, rel=0.06)
-    y, pull_back = jax.vjp(initialize(jinit.lecun_uniform(mode="fan_out")), x)
-    assert np.std(pull_back(noise(y.shape, 1))[0]) == pytest.approx(1, rel=0.06)
+    by_fan_in = initialize(jinit.lecun_uniform())
+    by_fan_out = initialize(jinit.lecun_uniform(mode="fan_out"))
+
+    @jax.jit
+    def signals(x):
+        y, pull_back = jax.vjp(by_fan_out, x)
+        return by_fan_in(x), pull_back(noise(y.shape, 1))[0]
+
+    forward, backward = jax.device_get(signals(x))
+    assert forward.std() == pytest.approx(1, rel=0.06)
+    assert backward.std() == pytest.approx(1, rel=0.06)
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_linen(name, key):
     shape, layer, _ = LAYERS[name]
     x = noise(shape)
-    variables, layers = jinit.init(key, layer, x), jinit.describe(layer, x)
+    variables, layers = blank(layer.init, x), jinit.describe(layer, x)
 
     def initialize(init):
         drawn = jinit.reinit(key, variables, {"kernel": init}, layers=layers)
@@ -96,7 +117,7 @@ def test_linen(name, key):
 @pytest.mark.parametrize("name", [name for name in LAYERS if LAYERS[name][2]])
 def test_nnx(name, key):
     shape, _, build = LAYERS[name]
-    layer = jinit.init(key, lambda key: build(nnx.Rngs(key)))
+    layer = blank(lambda key: build(nnx.Rngs(key)))
     assert_unit_gain(
         lambda init: jinit.reinit(key, layer, {"kernel": init}), noise(shape)
     )
@@ -107,23 +128,29 @@ def test_a_foreign_initializer_sees_flax_layout(key):
     x, rules = noise(shape), {"kernel": jax.nn.initializers.lecun_uniform()}
     kernel = jinit.init(key, layer, x, rules=rules)["params"]["kernel"]
     assert kernel.shape == (6, 50, 20)
-    assert np.std(kernel) == pytest.approx((6 * 20) ** -0.5, rel=0.03)
+    assert np.asarray(kernel).std() == pytest.approx((6 * 20) ** -0.5, rel=0.03)
+
+
+@functools.cache
+def transformer(library, scan):
+    """A blank model, and for Linen its layers."""
+    if library == "nnx":
+        return blank(lambda key: NnxTransformer(key, depth=2, scan=scan)), None
+    net = Transformer(depth=2, scan=scan)
+    return blank(net.init, TOKENS), jinit.describe(net, TOKENS)
 
 
 @pytest.mark.parametrize("source", ["linen", "names", "nnx", "state"])
 @pytest.mark.parametrize("scan", [False, True])
 @pytest.mark.parametrize(
     "init",
-    [jinit.lecun_normal(), jax.nn.initializers.lecun_normal()],
+    [jinit.lecun_uniform(), jax.nn.initializers.lecun_uniform()],
     ids=["ours", "jax"],
 )
 def test_attention_and_stacks(source, scan, init, key):
-    if source in ("linen", "names"):
-        net = Transformer(scan=scan)
-        tree, layers = jinit.init(key, net, TOKENS), jinit.describe(net, TOKENS)
-    else:
-        tree = jinit.init(key, lambda key: NnxTransformer(key, scan=scan))
-        tree = nnx.state(tree) if source == "state" else tree
+    tree, layers = transformer("nnx" if source in ("nnx", "state") else "linen", scan)
+    if source == "state":
+        tree = nnx.state(tree)
     rules = {"**/{kernel,embedding}": init}
     drawn = by_path(
         jinit.reinit(key, tree, rules, layers=layers if source == "linen" else None)
@@ -141,21 +168,22 @@ def test_stack_axes_where_all_sizes_coincide(axis, key):
     net = nn.vmap(
         nn.Dense, variable_axes={"params": axis}, split_rngs={"params": True}
     )(8)
-    x = jnp.ones((8, 8))
+    x = noise((8, 8))
     assert jinit.describe(net, x)["kernel"].batch_axis == (axis,)
     kernel = jinit.init(key, net, x, rules={"kernel": "orthogonal"})["params"]["kernel"]
-    assert_orthonormal(jnp.moveaxis(kernel, axis, 0))
+    assert_orthonormal(np.moveaxis(np.asarray(kernel), axis, 0))
 
 
 def test_an_nnx_stack_on_another_axis(key):
     build = nnx.vmap(lambda key: nnx.Linear(4, 6, rngs=nnx.Rngs(key)), out_axes=1)
-    layer = jinit.reinit(key, build(jax.random.split(key, 4)), {"kernel": "orthogonal"})
-    assert_orthonormal(layer.kernel[...].swapaxes(0, 1))
+    stack = blank(lambda key: build(jax.random.split(key, 4)))
+    layer = jinit.reinit(key, stack, {"kernel": "orthogonal"})
+    assert_orthonormal(by_path(layer)["kernel"].swapaxes(0, 1))
 
 
 def test_nested_stacks():
     net = scanned(scanned(Block, 3), 2, axis=1)()
-    param = jinit.describe(net, jnp.ones((1, 2, 8)), None)["attn/query/kernel"]
+    param = jinit.describe(net, noise((1, 2, 8)), None)["attn/query/kernel"]
     assert param.shape == (3, 2, 8, 4, 2)
     assert (param.batch_axis, param.in_axis, param.out_axis) == ((0, 1), (2,), (3, 4))
 
@@ -188,7 +216,7 @@ def test_shared_scopes_weight_norm_and_subclasses():
             x = nn.WeightNorm(nn.Conv(6, (3,), feature_group_count=2))(x)
             return Wrapper(Mine((2, 5), use_bias=False, parent=None), name="shared")(x)
 
-    layers = jinit.describe(Net(), jnp.ones((1, 5, 4)))
+    layers = jinit.describe(Net(), noise((1, 5, 4)))
     found = {
         path: (param.role, param.fan_in, param.fan_out)
         for path, param in layers.items()
@@ -202,7 +230,7 @@ def test_shared_scopes_weight_norm_and_subclasses():
     }
 
 
-def test_a_custom_parameter_in_an_nnx_stack(key):
+def test_a_custom_parameter_in_an_nnx_stack():
     class RMSNorm(nnx.Module):
         def __init__(self):
             self.scale = nnx.Param(jnp.ones(4))
@@ -210,7 +238,8 @@ def test_a_custom_parameter_in_an_nnx_stack(key):
     def block(key):
         return nnx.Sequential(RMSNorm(), nnx.Linear(4, 4, rngs=nnx.Rngs(key)))
 
-    param = jinit.describe(nnx.vmap(block)(jax.random.split(key, 3)))["layers/0/scale"]
+    stack = blank(lambda key: nnx.vmap(block)(jax.random.split(key, 3)))
+    param = jinit.describe(stack)["layers/0/scale"]
     assert (param.layer, param.role, param.batch_axis) == ("norm", "scale", (0,))
 
 
@@ -319,10 +348,9 @@ def test_names_that_could_mislead(shapes, fans):
     assert (param.fan_in, param.fan_out) == fans
 
 
-def test_a_router_beside_its_experts_is_no_stack(key):
-    experts = nnx.vmap(lambda key: nnx.Linear(16, 16, rngs=nnx.Rngs(key)))(
-        jax.random.split(key, 4)
-    )
+def test_a_router_beside_its_experts_is_no_stack():
+    build = nnx.vmap(lambda key: nnx.Linear(16, 16, rngs=nnx.Rngs(key)))
+    experts = blank(lambda key: build(jax.random.split(key, 4)))
     mixture = nnx.Dict(
         experts=experts, router=nnx.Param(jnp.zeros((4, 16))), init=jinit.normal()
     )
@@ -330,15 +358,15 @@ def test_a_router_beside_its_experts_is_no_stack(key):
 
 
 def test_blocks_follow_the_layer(key):
-    fused = nnx.LinearGeneral(4, (3, 2, 6), rngs=nnx.Rngs(0))
+    fused = blank(lambda key: nnx.LinearGeneral(4, (3, 2, 6), rngs=nnx.Rngs(key)))
     kernel = jinit.reinit(
         key, fused, {"kernel": jinit.blocks(["ones", "zeros", "zeros"])}
     ).kernel[...]
-    np.testing.assert_array_equal(kernel.mean((0, 2, 3)), [1, 0, 0])
-    grouped, x = (
-        nnx.Conv(4, 4, (1,), feature_group_count=2, rngs=nnx.Rngs(0)),
-        noise((1, 3, 4)),
+    np.testing.assert_array_equal(np.asarray(kernel).mean((0, 2, 3)), [1, 0, 0])
+    grouped = blank(
+        lambda key: nnx.Conv(4, 4, (1,), feature_group_count=2, rngs=nnx.Rngs(key))
     )
+    x = noise((1, 3, 4))
     np.testing.assert_allclose(
         jinit.reinit(key, grouped, {"kernel": jinit.blocks(["identity"] * 2)})(x), x
     )
