@@ -186,6 +186,7 @@ class _LinenRecorder:
         self._record = record
         self._paths_to_probe = paths_to_probe
         self._parent_kinds: dict[str, str] = {}  # from `_PARENTS`, by path
+        self._asked_for_rules: set[str] = set()
         self._call_depth = 0
         # One init may run several models, whose paths may be alike.
         self._model_scope: object = None
@@ -225,7 +226,8 @@ class _LinenRecorder:
         if parent_kind:
             self._parent_kinds[path] = parent_kind
         # Its rules may read attributes that `setup` has yet to set.
-        if method_name != "setup" and path not in self._record.rules:
+        if method_name != "setup" and path not in self._asked_for_rules:
+            self._asked_for_rules.add(path)  # First, as asking is intercepted too.
             self._record.rules |= rules_of_module(module, path)
         if _wraps_nnx_module(module) and method_name != "__call__":
             # The wrapper hands the module that it has built to one of its own methods.

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import linen as nn
 
 import jinit
 
@@ -45,3 +46,18 @@ def test_a_fault_of_ours_is_raised_as_it_is(step, monkeypatch):
     monkeypatch.setattr(step, broken)
     with pytest.raises(IndexError, match=r"^ours$"):
         jinit.describe(build, inputs=(jnp.ones(3),), forward=multiply)
+
+
+def test_a_linen_modules_rules_may_call_its_other_methods(key):
+    class Scaled(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return x * self.param("gain", nn.initializers.ones, ())
+
+        def start(self):
+            return 3.0
+
+        def init_rules(self):
+            return {"gain": jinit.constant(self.start())}
+
+    assert jinit.init(key, Scaled(), jnp.ones(3))["params"]["gain"] == 3
