@@ -30,7 +30,7 @@ from jinit._core.scheme import (
     definition_of,
     resolve,
 )
-from jinit._params.param import Param, spec_of
+from jinit._params.param import Param
 from jinit._random.precision import DType, working_dtype
 from jinit._rules.selectors import blaming_the_user
 from jinit._schemes.basic import constant, ones, zeros
@@ -184,10 +184,7 @@ def per_param(f: Callable[[Param], ActionLike]) -> Action:
 
 def effective(part: Param, value: Scalar | np.ndarray) -> Scheme:
     """The constant to store, so that the model sees `value` where it uses the part."""
-    cell = spec_of(part).cell
-    if cell is None and not part.offset:
-        return constant(value)
-    return constant((value - part.offset) / (cell.biases if cell else 1))
+    return constant((value - part.offset) / part.bias_count)
 
 
 def as_effective(part: Param, action: ActionLike) -> ActionLike:
