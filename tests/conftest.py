@@ -6,8 +6,6 @@ import hypothesis
 import jax
 import pytest
 
-from jinit._engine import ahead
-
 os.environ.setdefault("MPLBACKEND", "Agg")
 # At LLVM's default level, each small draw of JAX's own takes seconds to compile.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
@@ -17,8 +15,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # A GPU's default, TF32, keeps three digits. The variable reaches the child processes.
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 jax.config.update("jax_default_matmul_precision", "highest")
-# Or the count of compilations in a worker's first test would depend on the clock.
-ahead._DELAY_SECONDS = 3600
 # Most of the tests' time is compiling. Workers, their children and later runs share it.
 CACHE = str(pathlib.Path(__file__).parents[1] / ".jax_cache")
 CACHE = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", CACHE)

@@ -19,7 +19,6 @@ from jinit._apply.assembly import structure_of
 from jinit._checkpoints.copying import Copy
 from jinit._checkpoints.files import close_files
 from jinit._checkpoints.loading import as_constants, is_lazy, load, loaded
-from jinit._core.distributions import Normal
 from jinit._core.draws import Draw, Slot, sample
 from jinit._core.errors import in_context
 from jinit._core.sharding import sharded_call
@@ -201,14 +200,17 @@ def _trace_leaf(leaf: LeafDraw, key_dtype: Any) -> _TracedDraw | None:
     jaxpr = trace()
     if jaxpr is None:
         return None
-    traced = _interpret_draw(jaxpr, leaf.spec)
-    keys = {value for value in traced.placeholders if is_key_dtype(value.dtype)}
-    if jaxpr.consts and keys.isdisjoint(traced.template.sources):
+    placeholders = list(map(placeholder, jaxpr.in_avals))
+    with jax.set_mesh(None):
+        values = interpret(jaxpr, placeholders, [True])
+        template = JobTemplate(values, [leaf.spec.sharding])
+    keys = {value for value in placeholders if is_key_dtype(value.dtype)}
+    if jaxpr.consts and keys.isdisjoint(template.sources):
         # It holds arrays and ignores its key. A second trace shows if they are random.
         second = trace()
         with leaf.naming_errors():
             _check_same_constants(jaxpr.consts, second.consts)
-    return traced
+    return _TracedDraw(placeholders, template)
 
 
 def _jaxpr_of(draw: Draw, key_dtype: Any, old: Any, spec: jax.ShapeDtypeStruct) -> Any:
@@ -226,14 +228,6 @@ def _jaxpr_of(draw: Draw, key_dtype: Any, old: Any, spec: jax.ShapeDtypeStruct) 
         return jax.make_jaxpr(lambda *args: _sample(spec, *args))(*inputs)
 
 
-def _interpret_draw(jaxpr: Any, spec: jax.ShapeDtypeStruct) -> _TracedDraw:
-    """Hands a draw's jaxpr to the engine, with a placeholder for each input."""
-    placeholders = list(map(placeholder, jaxpr.in_avals))
-    with jax.set_mesh(None):
-        values = interpret(jaxpr, placeholders, [True])
-        return _TracedDraw(placeholders, JobTemplate(values, [spec.sharding]))
-
-
 def _check_same_constants(first: Sequence[Any], second: Sequence[Any]) -> None:
     for one, other in zip(first, second, strict=True):
         if one is not other and to_host(one).tobytes() != to_host(other).tobytes():
@@ -242,21 +236,3 @@ def _check_same_constants(first: Sequence[Any], second: Sequence[Any]) -> None:
                 "all leaves of a shape would be equal. "
                 "Draw from the key with jax.random."
             )
-
-
-def likeliest_job(has_recipe: bool) -> Job:
-    """A job to compile ahead of need, whose key and shape don't matter.
-
-    Most recipes draw from a plain normal, and Flax's own kernels from `lecun_normal`.
-    """
-    spec = jax.ShapeDtypeStruct((1024, 1024), np.float32)
-    key = jax.eval_shape(lambda: jax.random.key(0))
-    words = jax.eval_shape(jax.random.key_data, key)
-    key_data = np.zeros(words.shape, words.dtype)
-    if has_recipe:
-        draw = Normal(0.0, 1.0)
-        jaxpr = _jaxpr_of(draw, key.dtype, None, spec)
-        return _interpret_draw(jaxpr, spec).job(0, draw, key_data)
-    lecun_normal = jax.nn.initializers.lecun_normal()
-    jaxpr = jax.make_jaxpr(lambda key: lecun_normal(key, spec.shape))(key)
-    return _interpret_draw(jaxpr, spec).job(0, key_data)

@@ -8,8 +8,6 @@ An init that can't be traced or taken apart is run as it is, and the rules and s
 are applied to its result. The values are the same either way.
 """
 
-import contextlib
-import functools
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -17,22 +15,19 @@ from typing import Any
 import jax
 
 from jinit._apply import placement
-from jinit._apply.drawing import draw_jobs, leaf_draws, likeliest_job
+from jinit._apply.drawing import draw_jobs, leaf_draws
 from jinit._apply.execution import execute, needs_own_value
 from jinit._apply.planning import Unmatched, plan_leaves, plan_plain_copy
 from jinit._apply.zero_starts import filled_zeros
-from jinit._checkpoints.copying import CopyFrom
 from jinit._core.sharding import current_mesh
 from jinit._display.progress import Progress
 from jinit._display.warnings import warn
-from jinit._engine.ahead import compiling_ahead
 from jinit._engine.graph import LoweringError, Value, cut
 from jinit._engine.interpreter import interpret, known, placeholder
 from jinit._engine.jobs import Job, default_device
 from jinit._engine.loops import with_loops_merged
 from jinit._engine.runner import run
 from jinit._engine.stages import jobs_for
-from jinit._frameworks.registry import is_definition
 from jinit._jax.jaxprs import can_replay, uses_64_bits, weakly_typed
 from jinit._jax.tracers import is_tracing
 from jinit._model import tracing
@@ -111,8 +106,7 @@ def init(
         if not is_tracing(key, args, model_kwargs):
             bar.stage("tracing")
             try:
-                with _guessing_a_program(model, rules, shardings):
-                    return planned(_trace(call)).finish(bar)
+                return planned(_trace(call)).finish(bar)
             except (_CannotTraceError, LoweringError) as error:
                 _announce_plain_run(error, call, shardings)
         bar.stage("running", 1)
@@ -133,19 +127,6 @@ def _check_arguments(key: Any, model: Any) -> None:
             f"{type(model).__name__}. Pass its constructor, as in lambda key: "
             "Net(rngs=nnx.Rngs(key)), or use jinit.reinit."
         )
-
-
-def _guessing_a_program(
-    model: Any, rules: Sequence[Rule], shardings: Any
-) -> contextlib.AbstractContextManager[None]:
-    """Compiles a program in the background, if it is clear which one will be needed."""
-    has_recipe = any(rule.fallback for rule in rules)
-    is_plain_linen = is_definition(model) and not rules
-    copies = any(isinstance(rule.action, CopyFrom) for rule in rules)
-    is_clear = (has_recipe or is_plain_linen) and not copies
-    if is_clear and shardings is None and can_replay():
-        return compiling_ahead(functools.partial(likeliest_job, has_recipe))
-    return contextlib.nullcontext()
 
 
 class _CannotTraceError(Exception):

@@ -35,11 +35,6 @@ def _cache_entry(identity: Hashable) -> _CacheEntry:
     return _CacheEntry()
 
 
-def has_compiled() -> bool:
-    """Whether this process has compiled any program yet."""
-    return _cache_entry.cache_info().currsize > 0
-
-
 def run_now(task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
     """Like an executor's `submit`, but runs the task on this thread."""
     future: Future[Any] = Future()

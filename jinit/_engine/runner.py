@@ -26,14 +26,14 @@ _ALIGNMENT = 64  # in bytes; XLA takes over a host buffer only if it is aligned 
 _ELEMENTS_PER_TASK = 2**21
 
 
-def worker_count() -> int:
+def _worker_count() -> int:
     """How many cores this process may use, up to 32."""
     if hasattr(os, "sched_getaffinity"):
         return min(len(os.sched_getaffinity(0)), 32)
     return min(os.cpu_count() or 1, 32)
 
 
-class WorkerPool(ThreadPoolExecutor):
+class _WorkerPool(ThreadPoolExecutor):
     """A pool of threads that still works after the main thread has ended.
 
     From then on Python refuses new tasks, though a user's thread may still be training.
@@ -51,7 +51,7 @@ def run(jobs: Sequence[Job], progress: Progress) -> dict[int, jax.Array]:
     if not jobs:
         return {}
     progress.stage("drawing", sum(job.size for job in jobs))
-    pool = WorkerPool(worker_count(), thread_name_prefix="jinit")
+    pool = _WorkerPool(_worker_count(), thread_name_prefix="jinit")
     try:
         with jax.set_mesh(None), jax.disable_jit(False):
             return _JobRunner(jobs, pool, progress).run()
@@ -63,7 +63,7 @@ class _JobRunner:
     """Compiles and runs jobs, and hands each stage's arrays on to the later stages."""
 
     def __init__(
-        self, jobs: Sequence[Job], pool: WorkerPool, progress: Progress
+        self, jobs: Sequence[Job], pool: _WorkerPool, progress: Progress
     ) -> None:
         self._jobs, self._pool, self._progress = jobs, pool, progress
         # On another thread, a lone program would only take more memory to compile.
