@@ -117,7 +117,7 @@ def gemma():
         logits = forward(nnx.merge(graph, params), words)
         return cross_entropy(logits[:, 1:-1], words[:, 2:])
 
-    return Experiment(init, loss, tasks.text, steps=300)
+    return Experiment(init, loss, tasks.text, steps=300, rates=HIGH_RATES)
 
 
 def nlp_seq():
