@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 PYTEST := $(RUN) -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: install demo test test-slow lint docs install-check bench gpu on-gpu notebooks torch examples pretrained
+.PHONY: install demo test test-slow lint docs install-check bench gpu on-gpu generated flax-examples notebooks torch examples pretrained
 .PRECIOUS: $(VENV)/.%
 
 demo: $(VENV)/.demo
@@ -41,6 +41,14 @@ on-gpu: $(RUN)
 	@$(RUN) -m benchmarks.device | grep '"platform": "gpu"' || { echo "JAX can't use this GPU. With a driver older than 580, try: make gpu CUDA=cuda12" >&2; exit 1; }
 	$(RUN) -m pytest -q -n auto --maxprocesses 12; tests=$$?; \
 	ROUNDS=2 $(RUN) -m benchmarks gpt2 resnet50 warm > gpu.md && cat gpu.md && exit $$tests
+
+# Thousands of generated models, of which `make test` runs a sample.
+generated: $(VENV)/.test
+	$(RUN) -m tests.generated $(or $(ARGS),2000)
+
+# Downloads Flax's source distribution, and trains its example models.
+flax-examples: $(VENV)/.test
+	$(RUN) -m benchmarks.flax_examples $(ARGS)
 
 notebooks: $(VENV)/.notebooks
 	$(RUN) notebooks/run.py $(ARGS)

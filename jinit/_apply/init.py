@@ -8,8 +8,10 @@ An init that can't be traced or taken apart is run as it is, and the rules and s
 are applied to its result. The values are the same either way.
 """
 
+import contextlib
+import gc
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -41,6 +43,7 @@ from jinit._rules.planned import PlannedLeaf
 from jinit._rules.rules import Rule, Rules, as_rules
 
 _log = logging.getLogger("jinit")
+_NEVER = 2**31 - 1  # a threshold that the garbage collector never reaches
 
 
 def init(
@@ -101,7 +104,7 @@ def init(
         plans = plan_init(observed, rules, unmatched, model_forward, layers)
         return Initialization(key, observed, plans, shardings)
 
-    with Progress("jinit.init", progress) as bar:
+    with Progress("jinit.init", progress) as bar, _postponing_full_collections():
         # Under the caller's own `jit` or `vmap`, the init simply joins that trace.
         if not is_tracing(key, args, model_kwargs):
             bar.stage("tracing")
@@ -113,6 +116,22 @@ def init(
         observed = tracing.run(call)
         bar.advance()
         return planned(observed).finish(bar)
+
+
+@contextlib.contextmanager
+def _postponing_full_collections() -> Iterator[None]:
+    """Has Python's garbage collector look only at young objects for a while.
+
+    A trace makes many objects that live on. That would set off scans of every object
+    in the process, which take 5% of a cold GPT-2 and 10% of a ResNet-50 with a recipe.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if old != _NEVER:  # Otherwise another thread's init restores it.
+            gc.set_threshold(young, middle, old)
 
 
 def _check_arguments(key: Any, model: Any) -> None:
