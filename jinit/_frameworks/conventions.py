@@ -13,17 +13,18 @@ from jinit._frameworks.walk import OTHER, PARAMETER, STATISTIC, ChildKind, Keys,
 from jinit._params.paths import ancestors, join, path_of
 
 _STATISTICS_COLLECTIONS = {"batch_stats", "model_state"}
-_COLLECTIONS = _STATISTICS_COLLECTIONS | {
-    "cache",
-    "intermediates",
-    "perturbations",
-    "opt_state",
-}
-# Leaves that are no parameters if a dict holds both.
-_TELLING_PAIRS: dict[tuple[str, str], Purpose] = {
-    ("mean", "var"): STATISTIC,
-    ("running_mean", "running_var"): STATISTIC,
-    ("cached_key", "cached_value"): OTHER,
+_TRANSIENT_COLLECTIONS = {"cache", "intermediates", "perturbations", "opt_state"}
+_COLLECTIONS = _STATISTICS_COLLECTIONS | _TRANSIENT_COLLECTIONS
+# What a training state keeps beside the model: "ema", "target_params", "rngs".
+_FOR_TRAINING = re.compile(r".*param.*|(ema|opt|optimizer|rngs?|metrics)(_.*)?")
+_TRANSIENT = ChildKind(OTHER, is_transient=True)
+# Leaves that are no parameters if a dict holds them all.
+_TELLING_NAMES = {
+    ("mean", "var"): ChildKind(STATISTIC),
+    ("running_mean", "running_var"): ChildKind(STATISTIC),
+    ("cached_key", "cached_value", "cache_index"): _TRANSIENT,
+    ("cached_key", "cached_value"): _TRANSIENT,
+    ("key", "count"): _TRANSIENT,  # a random stream of NNX
 }
 _HAIKU_PARAMETERS = {"w", "b", "w_i", "scale", "offset", "embeddings"}
 _STATISTIC_STARTS = {
@@ -97,7 +98,7 @@ def special_children(
         libraries: Those that were seen to make the tree.
     """
     if type(node).__module__.partition(".")[0] == "optax":
-        return dict.fromkeys(children, ChildKind(OTHER))
+        return dict.fromkeys(children, _TRANSIENT)
     if purpose in (STATISTIC, OTHER):
         return {}
     parameters = ChildKind(PARAMETER, is_named=False)
@@ -108,15 +109,23 @@ def special_children(
         # Without a "params", the children that are no known collection are parameters.
         others = children if "params" in children else _COLLECTIONS
         return {
-            **dict.fromkeys(others, ChildKind(OTHER)),
+            **{name: _other_collection(name, children.get(name)) for name in others},
             **dict.fromkeys(_STATISTICS_COLLECTIONS, statistics),
             "params": parameters,
         }
     if purpose is None and isinstance(node, dict):
-        for names, their_purpose in _TELLING_PAIRS.items():
+        for names, kind in _TELLING_NAMES.items():
             if all(name in children for name in names):
-                return dict.fromkeys(names, ChildKind(their_purpose))
+                return dict.fromkeys(names, kind)
     return {}
+
+
+def _other_collection(name: str, child: Any) -> ChildKind:
+    """What lies beside "params": the model's constants, or something of a training."""
+    is_for_training = name in _TRANSIENT_COLLECTIONS or _FOR_TRAINING.fullmatch(name)
+    if is_for_training or not isinstance(child, Mapping):
+        return _TRANSIENT
+    return ChildKind(OTHER, is_named=False)
 
 
 def _is_haiku_pair(node: Any, haiku_ran: bool) -> bool:

@@ -47,6 +47,14 @@ _PARENTS = {
     nnx.SimpleCell: "rnn",
 }
 
+_TRANSIENT_VARIABLES = (
+    nnx.RngState,
+    nnx.Cache,
+    nnx.Intermediate,
+    nnx.Perturbation,
+    nnx.OptState,
+)
+
 
 class NNX(Adapter):
     modules = (nnx.Pytree,)
@@ -246,6 +254,8 @@ def _inside_variable(
         purpose = position.purpose or PARAMETER
     else:
         purpose = STATISTIC if isinstance(variable, nnx.BatchStat) else OTHER
+    if isinstance(variable, _TRANSIENT_VARIABLES):
+        position = position._replace(is_transient=True)
     metadata, partitioning = variable.get_metadata(), None
     if metadata.get("out_sharding"):
         partitioning = flax.Partitioned(

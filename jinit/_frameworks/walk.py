@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, Sharding
 
-# Rules set parameters, running statistics follow a copy, and the rest is left alone.
+# Rules set parameters. The other arrays follow a copy, and statistics can restart.
 Purpose: TypeAlias = Literal["parameter", "statistic", "other"]
 PARAMETER: Final = "parameter"
 STATISTIC: Final = "statistic"
@@ -36,6 +36,7 @@ class ChildKind(NamedTuple):
     purpose: Purpose | None
     is_named: bool = True  # its key is in the path, unlike Linen's "params"
     is_addressed: bool = True  # its key is a level in a tree of shardings
+    is_transient: bool = False  # as in `NodePosition`
 
 
 class NodePosition(NamedTuple):
@@ -47,6 +48,8 @@ class NodePosition(NamedTuple):
     partitioning: Partitioning | None = None
     module: Any = None  # the nearest one above
     boxes_parameters: bool = False  # as an NNX State does, so a bare array is none
+    # No part of what the model has learned: a random stream, a cache, an optimizer.
+    is_transient: bool = False
 
     def child(self, key: str) -> "NodePosition":
         return self._replace(address=(*self.address, key), names=(*self.names, key))

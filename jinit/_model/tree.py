@@ -43,7 +43,8 @@ class Leaf:
     names: list[Keys] = dataclasses.field(default_factory=list)  # without wrappers
     paths: list[str] = dataclasses.field(default_factory=list)  # joined, and sorted
     start: float | None = None  # a statistic's first value, if its layer has told
-    is_quantized: bool = False  # integers in a parameter's place, which follow a copy
+    is_quantized: bool = False  # integers in a parameter's place, such as a kernel
+    is_transient: bool = False  # a random stream, a cache or an optimizer's state
 
     @property
     def path(self) -> str:
@@ -135,6 +136,11 @@ class Tree:
                 "/".join(names) if counts[path] > 1 else path
                 for path, names in names_by_path.items()
             )
+        # Linen's collections may repeat a path. Then the state's keep their collection.
+        counts = Counter(leaf.path for leaf in self.leaves)
+        for leaf in self.leaves:
+            if leaf.purpose != PARAMETER and counts[leaf.path] > 1:
+                leaf.paths = sorted(map(path_of, leaf.addresses))
 
     def _number_clashing_paths(self) -> list[str]:
         """Makes paths that several parameters share unique. Returns what they were."""
@@ -255,12 +261,17 @@ def _position_of(name: str, kind: ChildKind, parent: NodePosition) -> NodePositi
     """The position of a container's child."""
     address = (*parent.address, name) if kind.is_addressed else parent.address
     names = (*parent.names, name) if kind.is_named else parent.names
-    return parent._replace(address=address, names=names, purpose=kind.purpose)
+    is_transient = parent.is_transient or kind.is_transient
+    return parent._replace(
+        address=address, names=names, purpose=kind.purpose, is_transient=is_transient
+    )
 
 
 def _new_leaf(array: Any, position: NodePosition) -> Leaf:
     """A parameter, unless its position says otherwise or it holds no floats."""
     purpose, kind = position.purpose or PARAMETER, kind_of(array.dtype)
+    if position.is_transient:
+        return Leaf(array, OTHER, position.partitioning, is_transient=True)
     if purpose != PARAMETER or kind in ("f", "c"):
         return Leaf(array, purpose, position.partitioning)
     # Narrow integers, or a matrix of packed ones, are no counter, key or mask.
