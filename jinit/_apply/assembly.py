@@ -20,7 +20,7 @@ from jax import lax
 from jinit._checkpoints.lazy import Lazy, stacked
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, draw_type, sample, static
 from jinit._core.geometry import Section, Shape, without_axes
-from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
+from jinit._params.param import Param, spec_of, stack_sizes
 from jinit._params.spec import cuts_of
 from jinit._schemes.arranged import map_draws
 from jinit._schemes.combinators import Blocks
@@ -177,4 +177,4 @@ def assemble(leaf: Param, draws: Sequence[Draw]) -> Draw:
     for index, layer in enumerate(layers):
         members[structure_of(layer)] += (index,)
     groups = tuple(_group(layers, indices) for indices in members.values())
-    return Stack(groups, stack_axes_of(leaf))
+    return Stack(groups, leaf.stack_axis)

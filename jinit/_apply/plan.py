@@ -1,7 +1,7 @@
 """`plan` and `reinit`."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -15,12 +15,13 @@ from jinit._core.errors import bullets
 from jinit._display.table import Table, Tabular
 from jinit._frameworks.registry import is_definition
 from jinit._frameworks.walk import OTHER, PARAMETER
-from jinit._model.reading import read_params
+from jinit._model.built import read_built
+from jinit._model.reading import read_params, with_corrections
 from jinit._model.tree import Tree
-from jinit._params.param import Param
+from jinit._params.param import Param, without_owners
 from jinit._random.keys import looks_like_key, params_key
 from jinit._rules.planned import PlannedLeaf, PlannedPart
-from jinit._rules.rules import Rules, as_rules
+from jinit._rules.rules import Rule, Rules, as_rules, whole_recipe_in
 from jinit._rules.table import plan_table
 
 _Tree = TypeVar("_Tree")
@@ -163,10 +164,32 @@ def _flatten(tree: Any) -> Tree:
     return flat
 
 
+def _read(
+    model: Any,
+    tree: Tree,
+    rules: Sequence[Rule],
+    inputs: Sequence[Any] | None,
+    forward: Callable[..., Any] | None,
+    layers: Mapping[str, Param] | None,
+) -> dict[str, Param]:
+    """A `Param` for each path, with the modules' own rules only where they apply."""
+    if inputs is None and forward is None:
+        params = read_params(tree, layers)
+    else:
+        params = read_built(model, tree, inputs, forward)
+        params = with_corrections(tree, params, layers)
+    if not rules or whole_recipe_in(rules):
+        return params
+    # These rules name what is to change. The modules' would wipe trained weights.
+    return {path: without_owners(param) for path, param in params.items()}
+
+
 def plan(
     tree: Any,
     rules: Rules,
     *,
+    inputs: Sequence[Any] | None = None,
+    forward: Callable[..., Any] | None = None,
     layers: Mapping[str, Param] | None = None,
     unmatched: Unmatched = "keep",
     statistics: Statistics = "keep",
@@ -176,6 +199,8 @@ def plan(
     Args:
         tree: As for `reinit`. Shapes will do.
         rules: As for `reinit`.
+        inputs: As for `reinit`.
+        forward: As for `reinit`.
         layers: As for `reinit`.
         unmatched: As for `reinit`.
         statistics: As for `reinit`.
@@ -189,9 +214,9 @@ def plan(
         >>> part.fan_in, round(part.std, 6)
         (8, 0.5)
     """
-    flat = _flatten(tree)
-    params = read_params(flat, layers)
-    return Plan(flat, plan_leaves(flat, params, as_rules(rules), unmatched, statistics))
+    flat, rules = _flatten(tree), as_rules(rules)
+    params = _read(tree, flat, rules, inputs, forward, layers)
+    return Plan(flat, plan_leaves(flat, params, rules, unmatched, statistics))
 
 
 def reinit(
@@ -199,6 +224,8 @@ def reinit(
     tree: _Tree,
     rules: Rules,
     *,
+    inputs: Sequence[Any] | None = None,
+    forward: Callable[..., Any] | None = None,
     layers: Mapping[str, Param] | None = None,
     shardings: Any = None,
     unmatched: Unmatched = "keep",
@@ -209,15 +236,19 @@ def reinit(
     Dtypes, shardings, metadata boxes and ties survive. A leaf's values depend on the
     key and on its own path, and on no other leaf.
 
-    A module's own `init_rules()` apply wherever `rules` leave off. To hold a trained
-    part still, give it a rule: `("encoder/**", jinit.keep)`.
+    Only what the rules name changes. Modules' own `init_rules()` apply beside a recipe
+    for the whole model, or if `rules` is empty.
 
     Args:
         key: A PRNG key, or a dict of keys with the entry "params".
         tree: Linen variables or params, a `TrainState`, an NNX module or `State`, an
             Equinox module, Haiku params, or plain containers of arrays or shapes.
         rules: `Rule`s or `(selector, action)` pairs, or a dict. The first match wins.
-        layers: `describe(model, x)`, for a tree that doesn't know its layers.
+        inputs: A tuple of the model's inputs, or of their shapes. Rules then know its
+            computation. A tree that can't be called needs `forward` too.
+        forward: `forward(tree, *inputs)`. A Linen module's `apply` will do, also for
+            bare params.
+        layers: Some or all of what `describe` returns, corrected by `Param.replace`.
         shardings: A tree of shardings or a prefix of one, in place of the leaves' own.
         unmatched: "keep" parameters that no rule matches, or raise an "error".
         statistics: "keep" the running statistics of the norms that a rule changes, or
@@ -234,8 +265,8 @@ def reinit(
     if not looks_like_key(key) and looks_like_key(tree):
         raise TypeError("The key comes first: reinit(key, tree, rules).")
     key = params_key(key)
-    flat = _flatten(tree)
-    params = read_params(flat, layers)
-    plans = plan_leaves(flat, params, as_rules(rules), unmatched, statistics)
+    flat, rules = _flatten(tree), as_rules(rules)
+    params = _read(tree, flat, rules, inputs, forward, layers)
+    plans = plan_leaves(flat, params, rules, unmatched, statistics)
     new: _Tree = carry_out(key, flat, plans, shardings)
     return new

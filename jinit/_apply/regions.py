@@ -13,7 +13,7 @@ import numpy as np
 from jinit._core.distributions import Keep
 from jinit._core.draws import Draw
 from jinit._core.geometry import Shape, with_size, without_axes
-from jinit._params.param import spec_of, stack_axes_of, stack_sizes
+from jinit._params.param import spec_of, stack_sizes
 from jinit._params.spec import positions
 from jinit._rules.planned import PlannedLeaf, PlannedPart, draw_of
 from jinit._schemes.combinators import Blocks, Rows
@@ -72,7 +72,7 @@ def _changed_in_layer(parts: Sequence[PlannedPart], shape: Shape) -> np.ndarray:
 def changed_entries(planned: PlannedLeaf) -> np.ndarray:
     """A mask that is True where the leaf changes."""
     leaf = planned.param
-    axes, sizes = stack_axes_of(leaf), stack_sizes(leaf)
+    axes, sizes = leaf.stack_axis, stack_sizes(leaf)
     shape = without_axes(leaf.shape, axes)
     by_layer = itertools.groupby(planned.parts, lambda part: part.param.index)
     layers = [_changed_in_layer(list(parts), shape) for _, parts in by_layer]

@@ -20,7 +20,7 @@ from jinit._frameworks.walk import STATISTIC
 from jinit._jax.tracers import is_traced
 from jinit._model.tree import Leaf, Tree
 from jinit._params import aliases
-from jinit._params.param import Param, parts, spec_of, stack_sizes
+from jinit._params.param import Param, spec_of, stack_sizes
 from jinit._params.paths import ancestors
 from jinit._params.spec import Spec
 from jinit._params.stock import by_name, plain
@@ -169,7 +169,7 @@ def statistics_targets(
         beside = _claims_beside(leaf, by_module)
         param = _as_param(leaf, beside, matcher)
         claims = []
-        for part in parts(param):
+        for part in param.parts:
             leaders = _leaders(part, beside, matcher)
             claim = _follow(part, leaders, restart)
             layer_changes = any(leader.action != keep for leader in leaders)

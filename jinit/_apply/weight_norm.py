@@ -26,7 +26,7 @@ from jinit._checkpoints.targets import Target
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, Traits, draw_type, static
 from jinit._core.sharding import in_device_memory, sharded_call
 from jinit._jax.tracers import is_tracing
-from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
+from jinit._params.param import Param, spec_of, stack_sizes
 from jinit._params.spec import Magnitude
 from jinit._random.keys import path_key
 from jinit._random.precision import working_dtype
@@ -75,7 +75,7 @@ def _layer_index(leaf: Param, part: Param) -> tuple[int | slice, ...]:
     if part.index is None:
         return ()
     place = np.unravel_index(part.index, stack_sizes(leaf))
-    by_axis = dict(zip(stack_axes_of(leaf), map(int, place), strict=True))
+    by_axis = dict(zip(leaf.stack_axis, map(int, place), strict=True))
     return tuple(by_axis.get(axis, slice(None)) for axis in range(len(leaf.shape)))
 
 

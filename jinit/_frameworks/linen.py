@@ -109,9 +109,7 @@ class Linen(Adapter):
             keys |= rngs if isinstance(rngs, Mapping) else {"params": rngs}
 
         def apply(variables: Any, /, *inputs: Any, **kwargs: Any) -> Any:
-            variables = (
-                dict(variables) if "params" in variables else {"params": variables}
-            )
+            variables = _as_variables(variables)
             # The init fills a cache from a whole sequence, which that cache refuses.
             variables.pop("cache", None)
             kwargs |= {"rngs": keys, "mutable": nn.DenyList("params")}
@@ -119,6 +117,12 @@ class Linen(Adapter):
             return output
 
         return apply
+
+
+def _as_variables(tree: Any) -> dict[str, Any]:
+    """A new dict of collections, from variables, bare params or a `TrainState`."""
+    params = tree if isinstance(tree, Mapping) else tree.params
+    return dict(params) if "params" in params else {"params": params}
 
 
 # What a stock layer's parameters are.
@@ -196,12 +200,13 @@ class _LinenRecorder:
         self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any
     ) -> Any:
         module = context.module
-        if module.scope is None or not module.is_initializing():
+        is_applying = self._record.is_applying
+        if module.scope is None or not (is_applying or module.is_initializing()):
             return method(*args, **kwargs)
         path = _module_path(module)
         self._note_module(module, path, context.method_name, args)
 
-        before = _own_parameters(module)
+        before = {} if is_applying else _own_parameters(module)
         self._call_depth += 1
         try:
             result = method(*args, **kwargs)

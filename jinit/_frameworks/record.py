@@ -36,6 +36,7 @@ class LayerRecord:
 
     # Reads a module that holds its parameters, where an init builds one on its way.
     read_module: Callable[[object], dict[str, SeenParam]]
+    is_applying: bool = False  # a forward pass is watched in place of the init
     seen: dict[str, SeenParam] = dataclasses.field(default_factory=dict)
     # By the id of a finished array. The array is held, so that its id is not reused.
     arrays: dict[int, tuple[Any, SeenParam]] = dataclasses.field(default_factory=dict)

@@ -7,6 +7,7 @@ import jax
 
 from jinit._frameworks.adapter import Rngs
 from jinit._frameworks.walk import is_array
+from jinit._model.built import read_built
 from jinit._model.calling import ModelCall
 from jinit._model.forward import forward_pass, with_computation
 from jinit._model.reading import read_params
@@ -74,14 +75,12 @@ def describe(
     if is_array(model):
         given = "a key" if looks_like_key(model) else "an array"
         raise TypeError(f"The first argument is {given}. Write describe(model, x).")
+    if is_built(model):
+        if inputs is None and args:
+            inputs = args
+        return read_built(model, Tree(model), inputs, forward, model_kwargs, rngs)
     model_forward = forward_pass(
-        model,
-        args,
-        model_kwargs,
-        inputs=inputs,
-        forward=forward,
-        rngs=rngs,
-        is_built=is_built(model),
+        model, args, model_kwargs, inputs=inputs, forward=forward, rngs=rngs
     )
     observed = observe(model, args, model_kwargs, rngs)
     observed.tree.check_paths()

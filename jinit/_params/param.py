@@ -317,6 +317,11 @@ def owners_of(param: Param) -> tuple[ModuleRules, ...]:
     return param._owners
 
 
+def without_owners(param: Param) -> Param:
+    """The same parameter, as if no module around it had rules."""
+    return dataclasses.replace(param, _owners=()) if param._owners else param
+
+
 def stack_sizes(param: Param) -> Shape:
     """The sizes of the stack that a leaf is, or that a part belongs to."""
     return param._stack or tuple(param.shape[axis] for axis in param.stack_axis)

@@ -68,6 +68,7 @@ class Magnitude:
     # For each stored axis of the magnitude, the kernel's. None if it has size 1.
     axes: tuple[int | None, ...]
     factor: float = 1.0
+    is_direct: bool = True  # False if the layer uses a function of it, such as its exp
 
     def spanned(self, rank: int) -> Shape:
         """The kernel's axes that one norm sums over."""

@@ -11,8 +11,8 @@ from jinit._rules.selectors import Selector, globs_in
 
 _SHORTLIST_LENGTH = 20
 HOW_TO_READ = (
-    "Pass inputs: init(key, Net, inputs=(x,)), or layers=jinit.describe(model, x). "
-    "Haiku and plain functions need forward= too."
+    "Pass inputs=(x,), or layers=jinit.describe(model, x). A tree that can't be called "
+    "needs forward= beside its inputs, such as forward=net.apply."
 )
 
 

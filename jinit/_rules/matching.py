@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jinit._core.errors import bullets, in_context
 from jinit._core.geometry import Geometry, Section
-from jinit._params.param import Param, context_of, owners_of, parts, spec_of
+from jinit._params.param import Param, context_of, owners_of, spec_of
 from jinit._params.paths import ancestors
 from jinit._params.spec import ModuleRules
 from jinit._rules.actions import (
@@ -111,7 +111,7 @@ class Matcher:
         state_paths: Sequence[str],
     ) -> None:
         self._leaves = leaves
-        self._parts = {path: parts(leaf) for path, leaf in leaves.items()}
+        self._parts = {path: leaf.parts for path, leaf in leaves.items()}
         self._state_paths = state_paths  # of the arrays that are no parameters
         self._views: dict[RankedRule, ModelView] = {}
 
@@ -148,12 +148,12 @@ class Matcher:
     def claims(self, paths: Sequence[str]) -> list[Claim]:
         """A claim for each part of one leaf. It has several `paths` if it is a tie."""
         first = self._parts[paths[0]]
-        parts_by_path = [first]
+        parts_by_path: list[Sequence[Param]] = [first]
         for path in paths[1:]:
             others = self._parts[path]
             # A tie's paths can be compared part by part only if they cut it alike.
             if [part.shape for part in others] != [part.shape for part in first]:
-                others = [dataclasses.replace(part, path=path) for part in first]
+                others = tuple(dataclasses.replace(part, path=path) for part in first)
             parts_by_path.append(others)
         return list(map(self._claim_tied, zip(*parts_by_path, strict=True)))
 

@@ -97,6 +97,14 @@ def origin_of(rule: Rule) -> Origin | None:
     return rule._origin
 
 
+def whole_recipe_in(rules: Iterable[Rule]) -> str | None:
+    """The name of the first recipe among `rules` that is for all of a model, if any."""
+    for origin in filter(None, map(origin_of, rules)):
+        if origin.is_whole:
+            return origin.recipe.__name__
+    return None
+
+
 def _is_pair(item: Any) -> bool:
     """Whether `item` is (selector, action), and not a list of two rules or pairs."""
     if not isinstance(item, tuple | list) or len(item) != 2:
