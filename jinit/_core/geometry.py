@@ -73,6 +73,7 @@ class Geometry:
     # this many times the outputs.
     fused_gates: int = 1
     fused_projections: float = 1
+    is_in_cell: bool = False  # a recurrent cell holds it
     # Where it lies in its layer's weight: a section for each axis that was cut.
     sections: tuple[Section, ...] = ()
     in_tree: bool = False  # whether a rule draws it, and not a direct call

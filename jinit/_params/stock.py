@@ -213,7 +213,7 @@ def in_cell(
     """
     cell_specs = {}
     for name, spec in specs.items():
-        spec = spec.with_kernel(fused_gates=_GATE_COUNTS[layer])
+        spec = spec.with_kernel(fused_gates=_GATE_COUNTS[layer], is_in_cell=True)
         kernel = spec.weight.kernel or spec.weight
         out_axis = (kernel.out_axes or (0,))[0]
         hidden = kernel.shape[out_axis] // max(len(gates), 1)

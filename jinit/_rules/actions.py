@@ -18,7 +18,7 @@ from jinit._core.arguments import show
 from jinit._core.distributions import Keep
 from jinit._core.draws import Draw, Slot, Traits, draw_type
 from jinit._core.errors import Scalar, check_number
-from jinit._core.factory import bare, factory_with
+from jinit._core.factory import bare_with, factory_with
 from jinit._core.geometry import Geometry, Shape
 from jinit._core.scheme import (
     Action,
@@ -40,15 +40,14 @@ _Kind = TypeVar("_Kind", bound=Action)
 ActionLike: TypeAlias = Action | InitializerLike
 
 
-@bare
-def keep() -> Resolver:
+@bare_with(lambda weight, dtype: Keep())
+def keep() -> None:
     """Leaves a parameter as it is. In `init`, that is the model's own value.
 
     Examples:
         >>> jinit.reinit(key, {"a": jnp.ones(1)}, [("a", jinit.keep)])
         {'a': Array([1.], dtype=float32)}
     """
-    return lambda weight, dtype: Keep()
 
 
 @draw_type

@@ -98,6 +98,9 @@ class _UnnamedScheme(Scheme):
     def __repr__(self) -> str:
         return show(self._arguments["function"])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_scheme, (self._arguments["function"],)
+
 
 _UNNAMED = Definition(_function_resolver, "function")
 
