@@ -18,6 +18,7 @@ from jinit._frameworks.for_haiku import for_haiku
 from jinit._model.describe import describe
 from jinit._params.param import Param
 from jinit._rules.actions import blend, keep, per_param
+from jinit._rules.masking import masked
 from jinit._rules.rules import Rule
 from jinit._rules.selectors import Selector, where
 from jinit._schemes.basic import (
@@ -90,6 +91,7 @@ __all__ = [
     "lecun_uniform",
     "load_rules",
     "lsuv",
+    "masked",
     "normal",
     "ones",
     "ones_init",

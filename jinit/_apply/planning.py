@@ -28,6 +28,7 @@ from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of
 from jinit._rules.actions import ActionLike, ResolvedScheme, replace_actions
 from jinit._rules.for_recipes import warn_of_unplaced
+from jinit._rules.masking import with_masks_cut
 from jinit._rules.matching import Claim, Matcher
 from jinit._rules.planned import PlannedLeaf, PlannedPart, draw_of
 from jinit._rules.rules import Rule
@@ -110,7 +111,8 @@ class _Planner:
             draw = self._resolve_copy(copy, claim, target)
             return ResolvedScheme(draw, repr(copy), claim.part.shape)
 
-        scheme = as_scheme(replace_actions(action, CopyFrom, copy_as_scheme))
+        action = replace_actions(action, CopyFrom, copy_as_scheme)
+        scheme = as_scheme(with_masks_cut(action, claim.part))
         request = (scheme, self._matcher.weight_of(claim), claim.part.dtype)
         try:
             hash(request)

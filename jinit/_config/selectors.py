@@ -9,7 +9,8 @@ from jinit._config.values import as_flag, as_whole
 from jinit._core.errors import is_integer
 from jinit._rules.selectors import (
     FIELDS,
-    PLACES,
+    FLAGS,
+    NUMBERS,
     AllOf,
     AnyOf,
     Glob,
@@ -73,9 +74,9 @@ def _read_condition(data: Any, name: str) -> Any:
             respell(_read_text(word, "a name"), FIELDS[name]) for word in words
         ]
     elif data is None:
-        example = "[0, 1]" if name == "depth" else "true"
+        example = "[0, 1]" if name in NUMBERS else "true"
         raise ValueError(f"The value is missing. Write {name}: {example}.")
-    elif name == "depth":
+    elif name in NUMBERS:
         condition = as_whole(data)
     else:
         condition = as_flag(data)
@@ -84,7 +85,7 @@ def _read_condition(data: Any, name: str) -> Any:
 
 
 def _read_where(data: Any) -> Selector:
-    fields = Fields(data, ["path", *FIELDS, *PLACES], "{role: bias}")
+    fields = Fields(data, ["path", *FIELDS, *FLAGS, *NUMBERS], "{role: bias}")
     return where(**{name: fields.read(name, _read_condition, name) for name in fields})
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 from jinit._core.arguments import show
 from jinit._core.errors import check_choice, check_flag, is_integer
 from jinit._core.scheme import Scheme
-from jinit._params.param import Param
+from jinit._params.param import Param, stack_sizes
 from jinit._params.spec import (
     GATES,
     LAYERS,
@@ -31,7 +32,13 @@ _T = TypeVar("_T")
 _Several: TypeAlias = list[_T] | tuple[_T, ...] | set[_T] | frozenset[_T]
 # The keywords of `where` that take names, and those names.
 FIELDS = {"role": ROLES, "layer": LAYERS, "gate": GATES, "projection": PROJECTIONS}
-# The keywords of `where` that take no names. Only the computation tells them.
+FLAGS = ("residual", "head")
+# The keywords that take numbers, and what those count.
+NUMBERS = {
+    "depth": "branches' numbers, from 0",
+    "index": "places in a stack, from 0 or from -1",
+}
+# The keywords that only the computation can answer.
 PLACES = ("residual", "depth", "head")
 
 
@@ -121,6 +128,13 @@ class Predicate(Selector):
         return show(self.function)
 
 
+def _values_of(param: Param, name: str) -> tuple[object, ...]:
+    """What a keyword of `where` may say of a part. Some also count from the end."""
+    if name == "index" and param.index is not None:
+        return param.index, param.index - math.prod(stack_sizes(param))
+    return (getattr(param, name),)
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Where(Selector):
     """The result of `where`. `fields` pairs each keyword with the values it allows."""
@@ -130,7 +144,7 @@ class Where(Selector):
 
     def __call__(self, param: Param) -> bool:
         for name, allowed in self.fields:
-            if getattr(param, name) not in allowed:
+            if not any(value in allowed for value in _values_of(param, name)):
                 return False
         return self.path is None or self.path(param)
 
@@ -268,15 +282,16 @@ def places_in(selector: Selector | None) -> list[str]:
 
 def _allowed(name: str, given: Any) -> tuple[str | int, ...]:
     """The values that one keyword of `where` allows: checked, and in a fixed order."""
-    if name in ("residual", "head"):
+    if name in FLAGS:
         check_flag(name, given)
         return (bool(given),)
     # An empty list is checked as one value, and so refused.
     is_list = isinstance(given, list | tuple | set | frozenset | range)
     values = list(given) if is_list and given else [given]
-    if name == "depth":
-        if not all(is_integer(depth) and depth >= 0 for depth in values):
-            raise ValueError(f"depth={given!r} must be branches' numbers, from 0.")
+    if name in NUMBERS:
+        are_whole = all(map(is_integer, values))
+        if not are_whole or (name == "depth" and min(values) < 0):
+            raise ValueError(f"{name}={given!r} must be {NUMBERS[name]}.")
         return tuple(sorted(set(map(int, values))))
     for value in values:
         check_choice(name, value, FIELDS[name])
@@ -293,6 +308,7 @@ def where(
     residual: bool | None = None,
     depth: int | _Several[int] | range | None = None,
     head: bool | None = None,
+    index: int | _Several[int] | range | None = None,
 ) -> Selector:
     """Selects the parts that meet every condition given. Each may list several names.
 
@@ -307,6 +323,7 @@ def where(
         residual: Whether it ends a branch that is added to a stream.
         depth: The number of the branch that it is in, from 0.
         head: Whether its layer makes the model's output.
+        index: Its place in a stack of layers, from 0. The last is also -1.
 
     Returns:
         A selector, which combines with others by `&`, `|` and `~`.
@@ -323,6 +340,7 @@ def where(
         "residual": residual,
         "depth": depth,
         "head": head,
+        "index": index,
     }
     fields = tuple(
         (name, _allowed(name, value))
