@@ -73,8 +73,7 @@ def factory(
             built = definition.build(**arguments)
         except (TypeError, ValueError) as error:
             raise in_context(error, name) from error.__cause__
-        resolver = built._resolver if isinstance(built, Scheme) else built
-        return Scheme(definition, arguments, resolver)
+        return Scheme(definition, arguments, built)
 
     public_signature = definition.signature.replace(return_annotation=Scheme)
     vars(make_scheme).update(__signature__=public_signature, _definition=definition)
@@ -109,11 +108,6 @@ def bare_with(resolver: Resolver) -> Callable[[Callable[..., Any]], BareScheme]:
         return scheme
 
     return define
-
-
-def bare(build: Callable[[], Resolver]) -> BareScheme:
-    """Defines a scheme without arguments from a function that returns its resolver."""
-    return bare_with(build())(build)
 
 
 def definition_behind(make: object) -> Definition | None:

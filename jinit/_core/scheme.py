@@ -82,8 +82,13 @@ class Scheme(Action):
     _hash: int
 
     def __init__(
-        self, definition: Definition, arguments: dict[str, Any], resolver: Resolver
+        self,
+        definition: Definition,
+        arguments: dict[str, Any],
+        resolver: "Resolver | Scheme",
     ) -> None:
+        if isinstance(resolver, Scheme):  # a preset, which draws as another scheme does
+            resolver = resolver._resolver
         object.__setattr__(self, "_definition", definition)
         object.__setattr__(self, "_arguments", arguments)
         object.__setattr__(self, "_resolver", resolver)

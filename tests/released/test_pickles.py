@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import jinit
@@ -41,3 +42,14 @@ def test_loading_needs_no_import_first():
         cwd=pathlib.Path(jinit.__file__).parents[1],
     )
     assert printed.strip() == b"for_haiku(he_normal())"
+
+
+def halves(key, shape, dtype):
+    return np.full(shape, 0.5, dtype)
+
+
+def test_a_plain_function_inside_a_scheme_survives(key):
+    for_haiku = pickle.loads(pickle.dumps(jinit.for_haiku(halves)))
+    assert for_haiku == jinit.for_haiku(halves)
+    scaled = pickle.loads(pickle.dumps(jinit.scaled(for_haiku.init, 2)))
+    assert scaled(key, (2,)).tolist() == [1, 1]
