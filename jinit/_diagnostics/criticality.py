@@ -5,10 +5,11 @@ import math
 
 import jax
 
+from jinit._core.arguments import show
 from jinit._core.errors import check_number
-from jinit._display.warnings import warn
 from jinit._schemes.gains import Activation, as_activation, mean_square
 
+# The signal variances among which a fixed point is looked for.
 _VARIANCES = [10 ** (step / 4) for step in range(-40, 17)]
 
 
@@ -18,7 +19,7 @@ def critical_point(activation: Activation, bias_variance: float) -> float:
     It solves `weight_variance * E[f'(x)²] = 1`, where x has the variance q that a deep
     network settles at: `q = weight_variance * E[f(x)²] + bias_variance`. Use it as
     `orthogonal(sqrt(result))` or `variance_scaling(result, "fan_in", "normal")`.
-    It warns if signals move away from that q, as they do for GELU and SiLU.
+    It raises if signals move away from that q, as they do for GELU and SiLU.
 
     Reference: Schoenholz, Gilmer, Ganguli and Sohl-Dickstein, 2017.
 
@@ -51,16 +52,21 @@ def critical_point(activation: Activation, bias_variance: float) -> float:
             q - weight_variance(q) * mean_square(function, math.sqrt(q)) - bias_variance
         )
 
-    def at(q: float) -> float:
+    def if_stable(q: float) -> float:
+        """The weight variance at the fixed point q. Raises if signals leave it."""
         weight, nearby = weight_variance(q), max(q, 1e-3)
-        low, high = (mean_square(function, math.sqrt(nearby * n)) for n in (1, 1.01))
-        if weight * (high - low) / (0.01 * nearby) > 1 + 1e-4:
-            warn(
-                f"This critical point is unstable: it holds at a variance of {q:.3g}, "
-                "and a larger signal grows with depth. Without normalization, use "
-                "jinit.gain or jinit.lsuv."
+        before = mean_square(function, math.sqrt(nearby))
+        after = mean_square(function, math.sqrt(1.01 * nearby))
+        if weight * (after - before) / (0.01 * nearby) > 1 + 1e-4:
+            raise ValueError(
+                f"The critical point of {show(activation)}, a weight variance of "
+                f"{weight:.4g}, is unstable: it holds at a signal variance of {q:.3g}, "
+                "and a larger signal grows with depth. Use jinit.gain or jinit.lsuv."
             )
         return weight
+
+    # Imported here, since it is slow to load and nothing else needs it.
+    from scipy.optimize import brentq
 
     with jax.enable_x64(True):
         weights = [weight_variance(q) for q in _VARIANCES]
@@ -68,15 +74,12 @@ def critical_point(activation: Activation, bias_variance: float) -> float:
         if max(weights) <= min(weights) * (1 + 1e-9) < math.inf:
             return weights[0]
         if not bias_variance and abs(excess(_VARIANCES[0])) < 1e-14:
-            return at(_VARIANCES[0])
+            return if_stable(_VARIANCES[0])
         for low, high in itertools.pairwise(_VARIANCES):
             if excess(low) < 0 <= excess(high):
-                for _ in range(40):
-                    middle = math.sqrt(low * high)
-                    low, high = (middle, high) if excess(middle) < 0 else (low, middle)
-                return at(high)
+                return if_stable(brentq(excess, low, high, xtol=1e-12 * low))
     raise ValueError(
-        f"{activation!r} has no edge of chaos at "
-        f"bias_variance={bias_variance}: no finite "
-        "variance is both fixed and critical. Try another bias variance, or jinit.gain."
+        f"{show(activation)} has no edge of chaos at bias_variance={bias_variance}: no "
+        "finite variance is both fixed and critical. Try another bias variance, or "
+        "jinit.gain."
     )

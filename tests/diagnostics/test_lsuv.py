@@ -144,9 +144,10 @@ def test_a_critical_point_against_scipy():
         jinit.critical_point("softplus", 0.1)
 
 
-def test_an_unstable_critical_point_warns():
-    with pytest.warns(UserWarning, match="unstable"):
-        assert jinit.critical_point("silu", 0) == pytest.approx(4)
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_an_unstable_critical_point_is_refused(activation):
+    with pytest.raises(ValueError, match=r"variance of 4, is unstable.*jinit\.gain"):
+        jinit.critical_point(activation, 0)
 
 
 @pytest.mark.parametrize("stddev", [1e-3, 1e-7])
