@@ -20,6 +20,7 @@ from jinit._core.draws import (
 )
 from jinit._core.errors import Scalar
 from jinit._random import sampling
+from jinit._random.precision import clip_rounding, next_towards
 
 
 def broadcast_moments(mean: Any, std: Any) -> Moments:
@@ -59,9 +60,9 @@ class Uniform(Draw):
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
         low, high = slot.number(self.low), slot.number(self.high)
         # Rounding could give `high` itself, so stop at the float just below it.
-        top = lax.nextafter(*jnp.broadcast_arrays(high, low))
-        values = sampling.uniform_between(key, slot.shape, slot.real, low, high)
-        return slot.finish(jnp.minimum(values, top), low, top)
+        top = next_towards(high, low)
+        values = sampling.unit_uniform(key, slot.shape, slot.real) * (high - low) + low
+        return slot.finish(clip_rounding(values, low, top), low, top)
 
     def moments(self) -> Moments:
         width = self.high - self.low

@@ -20,6 +20,7 @@ from jinit._core.draws import Draw, Moments, Slot, draw_type, static
 from jinit._core.errors import Scalar
 from jinit._jax.tracers import is_traced
 from jinit._random import sampling
+from jinit._random.precision import clip_rounding, next_towards
 
 # The std of a standard normal that is cut at ±2.
 STD_WITHIN_TWO_SIGMA = 0.8796256610342398
@@ -119,7 +120,7 @@ class Truncated(Draw):
         # Finite stand-ins for infinite bounds, which a zero scale would turn to NaN.
         lower = jnp.maximum(lower, jnp.minimum(upper, 0) - 100)
         upper = jnp.minimum(upper, jnp.maximum(lower, 0) + 100)
-        z = z.clip(lax.nextafter(lower, upper), lax.nextafter(upper, lower))
+        z = clip_rounding(z, next_towards(lower, upper), next_towards(upper, lower))
         return slot.finish(z * scale + mean, lower * scale + mean, upper * scale + mean)
 
     def _sample_body(

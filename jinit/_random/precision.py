@@ -5,6 +5,7 @@ works in float32, and only its result is rounded.
 """
 
 import contextlib
+import functools
 from typing import Any, TypeAlias
 
 import jax
@@ -50,6 +51,31 @@ def float_info(dtype: DType) -> Any:
     return jnp.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
+@jax.custom_jvp
+def next_towards(value: jax.Array, target: jax.Array) -> jax.Array:
+    """The float next to `value`, on the side of `target`."""
+    return lax.nextafter(*jnp.broadcast_arrays(value, target))
+
+
+@jax.custom_jvp
+def clip_rounding(values: jax.Array, low: Any, high: Any) -> jax.Array:
+    """Clips values that only rounding has taken past their bounds."""
+    return values.clip(low, high)
+
+
+def _pass_gradient(
+    function: Any, primals: tuple[Any, ...], tangents: tuple[Any, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """The derivative of a function that only corrects its first argument's rounding."""
+    result = function(*primals)
+    return result, jnp.broadcast_to(tangents[0], result.shape)
+
+
+# JAX has no derivative for `nextafter`, and that of `clip` halves at a bound.
+next_towards.defjvp(functools.partial(_pass_gradient, next_towards))
+clip_rounding.defjvp(functools.partial(_pass_gradient, clip_rounding))
+
+
 def _floor_to(bound: Any, dtype: DType) -> jax.Array:
     """The largest value of `dtype` that is at most `bound`, as a float32.
 
@@ -76,7 +102,8 @@ def round_once(
         if low is not None:
             least, most = -_floor_to(-low, dtype), _floor_to(high, dtype)
             # An interval too short to hold a value of the type can only be rounded.
-            values = jnp.where(least <= most, values.clip(least, most), values)
+            clipped = clip_rounding(values, least, most)
+            values = jnp.where(least <= most, clipped, values)
     return lax.convert_element_type(values, dtype)
 
 

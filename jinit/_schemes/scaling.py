@@ -8,6 +8,7 @@ which fan they divide by, and in a `scale` that makes up for the activation.
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias, get_args
 
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jinit._core.axes import Axes, Axis, Layout, UnknownAxesError
@@ -51,8 +52,10 @@ def by_fans(
     count: FanCounter,
     fan_in: Scalar | None = None,
     fan_out: Scalar | None = None,
+    *,
+    gain: Scalar = 1.0,
 ) -> Resolver:
-    """A resolver for a variance of `scale / fan`.
+    """A resolver for a std of `gain * sqrt(scale / fan)`.
 
     `count` gives a weight's fans. It is called only if `mode` needs a fan that the
     caller did not give as `fan_in` or `fan_out`.
@@ -77,7 +80,7 @@ def by_fans(
         outputs = counted_out if fan_out is None else fan_out
         fan = _FAN_BY_MODE[mode](inputs, outputs)
         is_empty = not is_traced(fan) and fan == 0
-        std = 0.0 if is_empty else (scale / fan) ** 0.5
+        std = 0.0 if is_empty else gain * (scale / fan) ** 0.5
         return _draw_with_std(distribution, std, dtype).noting_fans(inputs, outputs)
 
     return resolver
@@ -92,6 +95,9 @@ def by_gain(
 ) -> Resolver:
     """`by_fans`, for a std of `gain / sqrt(fan)`."""
     check_number("gain", gain, at_least=0)
+    if is_traced(gain):
+        # The root of its square would have no gradient at 0.
+        return by_fans(1.0, mode, distribution, count, *fans, gain=jnp.abs(gain))
     return by_fans(gain**2, mode, distribution, count, *fans)
 
 

@@ -29,7 +29,6 @@ from jinit._core.errors import Scalar, check_number
 from jinit._core.factory import factory
 from jinit._core.geometry import Geometry, Shape
 from jinit._core.scheme import Resolver
-from jinit._display.warnings import warn
 from jinit._jax.tracers import is_traced
 from jinit._random import sampling
 from jinit._random.precision import DType
@@ -75,6 +74,16 @@ def diagonal(taps: Any, kernel: Geometry) -> Draw:
 
 def impulse(kernel: Geometry, centre: Shape, scale: Scalar, dtype: DType) -> Any:
     """Taps for the window of `kernel`: `scale` at `centre`, and zero elsewhere."""
+    taps_by_axis = zip(kernel.own_taps, centre, kernel.centre, strict=False)
+    for own_tap, tap, best_tap in taps_by_axis:
+        if own_tap not in (None, tap):
+            advice = "Pad before the input by a multiple of the dilation."
+            if own_tap == best_tap:
+                advice = f"Use jinit.identity(), which takes tap {best_tap}."
+            raise ValueError(
+                "The layer would shift its input: with its padding and dilation, tap "
+                f"{tap} does not read the output's own position. {advice}"
+            )
     taps = np.zeros(flax_shape(kernel)[:-2], np.float32)
     if taps.size:
         taps[centre] = 1
@@ -95,7 +104,7 @@ def identity(
 
     Outputs beyond the number of inputs are zero. Where `groups` is not known, a
     convolution kernel with one input channel counts as depthwise. As a rule, it
-    follows the layer's padding and dilation.
+    follows the layer's padding and dilation, and raises if no tap suits them.
 
     Args:
         scale: The value on the diagonal.
@@ -116,13 +125,6 @@ def identity(
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
         def dirac(kernel: Geometry) -> Draw:
-            taps = zip(kernel.own_taps, kernel.centre, strict=False)
-            if any(own_tap not in (None, centre) for own_tap, centre in taps):
-                warn(
-                    f"identity() shifts its input in a kernel of shape {weight.shape}: "
-                    "with this padding and dilation, no tap reads the output's own "
-                    "position. Pad before it by a multiple of the dilation."
-                )
             return diagonal(impulse(kernel, kernel.centre, scale, dtype), kernel)
 
         return by_window(axes.apply(weight), dirac)
@@ -261,6 +263,14 @@ class Sparse(Draw):
         return Moments(0.0, float(self.std) * math.sqrt(1 - self.zeros / self.inputs))
 
 
+def count_zeros(wanted: Scalar, sparsity: Scalar, size: int) -> Scalar:
+    """`wanted` rounded up, but short of all `size` weights unless `sparsity` is 1."""
+    if is_traced(wanted):
+        most = jnp.where(sparsity < 1, size - 1.0, float(size))
+        return jnp.minimum(jnp.ceil(wanted), most)
+    return min(math.ceil(wanted), max(size - 1, 0) if sparsity < 1 else size)
+
+
 @factory
 def sparse(
     sparsity: Scalar,
@@ -296,13 +306,7 @@ def sparse(
         kernel = axes.apply(weight)
         inputs = math.prod(flax_shape(kernel)[:-1])
         # The margin keeps 0.07 * 100, which is 7.000000000000001, from becoming 8.
-        wanted = sparsity * inputs * (1 - 2e-7)
-        # Rounding up must not take a unit's last input.
-        if is_traced(wanted):
-            most = jnp.where(sparsity < 1, inputs - 1.0, float(inputs))
-            zeros: Scalar = jnp.minimum(jnp.ceil(wanted), most)
-        else:
-            zeros = min(math.ceil(wanted), inputs - 1 if sparsity < 1 else inputs)
+        zeros = count_zeros(sparsity * inputs * (1 - 2e-7), sparsity, inputs)
         return in_flax_layout(Sparse(stddev * 1.0, zeros, inputs), kernel)
 
     return resolver

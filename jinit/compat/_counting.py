@@ -76,6 +76,6 @@ class FrameworkFans:
         )
         # Paddle stores tables and cells as PyTorch does, but a matrix's fan in is
         # always its first axis.
-        if self.framework == "paddle" and (kernel.is_lookup or kernel.fused_gates > 1):
+        if self.framework == "paddle" and (kernel.is_lookup or kernel.is_in_cell):
             return fan_out, fan_in
         return fan_in, fan_out

@@ -77,7 +77,8 @@ def xavier(
 ) -> Resolver:
     """Variance `2 / (fan_in + fan_out)`. A vector's fans both equal its length.
 
-    In a rule, the fan in of an embedding is its number of rows, as Paddle counts it.
+    In a rule, the fan in is the first axis that Paddle stores: an embedding's rows, or
+    the outputs of all of a cell's gates.
 
     Args:
         uniform: False gives an untruncated normal.

@@ -4,13 +4,14 @@ import dataclasses
 import math
 from typing import Literal, TypeAlias, cast, get_args
 
+import jax.numpy as jnp
+
 from jinit._core.axes import Axes, Layout
 from jinit._core.draws import Draw
 from jinit._core.errors import Scalar, check_choice, check_interval, check_number
 from jinit._core.factory import factory
 from jinit._core.geometry import Geometry
 from jinit._core.scheme import Resolver, Scheme, resolve
-from jinit._display.warnings import warn
 from jinit._jax.tracers import is_traced
 from jinit._random.precision import DType
 from jinit._schemes import basic, structured
@@ -109,8 +110,16 @@ def trunc_normal(
     check_number("a", a, infinite=True)
     check_number("b", b, infinite=True)
     check_interval(a=a, b=b, strict=True)
-    lower, upper = (a - mean) / std, (b - mean) / std
+    lower, upper = _in_stds(a, mean, std), _in_stds(b, mean, std)
     return basic.truncated_normal(std, lower=lower, upper=upper, mean=mean)
+
+
+def _in_stds(bound: Scalar, mean: Scalar, std: Scalar) -> Scalar:
+    """How many standard deviations `bound` lies above the mean."""
+    if not is_traced(std):
+        return (bound - mean) / std
+    # Dividing an infinite bound would make the gradient by `std` NaN.
+    return (bound - mean) / jnp.where(jnp.isinf(bound), 1, std)
 
 
 @factory
@@ -332,6 +341,8 @@ def eye(*, layout: Layout | None = None) -> Resolver:
 def dirac(groups: int = 1, *, layout: Layout | None = None) -> Resolver:
     """The identity for a convolution. An even kernel has its 1 at size // 2.
 
+    As a rule, it raises if the layer's padding makes that tap shift the input.
+
     Args:
         groups: A convolution's groups. Each gets its own diagonal.
         layout: Whose order of axes to read the shape in, if not Flax's.
@@ -407,7 +418,7 @@ def sparse(
     """A normal with `ceil(sparsity * outputs)` zeros among each input's weights.
 
     That is the other way round from `jinit.sparse`. Where rounding up leaves no
-    weight at all, the result is all zeros, as in PyTorch, with a warning.
+    weight at all, PyTorch gives zeros, and this raises.
 
     Args:
         sparsity: The share of zeros, from 0 to 1.
@@ -433,13 +444,12 @@ def sparse(
         if not matrix.is_lookup:
             matrix = _swap_inputs_and_outputs(matrix)
         rows = matrix.size_of(matrix.in_axes)
-        wanted = sparsity * rows
-        # Both round up, but math.ceil refuses a traced number.
-        zero_count = -(-wanted // 1) if is_traced(wanted) else math.ceil(wanted)
-        if not is_traced(wanted) and wanted < zero_count == rows:
-            warn(
+        zero_count = structured.count_zeros(sparsity * rows, sparsity, rows)
+        if not is_traced(sparsity) and zero_count < sparsity * rows:
+            raise ValueError(
                 f"sparsity={sparsity} rounds up to all {rows} outputs, so shape "
-                f"{weight.shape} is all zeros. Lower it, or use jinit.sparse."
+                f"{weight.shape} would be all zeros. Give {rows - 1}/{rows} or less, "
+                "or use jinit.sparse, which keeps a weight for each output."
             )
         return in_flax_layout(structured.Sparse(std * 1.0, zero_count, rows), matrix)
 

@@ -66,6 +66,18 @@ def test_paddle_counts_a_cell_from_its_gates(key):
     assert std == pytest.approx((2 / (40 + 24)) ** 0.5)
 
 
+@pytest.mark.parametrize(
+    ("make", "gates"),
+    [(nnx.SimpleCell, 1), (nnx.GRUCell, 3), (nnx.OptimizedLSTMCell, 4)],
+)
+def test_paddle_stores_every_cell_with_its_inputs_last(make, gates):
+    cell = shapes_of(lambda r: make(10, 50, rngs=r))
+    by_fan_out = std_of(cell, "dense_i/kernel", paddle.xavier(fan_in=7))
+    assert by_fan_out == pytest.approx((2 / (7 + 10)) ** 0.5)
+    by_fan_in = std_of(cell, "dense_i/kernel", paddle.xavier(fan_out=7))
+    assert by_fan_in == pytest.approx((2 / (gates * 50 + 7)) ** 0.5)
+
+
 @pytest.mark.parametrize(("window", "groups"), [((3, 3), 1), ((3, 3), 4), ((5,), 1)])
 def test_singa_stores_a_convolution_as_a_matrix(window, groups):
     conv = shapes_of(
@@ -119,7 +131,18 @@ def test_caffe_counts_inputs_where_it_stores_them_first(make, path, others, key)
     assert kept == pytest.approx(10 / 40, abs=0.02)
 
 
-def test_pytorchs_sparse_warns_of_a_dead_layer(key):
-    with pytest.warns(UserWarning, match="all zeros"):
-        assert not torch.sparse(0.9)(key, (16, 9)).any()
-    assert not torch.sparse(1.0)(key, (16, 9)).any()
+def test_pytorchs_sparse_refuses_a_dead_layer(key):
+    with pytest.raises(ValueError, match=r"all zeros\. Give 9/10 or less"):
+        torch.sparse(0.95)(key, (64, 10))
+    assert (torch.sparse(9 / 10)(key, (64, 10)) != 0).sum(1).tolist() == [1] * 64
+    assert not torch.sparse(1.0)(key, (64, 10)).any()
+    # A traced sparsity can't raise, so it keeps one weight.
+    traced = jax.jit(lambda sparsity: torch.sparse(sparsity)(key, (64, 10)))(0.95)
+    assert (traced != 0).sum(1).tolist() == [1] * 64
+
+
+@pytest.mark.parametrize(("size", "padding"), [(4, "SAME"), (3, "CAUSAL")])
+def test_pytorchs_dirac_refuses_to_shift(size, padding):
+    conv = shapes_of(lambda r: nnx.Conv(2, 2, (size,), padding=padding, rngs=r))
+    with pytest.raises(ValueError, match=r"would shift.*Use jinit\.identity"):
+        jinit.plan(conv, {"kernel": torch.dirac()})

@@ -114,10 +114,9 @@ def test_identity_without_padding_crops_to_the_middle(key):
     np.testing.assert_array_equal(y, LINE[:, 1:-1])
 
 
-def test_identity_warns_where_dilation_steps_over_the_position(key):
-    with pytest.warns(UserWarning, match="shifts its input"):
-        y = linen(nn.Conv, (2,), key, jinit.identity(), LINE, kernel_dilation=2)
-    np.testing.assert_array_equal(y[:, 1:], LINE[:, :-1])
+def test_identity_refuses_where_dilation_steps_over_the_position(key):
+    with pytest.raises(ValueError, match=r"would shift.*multiple of the dilation"):
+        linen(nn.Conv, (2,), key, jinit.identity(), LINE, kernel_dilation=2)
 
 
 @pytest.mark.parametrize("library", ["linen", "local", "nnx"])
