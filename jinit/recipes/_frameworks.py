@@ -14,7 +14,7 @@ from jinit._core.scheme import Scheme
 from jinit._params.param import Param
 from jinit._rules.actions import PerParam, effective
 from jinit._rules.selectors import Selector, where
-from jinit._schemes.basic import normal, uniform, zeros
+from jinit._schemes.basic import constant, normal, uniform, zeros
 from jinit._schemes.orthogonal import orthogonal
 from jinit._schemes.presets import glorot_uniform
 from jinit.compat import torch
@@ -33,6 +33,8 @@ from jinit.recipes._recipe import (
 )
 
 _GATE_COUNTS = {"lstm": 4, "gru": 3}
+# The PReLU layers of Linen, NNX and Equinox all use this name.
+PRELU_SLOPES = where(path="**/negative_slope")
 
 
 def stored_fans(part: Param, leaf: Param) -> Fans:
@@ -84,7 +86,7 @@ def torch_default() -> Pairs:
 
     Dense and convolutional kernels and biases are U(±1/√fan_in), embeddings N(1), and
     everything in a recurrent cell U(±1/√hidden). Attention has Xavier-uniform q, k and
-    v, as one matrix where their widths agree, and zero biases.
+    v, as one matrix where their widths agree, and zero biases. A PReLU's slope is 0.25.
 
     Returns:
         The rules.
@@ -96,6 +98,7 @@ def torch_default() -> Pairs:
     """
     biases = where(role="bias", layer=("dense", "conv", "conv_transpose", "attention"))
     return [
+        (PRELU_SLOPES, constant(0.25)),
         (EMBEDDINGS, normal(1.0)),
         (CELLS, PerParam(_torch_cell, "U(±1/√hidden)")),
         (KERNELS & is_query_key_or_value, torch.xavier_uniform()),
@@ -135,7 +138,7 @@ def keras_default() -> Pairs:
 
     Kernels are Glorot-uniform with gates fused in the fan out, and embeddings
     U(±0.05). Each gate's recurrent kernel is orthogonal, at the variance of Keras's
-    fused matrix. The forget bias is 1.
+    fused matrix. The forget bias is 1, and a PReLU's slope 0.
 
     Returns:
         The rules.
@@ -148,6 +151,7 @@ def keras_default() -> Pairs:
     recurrent = PerParam(_keras_recurrent, "orthogonal, at 1/√gates")
     glorot = PerParam(_keras_kernel, "Glorot uniform, gates fused", survey=whole_leaves)
     return [
+        (PRELU_SLOPES, zeros),
         (EMBEDDINGS, uniform(low=-0.05, high=0.05)),
         (where(role="recurrent_kernel"), recurrent),
         (KERNELS, glorot),

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from types import EllipsisType
 
-from jinit._core.errors import Scalar, check_count, check_flag
+from jinit._core.errors import Scalar, check_count, check_flag, check_number, is_integer
 from jinit._core.scheme import Scheme
+from jinit._jax.tracers import is_traced
 from jinit._params.param import Param
 from jinit._rules.actions import ActionLike, ModelView, PerParam
 from jinit._rules.advice import HOW_TO_READ
@@ -40,7 +41,7 @@ def bert(stddev: Scalar = 0.02, truncated: bool = False) -> Pairs:
     """Kernels and embeddings from N(stddev).
 
     Args:
-        stddev: The std before any cut.
+        stddev: The std before any cut, at most 1.
         truncated: Whether to cut at ±2 sigma, as the original does.
 
     Returns:
@@ -51,6 +52,13 @@ def bert(stddev: Scalar = 0.02, truncated: bool = False) -> Pairs:
         Rule(where(role='bias'), zeros, optional=True, fallback=True)
     """
     check_flag("truncated", truncated)
+    check_number("stddev", stddev, at_least=0)
+    # gpt2(12) means 12 layers, so bert(12) is an easy slip.
+    if not is_traced(stddev) and (stddev > 1 or (is_integer(stddev) and stddev)):
+        raise ValueError(
+            f"stddev={stddev} is the weights' standard deviation, usually 0.02. This "
+            "recipe needs no number of layers: write bert()."
+        )
     init = truncated_normal(stddev) if truncated else normal(stddev)
     return [(WEIGHTS, init), *DEFAULTS]
 
@@ -118,14 +126,15 @@ def llama(
     residual: SelectorLike | None = None,
     head: SelectorLike | EllipsisType | None = ...,
 ) -> Pairs:
-    """Llama as torchtitan initializes it: N(0.02), and N(1) for the embedding.
+    """Llama as torchtitan 0.4 initializes it: N(0.02), and N(1) for the embedding.
 
     It needs the model's computation, in which every two branches make a layer. An
     embedding that is also the head is drawn as the head.
 
     Args:
         residual: Selects the kernels that get `0.02 / sqrt(2 * (l + 1))` in layer l,
-            from 0. By default, those that write to the residual stream.
+            from 0. By default, those that write to the residual stream. Up to version
+            0.3, torchtitan also counted SwiGLU's ungated up projection.
         head: Selects the output kernel, which gets `1 / sqrt(width)` cut at ±3 sigma.
             By default, the computation tells. None if there is no such kernel.
 

@@ -104,6 +104,21 @@ def test_llama_takes_layer_numbers_from_the_computation_alone():
         plan(recipes.llama(residual="**"))
 
 
+class SwiGlu(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        gate, up = nn.Dense(8, name="w1")(x), nn.Dense(8, name="w3")(x)
+        return x + nn.Dense(4, name="w2")(nn.silu(gate) * up)
+
+
+def test_llama_on_swiglu_as_in_both_versions_of_torchtitan():
+    plan = planner(SwiGlu(), np.ones((1, 4), "f4"))
+    paths, scaled = ("w1/kernel", "w2/kernel", "w3/kernel"), 0.02 / 2**0.5
+    assert stds(plan(recipes.llama()), *paths) == [0.02, scaled, 0.02]
+    until_0_3 = recipes.llama(residual="{w2,w3}/kernel")
+    assert stds(plan(until_0_3), *paths) == [0.02, scaled, scaled]
+
+
 def test_llama_takes_the_depth_that_a_user_gives():
     tree = {"down": np.zeros((8, 4), "f4")}
     layers = {"down": jinit.describe(tree)["down"].replace(role="kernel", depth=3)}

@@ -1,5 +1,6 @@
 import re
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -374,3 +375,21 @@ def test_no_recipe_redraws_a_lora_factor(name, key):
         plan = jinit.plan(tree, RECIPES[name])
         changed = {path for path in plan if plan[path][0].changes}
         assert changed == {"kernel", "bias"}
+
+
+@pytest.mark.parametrize(
+    ("rules", "slope"), [(recipes.torch_default(), 0.25), (recipes.keras_default(), 0)]
+)
+def test_a_prelu_gets_its_frameworks_slope(rules, slope, key):
+    x = -np.ones((1, 3), "f4")
+    in_linen = nn.Sequential([nn.Dense(3), nn.PReLU(), nn.Dense(2)])
+    variables = jinit.init(key, in_linen, x, rules=rules)
+    assert variables["params"]["layers_1"]["negative_slope"] == slope
+    for layer in (nnx.PReLU(), eqx.nn.PReLU(jnp.full(3, 0.5))):
+        np.testing.assert_array_equal(jinit.reinit(key, layer, rules)(x), slope * x)
+
+
+@pytest.mark.parametrize("layers", [1, 12, 12.0, np.int32(24)])
+def test_bert_refuses_a_number_of_layers(layers):
+    with pytest.raises(ValueError, match=r"no number of layers: write bert\(\)"):
+        recipes.bert(layers)
