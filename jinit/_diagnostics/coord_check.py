@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jinit._core.errors import is_integer
-from jinit._diagnostics.coord_report import LOGITS, CoordReport
+from jinit._diagnostics.coord_report import LOGITS, Change, CoordReport
 from jinit._diagnostics.layers import Layer, Steps
 from jinit._diagnostics.model import TracedModel
 from jinit._diagnostics.probing import can_tap, evaluate
@@ -64,6 +64,7 @@ class _Output(NamedTuple):
     node: Node
     steps: Steps
     factor: float
+    is_head: bool = False
 
 
 def _outputs(traced: TracedModel) -> list[_Output]:
@@ -73,7 +74,8 @@ def _outputs(traced: TracedModel) -> list[_Output]:
         calls[layer.name] += 1
         again = f" (call {calls[layer.name]})" if calls[layer.name] > 1 else ""
         name = layer.name + again
-        found.append(_Output(name, layer.node, layer.steps, _multiplier(layer)))
+        factor, is_head = _multiplier(layer), layer.param.head
+        found.append(_Output(name, layer.node, layer.steps, factor, is_head))
     for number, attention in enumerate(traced.computation.attention):
         name, node = f"{LOGITS} {number}", attention.scores
         if can_tap(traced.jaxpr, node):
@@ -81,8 +83,19 @@ def _outputs(traced: TracedModel) -> list[_Output]:
     return sorted(found, key=lambda output: output.node.number)
 
 
-def _changes(traced: TracedModel, optimizer: Any, steps: int) -> dict[str, float]:
-    """The root mean square of the change in each layer's output."""
+def _head_leaves(traced: TracedModel) -> set[int]:
+    """The numbers of the leaves that are a head's kernel, or a table tied to one."""
+    paths = {
+        path
+        for path, param in traced.params.items()
+        if param.head and param.role != "bias"
+    }
+    leaves = enumerate(traced.tree.leaves)
+    return {number for number, leaf in leaves if paths.intersection(leaf.paths)}
+
+
+def _changes(traced: TracedModel, optimizer: Any, steps: int) -> dict[str, Change]:
+    """How far training for `steps` steps moves each layer's output."""
     outputs = _outputs(traced)
     taps = [(each.node, each.steps) for each in outputs]
     trained = [
@@ -91,37 +104,59 @@ def _changes(traced: TracedModel, optimizer: Any, steps: int) -> dict[str, float
     ]
     # The optimizer gets the tree that it would in training, since it may select by it.
     places, structure = jax.tree.flatten(traced.tree.skeleton.overlay(trained, None))
+    heads = _head_leaves(traced)
 
-    @jax.jit
-    def measure(arrays: list[Any]) -> list[jax.Array]:
-        def filled(params: Any) -> list[Any]:
-            own = dict(zip(places, jax.tree.leaves(params), strict=True))
-            return [own.get(n, array) for n, array in enumerate(arrays)]
+    def filled(arrays: list[Any], params: Any) -> list[Any]:
+        """All of the model's arrays, with `params` in the places of the trained."""
+        by_place = dict(zip(places, jax.tree.leaves(params), strict=True))
+        return [by_place.get(place, array) for place, array in enumerate(arrays)]
 
+    def train(arrays: list[Any]) -> list[Any]:
         def loss_of(params: Any) -> jax.Array:
-            return traced.loss(evaluate(traced.jaxpr, [], filled(params), {})[0])
+            outputs, _ = evaluate(traced.jaxpr, [], filled(arrays, params), {})
+            return traced.loss(outputs)
 
-        def step(params: Any, state: Any) -> tuple[Any, Any]:
+        def step(_: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+            params, state = carry
             updates, state = optimizer.update(jax.grad(loss_of)(params), state, params)
             stepped = jax.tree.map(
                 lambda old, update: (old + update).astype(old.dtype), params, updates
             )
             return stepped, state
 
-        start = jax.tree.unflatten(structure, [arrays[n] for n in places])
-        carry = start, optimizer.init(start)
-        end, _ = jax.lax.fori_loop(0, steps, lambda _, carry: step(*carry), carry)
-        before, after = (traced.values(taps, x) for x in (arrays, filled(end)))
-        return [
-            jnp.sqrt(jnp.mean((jnp.float32(new) - jnp.float32(old)) ** 2))
-            for old, new in zip(before, after, strict=True)
-        ]
+        start = jax.tree.unflatten(structure, [arrays[place] for place in places])
+        end, _ = jax.lax.fori_loop(0, steps, step, (start, optimizer.init(start)))
+        return filled(arrays, end)
 
+    @jax.jit
+    def measure(arrays: list[Any]) -> list[tuple[jax.Array, jax.Array | None]]:
+        all_trained = train(arrays)
+        heads_trained = list(arrays)
+        for place in heads:
+            heads_trained[place] = all_trained[place]
+        before = traced.values(taps, arrays)
+        after = traced.values(taps, all_trained)
+        after_heads = traced.values(taps, heads_trained)
+        distances = []
+        for number, output in enumerate(outputs):
+            by_head = None
+            if output.is_head:
+                by_head = _distance(before[number], after_heads[number])
+            distances.append((_distance(before[number], after[number]), by_head))
+        return distances
+
+    changes = {}
     measured = jax.device_get(measure(traced.arrays))
-    return {
-        output.name: float(change) * output.factor
-        for output, change in zip(outputs, measured, strict=True)
-    }
+    for output, (total, by_head) in zip(outputs, measured, strict=True):
+        if by_head is not None:
+            by_head = float(by_head) * output.factor
+        changes[output.name] = Change(float(total) * output.factor, by_head)
+    return changes
+
+
+def _distance(before: jax.Array, after: jax.Array) -> jax.Array:
+    """The root mean square of the difference."""
+    return jnp.sqrt(jnp.mean((jnp.float32(after) - jnp.float32(before)) ** 2))
 
 
 def _parts_of(built: object) -> tuple[Any, Any, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # A wrong rule scales a change by a power of √width. This is halfway to the first.
 _NEAR_ZERO = 0.25
+# muP lets the random part of a sum fade as 1/√width, which is a slope of -0.5.
+_FADING = -0.5 - _NEAR_ZERO
 _MOST_NAMED = 8
 LOGITS = "attention logits"
 _FAULTS = {
@@ -27,21 +29,36 @@ _FAULTS = {
 }
 
 
+class Change(NamedTuple):
+    """The root mean square of the change in a layer's output."""
+
+    total: float
+    by_head: float | None  # for a head, the change if only the heads' kernels move
+
+
 def _slope(widths: Sequence[int], changes: Sequence[float]) -> float:
     if not all(0 < change < math.inf for change in changes):
         return math.nan
     return float(np.polyfit(np.log(widths), np.log(changes), 1)[0])
 
 
-def _fault(name: str, changes: Sequence[float], slope: float) -> str | None:
-    if not np.isfinite(changes).all():
+def _fault(name: str, widths: Sequence[int], changes: Sequence[Change]) -> str | None:
+    """The key in `_FAULTS` for what is wrong with a layer's changes, or None."""
+    totals = [change.total for change in changes]
+    slope = _slope(widths, totals)
+    if not np.isfinite(totals).all():
         return "not finite"
-    if any(changes) and not all(changes):
+    if any(totals) and not all(totals):
         return "stalls"
     if slope > _NEAR_ZERO:
         return "grows"
-    # muP lets the random part of q·k fade as the heads grow.
-    if slope < -_NEAR_ZERO and not name.startswith(LOGITS):
+    # q·k is all random at first, so it may fade however the layers learn.
+    if name.startswith(LOGITS) or not slope < -_NEAR_ZERO:
+        return None
+    # A head's first weights pass on the change in its input, and that part may fade.
+    # What its own update adds must not.
+    by_head = [change.by_head for change in changes if change.by_head is not None]
+    if not by_head or slope < _FADING or _slope(widths, by_head) < -_NEAR_ZERO:
         return "shrinks"
     return None
 
@@ -56,27 +73,28 @@ class CoordReport(Tabular):
 
     def __init__(
         self,
-        by_width: Mapping[int, Mapping[str, float]],
+        by_width: Mapping[int, Mapping[str, Change]],
         steps: int,
         unseen: Sequence[str],
     ) -> None:
         self._widths, self._steps, self._unseen = list(by_width), steps, unseen
-        self._changes = {
-            name: [own[name] for own in by_width.values()]
-            for name in by_width[self._widths[0]]
-        }
-        self._still = [name for name, own in self._changes.items() if not any(own)]
-        self._faults = {
-            name: fault
-            for name, slope in self.slopes.items()
-            if (fault := _fault(name, self._changes[name], slope))
-        }
+        self._changes: dict[str, list[float]] = {}
+        self._faults: dict[str, str] = {}
+        for name in by_width[self._widths[0]]:
+            changes = [by_name[name] for by_name in by_width.values()]
+            self._changes[name] = [change.total for change in changes]
+            fault = _fault(name, self._widths, changes)
+            if fault:
+                self._faults[name] = fault
+        self._still = [name for name, sizes in self._changes.items() if not any(sizes)]
 
     @property
     def slopes(self) -> dict[str, float]:
         """Of log change against log width, by layer in running order. NaN if a change
         is zero or not finite."""
-        return {name: _slope(self._widths, own) for name, own in self._changes.items()}
+        return {
+            name: _slope(self._widths, sizes) for name, sizes in self._changes.items()
+        }
 
     @property
     def ok(self) -> bool:
@@ -86,13 +104,15 @@ class CoordReport(Tabular):
     @property
     def verdict(self) -> str:
         """In words: the layers whose slope is not near 0, and what to check."""
-        lines = [
-            text.format(_listed(names))
-            for fault, text in _FAULTS.items()
-            if (names := [name for name, own in self._faults.items() if own == fault])
-        ]
+        lines = []
+        for fault, text in _FAULTS.items():
+            names = [name for name in self._faults if self._faults[name] == fault]
+            if names:
+                lines.append(text.format(_listed(names)))
         if self.ok:
-            lines.append(f"Every layer's slope is within {_NEAR_ZERO} of 0.")
+            lines.append(
+                f"Every layer's slope is within {_NEAR_ZERO} of what muP gives."
+            )
         if self._still:
             lines.append(
                 f"The output of {_listed(self._still)} did not change, so it is not "

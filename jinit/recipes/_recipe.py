@@ -44,7 +44,10 @@ _Arguments = ParamSpec("_Arguments")
 
 
 def recipe(
-    *, is_whole: bool = True, **converters: Callable[[Any], Any]
+    *,
+    is_whole: bool = True,
+    complete: Callable[[dict[str, Any]], None] | None = None,
+    **converters: Callable[[Any], Any],
 ) -> Callable[[Callable[_Arguments, Pairs]], Callable[_Arguments, list[Rule]]]:
     """Makes a recipe from a function that returns (selector, action) pairs.
 
@@ -54,6 +57,8 @@ def recipe(
     Args:
         is_whole: Whether the recipe is for all of a model's weights. If so, it warns
             of those that it can't place.
+        complete: Fills in arguments that follow from others, before those are
+            converted. It gets them all in a dict, by name.
         **converters: For the argument of that name, a function that brings it into the
             form that gets saved.
     """
@@ -70,6 +75,8 @@ def recipe(
             try:
                 call = signature.bind(*args, **kwargs)
                 call.apply_defaults()
+                if complete:
+                    complete(call.arguments)
                 for name, value in call.arguments.items():
                     call.arguments[name] = converters.get(name, freeze)(value)
                 pairs = make_pairs(*call.args, **call.kwargs)

@@ -114,7 +114,8 @@ def test_it_passes_mup_and_names_what_is_forgotten(optimizer, forgotten, faults,
 
     def build(width):
         net = Mlp(2, width)
-        variables = jinit.init(key, net, X, rules=recipes.mup(base))
+        rules = recipes.mup(base, check_readout=False)
+        variables = jinit.init(key, net, X, rules=rules)
         scales = recipes.mup_multipliers(variables, base, optimizer=optimizer)
         factor = 1 if forgotten == "readout" else scales.readout
         chain = [getattr(optax, optimizer)(1e-4), *[scales] * (forgotten != "rates")]
@@ -223,3 +224,47 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=words):
             check(**arguments)
+
+
+class Normed(nn.Module):
+    """Its head sees a large change in its input, much of which it lets fade."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, tokens):
+        def dense(name, x, times=1):
+            return nn.Dense(times * self.width, name=name)(x)
+
+        x = nn.Embed(50, self.width, name="embed")(tokens)
+        for n in range(2):
+            qkv = dense(f"qkv{n}", nn.RMSNorm()(x), 3).reshape(*tokens.shape, 12, -1)
+            q, k, v = jnp.split(qkv, 3, 2)
+            mixed = jax.nn.dot_product_attention(q, k, v, scale=16 / self.width)
+            x += dense(f"o{n}", mixed.reshape(x.shape))
+            x += dense(f"d{n}", nn.gelu(dense(f"u{n}", nn.RMSNorm()(x))))
+        x = 64 / self.width * nn.RMSNorm(name="final")(x)
+        return nn.Dense(50, name="head", use_bias=False)(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("power", "fault"), [(0, None), (1, "shrinks")])
+def test_a_head_may_fade_unless_its_own_update_does(power, fault):
+    tokens, targets = np.random.default_rng(0).integers(50, size=(2, 8, 16))
+    base = jinit.describe(Normed(64), tokens)
+
+    def build(width):
+        net = Normed(width)
+        variables = jinit.init(jax.random.key(0), net, tokens, rules=recipes.mup(base))
+        rates = recipes.mup_multipliers(variables, base).learning_rate
+        rates["params"]["head"]["kernel"] *= (64 / width) ** power
+        scale = optax.stateless(lambda u, _: jax.tree.map(jnp.multiply, u, rates))
+        return net, variables, optax.chain(optax.adam(1e-3), scale)
+
+    def cross_entropy(logits):
+        return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
+
+    report = jinit.coord_check(build, [64, 512], tokens, loss=cross_entropy)
+    assert -0.75 < report.slopes["head"] < -0.25
+    assert report.records()[-1]["fault"] == fault, report
+    assert report.ok == (fault is None), report

@@ -32,12 +32,11 @@ def test_mup_passes_the_coordinate_check(key):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(64, 32)).astype("f4"), rng.integers(10, size=64)
     widths, base = [128, 512, 2048], jinit.describe(Mlp(3, 128), x)
+    rules = recipes.mup(base, readout="head/*", check_readout=False)
 
     def changes(width, use_mup):
         net = Mlp(3, width)
-        params = jinit.init(
-            key, net, x, rules=recipes.mup(base, readout="head/*") if use_mup else ()
-        )["params"]
+        params = jinit.init(key, net, x, rules=rules if use_mup else ())["params"]
         scales = recipes.mup_multipliers(params, base, readout="head/*")
         optimizer = (
             optax.chain(optax.adam(1e-3), scales) if use_mup else optax.adam(1e-3)
@@ -77,7 +76,7 @@ def test_mup_passes_the_coordinate_check(key):
 @pytest.mark.slow
 def test_mup_stds_and_an_nnx_optimizer(key):
     base = nnx.eval_shape(lambda: NnxTransformer(key, depth=1, width=16, scan=True))
-    rules = recipes.mup(base, readout="head/kernel")
+    rules = recipes.mup(base, readout="head/kernel", check_readout=False)
     model = jinit.init(key, lambda key: NnxTransformer(key, scan=True), rules=rules)
     before = by_path(model)
     stds = [
@@ -142,7 +141,7 @@ def from_zoo(name, library, factor, monkeypatch):
 def test_hand_written_weights(name, library, readout, attention, monkeypatch):
     base, before = from_zoo(name, library, 1, monkeypatch)
     layers, after = from_zoo(name, library, 4, monkeypatch)
-    drawn = stds(layers, recipes.mup(base))
+    drawn = stds(layers, recipes.mup(base, check_readout=False))
     adam = recipes.mup_multipliers(layers, base)
     sgd = recipes.mup_multipliers(layers, base, optimizer="sgd")
     for path, (_, (shape, truth)) in after.items():
@@ -180,7 +179,8 @@ def test_a_base_of_another_depth(scan, base_scan, depth, base_depth):
         with pytest.raises(ValueError, match="no such parameter, only 'blocks/"):
             recipes.mup_multipliers(layers, base)
         return
-    drawn, n = stds(layers, recipes.mup(base)), depth / base_depth
+    drawn = stds(layers, recipes.mup(base, check_readout=False))
+    n = depth / base_depth
     for narrow in (base, {path: param.shape for path, param in base.items()}):
         adam = recipes.mup_multipliers(layers, narrow)
         sgd = recipes.mup_multipliers(layers, narrow, optimizer="sgd")
@@ -339,9 +339,113 @@ def test_weights_that_only_their_shapes_describe():
         }
         for w in (4, 16)
     )
-    with pytest.warns(UserWarning, match="rate:\n  - proj\nPass inputs"):
-        scales = recipes.mup_multipliers(model, base, readout="kernel")
-    assert scales.learning_rate == {"mix": 1 / 4, "proj": 1, "kernel": 1}
+    with pytest.raises(ValueError, match="on it:\n  - proj\nPass layers="):
+        recipes.mup_multipliers(model, base, readout="kernel")
+    layers = dict(jinit.describe(model))
+    layers["proj"] = layers["proj"].replace(role="kernel", in_axis=0)
+    scales = recipes.mup_multipliers(model, base, readout="kernel", layers=layers)
+    assert scales.learning_rate == {"mix": 1 / 4, "proj": 1 / 4, "kernel": 1}
+
+
+@pytest.mark.parametrize("name", ["w", "weight", "w_in"])
+def test_a_bare_input_kernel_may_be_stored_either_way(name):
+    base, model = (
+        {name: np.ones((w, 5), "f4"), "kernel": np.ones((w, 3), "f4")} for w in (4, 16)
+    )
+    with pytest.raises(ValueError, match=f"on it:\n  - {name}\n"):
+        recipes.mup_multipliers(model, base, readout="kernel")
+    layers = jinit.describe(
+        model, np.ones((1, 5)), forward=lambda p, x: x @ p[name].T @ p["kernel"]
+    )
+    assert recipes.mup_multipliers(model, base, layers=layers).learning_rate[name] == 1
+
+
+def test_a_matrix_that_the_base_lacks_has_no_rate():
+    base = {"kernel": np.ones((4, 3), "f4")}
+    model = {"kernel": np.ones((16, 3), "f4"), "mix": np.ones((16, 2, 16), "f4")}
+    with pytest.raises(ValueError, match=r"'mix'.*no such parameter"):
+        recipes.mup_multipliers(model, base, readout="kernel")
+
+
+@pytest.mark.parametrize(
+    ("name", "optimizer"),
+    [
+        ("adam", optax.adam(1e-3)),
+        ("adam", optax.lion(1e-3, weight_decay=0)),
+        ("adam", optax.rmsprop(1e-3)),
+        ("adam", optax.adafactor(1e-3, multiply_by_parameter_scale=False)),
+        ("adafactor", optax.adafactor(1e-3)),
+        ("lamb", optax.lamb(1e-3)),
+        ("lars", optax.lars(1.0)),
+    ],
+)
+def test_only_hidden_steps_shrink_and_as_the_width_grows(name, optimizer):
+    base, rng = describe_residual(5, 32, 1, 32), np.random.default_rng(0)
+
+    def steps(width):
+        layers = describe_residual(5, width, 1, width)
+        std = stds(layers, recipes.mup(base, check_readout=False))
+        params, grads = {}, {}
+        for path in ("Dense_0/kernel", "Dense_1/kernel", "Dense_3/kernel"):
+            signs = rng.choice(np.float32([-1, 1]), (2, *layers[path].shape))
+            params[path], grads[path] = std[path] * signs[0], signs[1]
+        scales = recipes.mup_multipliers(layers, base, optimizer=name)
+        chain = optax.chain(optimizer, scales)
+        step = jax.jit(lambda grads, p: chain.update(grads, chain.init(p), p)[0])
+        return np.array([abs(np.array(u)).mean() for u in step(grads, params).values()])
+
+    np.testing.assert_allclose(steps(32) / steps(512), [1, 16, 1], rtol=1e-3)
+
+
+def describe_with_factor(width, spelling, factor):
+    """A hand-written model, which has `factor` at one of several places."""
+    shapes = {"first": (5, width), "last": (width, 3)}
+    forwards = {
+        "input": lambda w, h: (factor * h) @ w["last"],
+        "output": lambda w, h: h @ w["last"] / (1 / factor),
+        "before a norm": lambda w, h: zoo.rms(factor * h) @ w["last"],
+        "tied": lambda w, h: (factor * h) @ w["first"].T,
+    }
+
+    def forward(w, tokens):
+        return forwards[spelling](w, jnp.tanh(w["first"][tokens]))
+
+    w = {name: jax.ShapeDtypeStruct(shape, "f4") for name, shape in shapes.items()}
+    if spelling == "tied":
+        del w["last"]
+    return jinit.describe(w, np.zeros((2, 4), int), forward=forward)
+
+
+@pytest.mark.parametrize("spelling", ["input", "tied"])
+@pytest.mark.parametrize("base_factor", [1.0, 3.0, 1 / 8])
+def test_the_model_must_apply_the_readouts_factor(spelling, base_factor, tmp_path):
+    base = describe_with_factor(8, spelling, base_factor)
+    readout = "first" if spelling == "tied" else "last"
+    jinit.save_rules(recipes.mup(base), tmp_path / "rules.yaml")
+    shapes = {path: leaf.shape for path, leaf in base.items()}
+    right, *wrong = (
+        describe_with_factor(32, spelling, base_factor / m) for m in (4, 1, 2, 16)
+    )
+    for rules in (
+        recipes.mup(base),
+        recipes.mup(base, readout=readout),
+        recipes.mup(shapes, base_factor=base_factor),
+        jinit.load_rules(tmp_path / "rules.yaml"),
+    ):
+        assert stds(right, rules)[readout] == stds(base, rules)[readout] == 8**-0.5
+        for layers in wrong:
+            with pytest.raises(ValueError, match=r"4 times as wide.*readout, 0\.25"):
+                stds(layers, rules)
+
+
+def test_a_factor_that_a_norm_undoes_or_that_is_unseen_is_refused():
+    base = describe_with_factor(8, "before a norm", 1.0)
+    layers = describe_with_factor(32, "before a norm", 1 / 4)
+    with pytest.raises(ValueError, match=r"Its factor is 1, .*check_readout=False"):
+        stds(layers, recipes.mup(base))
+    base, model = ({"kernel": np.ones((width, 3), "f4")} for width in (8, 32))
+    with pytest.raises(ValueError, match=r"Pass inputs.*check_readout=False"):
+        jinit.plan(model, recipes.mup(base, readout="kernel"))
 
 
 def test_weight_decay_does_not_change_with_the_width():
@@ -365,8 +469,8 @@ def test_weight_decay_does_not_change_with_the_width():
 
 
 def test_a_rule_file_needs_no_readout(tmp_path):
-    base, layers = (jinit.describe(Mlp(2, w), np.ones((1, 3))) for w in (4, 16))
+    base, layers = describe_residual(3, 4, 1, 4), describe_residual(3, 16, 1, 16, 1 / 4)
     jinit.save_rules(recipes.mup(base), tmp_path / "rules.json")
     loaded = jinit.load_rules(tmp_path / "rules.json")
     assert loaded == recipes.mup(base)
-    assert stds(layers, loaded)["head/kernel"] == 1 / 2
+    assert stds(layers, loaded)["Dense_3/kernel"] == 1 / 2

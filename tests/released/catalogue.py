@@ -63,7 +63,7 @@ RECIPES = [
     "bert(truncated=True)",
     "gpt2(2, residual='blocks/{attn/out,down}/kernel')",
     "resnet(last_norm='bn/*')",
-    "mup(NARROW, readout='head/kernel')",
+    "mup(NARROW, readout='head/kernel', check_readout=False)",
 ]
 # These are pinned on `Agent`, whose computation they read.
 COMPUTED_RECIPES = [

@@ -3,18 +3,20 @@
 Each parameter's rate follows from how its inputs and outputs have grown. For Adam the
 factor is 1 / inputs, and for SGD it is outputs / inputs. Vectors and embeddings count
 as having only outputs. The readout has its own rule, since the model scales its input.
+
+Some optimizers take steps in proportion to a weight's size. A kernel's size is already
+1 / √inputs, so for them the factor is the other 1 / √inputs.
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, get_args
 
 from jinit._core.errors import bullets, check_choice, in_context
-from jinit._display.warnings import warn
 from jinit._model.reading import parameter_shapes, read_params
 from jinit._model.tree import Tree
 from jinit._params.param import Param
-from jinit._rules.advice import HOW_TO_READ
 from jinit._rules.selectors import SelectorLike, as_selector
 from jinit.recipes._mup.factors import (
     UnknownFactor,
@@ -32,6 +34,8 @@ from jinit.recipes._mup.growth import (
 )
 from jinit.recipes._mup.weights import TRACED_KERNELS
 from jinit.recipes._recipe import KERNELS, WEIGHTS, fans_of
+
+OptimizerName: TypeAlias = Literal["adam", "sgd", "adafactor", "lamb", "lars"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -94,7 +98,7 @@ def mup_multipliers(
     *,
     readout: SelectorLike | None = None,
     layers: Mapping[str, Param] | None = None,
-    optimizer: Literal["adam", "sgd"] = "adam",
+    optimizer: OptimizerName = "adam",
 ) -> Multipliers:
     """What muP changes in training: each parameter's rate, and three factors.
 
@@ -108,8 +112,11 @@ def mup_multipliers(
         base: As for `mup`. If it is a `describe`, its computation serves both models.
         readout: As for `mup`.
         layers: `describe(model, x)`, for a tree that doesn't know its layers.
-        optimizer: "adam", also for AdamW and others that normalize each entry's
-            update, or "sgd", with or without momentum.
+        optimizer: The one that it is chained after. "adam" also stands for AdamW,
+            Lion and RMSProp, whose steps don't depend on the size of a gradient or a
+            weight. "sgd" may have momentum. "adafactor", "lamb" and "lars" take steps
+            in proportion to each weight's size. For Adafactor with
+            `multiply_by_parameter_scale=False`, say "adam".
 
     Returns:
         The transformation.
@@ -124,7 +131,7 @@ def mup_multipliers(
         >>> scales.readout
         0.25
     """
-    check_choice("optimizer", optimizer, ("adam", "sgd"))
+    check_choice("optimizer", optimizer, get_args(OptimizerName))
     leaves, base_leaves = described(model), described(base)
     if leaves and layers is not None:
         raise TypeError("The model is a describe already. Leave layers= out.")
@@ -141,7 +148,7 @@ def mup_multipliers(
 
     comparison = BaseComparison(leaves, read_base(base))
     growths = _growths(comparison, base_leaves, optimizer)
-    _warn_of_unplaced(growths)
+    _refuse_unplaced(growths)
     readouts = _readouts(growths, readout)
     attention = attention_factor(comparison, base_leaves, growths)
     branch = branch_factor(comparison, base_leaves)
@@ -172,12 +179,9 @@ def _growths(
     """The growth of each of the model's leaves. Raises where a rate can't be told."""
     growths = {}
     for path, leaf in comparison.leaves.items():
-        # Adam's rate for a vector is the same at any size, so the base may lack it.
-        if (
-            optimizer == "adam"
-            and not WEIGHTS(leaf)
-            and path not in comparison.partners
-        ):
+        # The base may lack a vector, unless its size matters, as it does for SGD.
+        is_vector = not WEIGHTS(leaf) and not _is_matrix(leaf)
+        if is_vector and optimizer != "sgd" and path not in comparison.partners:
             continue
         try:
             growth = comparison.growth(path)
@@ -231,6 +235,8 @@ def _rate(growth: Growth, optimizer: str, branch: float | UnknownFactor) -> floa
     inputs, outputs = _input_and_output_growth(growth)
     if optimizer == "adam":
         return 1 / inputs
+    if optimizer != "sgd":
+        return 1 / math.sqrt(inputs)
     if growth.param.traced and not branches_of(growth.param):
         return outputs / inputs
     # The factor on a branch shrinks its gradients, which only Adam undoes by itself.
@@ -245,20 +251,30 @@ def _input_and_output_growth(growth: Growth) -> tuple[float, float]:
         return growth.of_inputs(part.role), growth.of_outputs
     if part.role == "embedding":
         return 1.0, growth.of_outputs
-    if _is_unplaced(growth) and _grows_alike_on_two_axes(growth):
+    if _is_unplaced(growth):  # then it has grown alike on two axes
         widening = growth.along(growth.grown_axes[:1])
         return widening, widening
     return 1.0, growth.along(growth.grown_axes)
 
 
+def _is_matrix(leaf: Param) -> bool:
+    """Whether each layer or expert in the leaf has two axes or more."""
+    return len(leaf.shape) - len(leaf.batch_axis) > 1
+
+
 def _is_unplaced(growth: Growth) -> bool:
     """Whether it is a matrix that has grown, and may be a kernel of unknown axes."""
     leaf = growth.param
-    is_matrix = len(leaf.shape) - len(leaf.batch_axis) > 1
-    if not is_matrix or leaf.role != "other" or leaf.layer == "lora":
+    if KERNELS(leaf):
+        # Only Flax's name says in which order a bare kernel has its axes.
+        is_a_guess = leaf.guessed and not leaf.path.endswith("kernel")
+        return is_a_guess and bool(growth.grown_axes)
+    is_lora = leaf.layer == "lora" and leaf.in_axis is not None
+    if leaf.role != "other" or is_lora or not _is_matrix(leaf):
         return False
     # Where the computation shows no kernel, one grown axis makes it like a vector.
-    return len(growth.grown_axes) >= (2 if leaf.traced else 1)
+    is_no_kernel = leaf.traced and not leaf.guessed
+    return len(growth.grown_axes) >= (2 if is_no_kernel else 1)
 
 
 def _grows_alike_on_two_axes(growth: Growth) -> bool:
@@ -267,16 +283,17 @@ def _grows_alike_on_two_axes(growth: Growth) -> bool:
     return len(factors) == 2 and factors[0] == factors[1]
 
 
-def _warn_of_unplaced(growths: Mapping[str, Growth]) -> None:
-    """One warning for the matrices whose rate depends on axes that are unknown."""
+def _refuse_unplaced(growths: Mapping[str, Growth]) -> None:
+    """Raises for the matrices whose rate depends on axes that are unknown."""
     unplaced = [
         path
         for path, growth in growths.items()
         if _is_unplaced(growth) and not _grows_alike_on_two_axes(growth)
     ]
     if unplaced:
-        warn(
-            "mup_multipliers can't tell which axes of these weights are inputs, so "
-            f"they get a vector's rate:{bullets(unplaced, 30)}\n{HOW_TO_READ} Or say "
-            "what one is, with param.replace(...) in layers=."
+        raise ValueError(
+            "mup_multipliers can't tell which axes of these weights are inputs, and "
+            f"their rates depend on it:{bullets(unplaced, 30)}\nPass "
+            "layers=jinit.describe(model, x). Where that doesn't tell, correct it with "
+            "param.replace(role='kernel', in_axis=...)."
         )

@@ -1,15 +1,20 @@
 """muP's initial values."""
 
 import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
 
+from jinit._core.errors import check_flag, check_number
 from jinit._core.geometry import Shape
 from jinit._core.scheme import Scheme
 from jinit._params.param import Param
 from jinit._rules.actions import ModelView, PerParam
+from jinit._rules.advice import HOW_TO_READ
 from jinit._rules.for_recipes import NeedsComputation
 from jinit._rules.selectors import SelectorLike
 from jinit._schemes.basic import normal
-from jinit.recipes._mup.growth import BaseComparison, read_base
+from jinit.recipes._mup.growth import BaseComparison, described, read_base
 from jinit.recipes._recipe import (
     DEFAULTS,
     EMBEDDINGS,
@@ -25,40 +30,79 @@ from jinit.recipes._recipe import (
 TRACED_KERNELS = NeedsComputation(KERNELS, "which kernel is the readout", "readout=")
 
 
-@recipe(base=read_base, readout=optional_selector)
-def mup(base: object, *, readout: SelectorLike | None = None) -> Pairs:
+def _read_base_factor(arguments: dict[str, Any]) -> None:
+    """Fills in `base_factor` from the base's computation, which is not saved."""
+    factors = {
+        path: leaf.output_multiplier
+        for path, leaf in described(arguments["base"]).items()
+        if leaf.head and WEIGHTS(leaf) and not math.isclose(leaf.output_multiplier, 1)
+    }
+    if arguments["base_factor"] is None and factors:
+        arguments["base_factor"] = factors
+
+
+@recipe(complete=_read_base_factor, base=read_base, readout=optional_selector)
+def mup(
+    base: object,
+    *,
+    readout: SelectorLike | None = None,
+    base_factor: float | Mapping[str, float] | None = None,
+    check_readout: bool = True,
+) -> Pairs:
     """muP's initialization, which at the base width is N(1/√fan_in) throughout.
 
     At m times that width, hidden kernels get the base std over √m. The readout,
     embeddings and tokens keep the base std. Train with `mup_multipliers`.
 
+    That is right only if the model multiplies the readout's input or output by 1/m.
+    So this raises unless the model's computation shows that factor.
+
     Args:
         base: The narrow model, its variables or its `describe`. Only shapes are kept.
             It may have another depth.
         readout: Selects the output layer's kernel. By default, the computation tells.
+        base_factor: The fixed factor that the base already has on its readout, or one
+            for each readout's path. The model's must be this over m. By default it is
+            what the base's `describe` shows, or else 1.
+        check_readout: False if you apply 1/m where the computation doesn't show it,
+            such as in the loss.
 
     Returns:
         The rules.
 
     Examples:
         >>> def mlp(width):
-        ...     return nn.Sequential([nn.Dense(width), nn.relu, nn.Dense(2)])
+        ...     hidden = [nn.Dense(width), lambda x: nn.relu(x) * 4 / width]
+        ...     return nn.Sequential([*hidden, nn.Dense(2)])
         >>> x = jnp.ones((1, 16))
         >>> rules = jinit.recipes.mup(jinit.describe(mlp(4), x))
         >>> variables = jinit.init(key, mlp(4096), x, rules=rules)
         >>> round(float(variables["params"]["layers_2"]["kernel"].std()), 1)
         0.5
     """
-    compare = _CompareWithBase(frozenset(read_base(base).items()))
-    at_base_std = PerParam(_at_base_std, "the base std", survey=compare)
+    check_flag("check_readout", check_readout)
+    base_shapes = read_base(base)
+    if not isinstance(base_factor, Mapping):
+        factor = 1.0 if base_factor is None else base_factor
+        base_factor = dict.fromkeys(base_shapes, factor)
+    for factor in base_factor.values():
+        check_number("base_factor", factor, above=0)
+    compare = _CompareWithBase(frozenset(base_shapes.items()))
+    check = _ReadoutCheck(frozenset(base_factor.items()), check_readout)
+
     if readout is None:
         text = "the base std/√m, or in the readout the base std"
-        by_place = PerParam(_kernel, text, (True,), survey=compare)
-        return [(EMBEDDINGS, at_base_std), (TRACED_KERNELS, by_place), *DEFAULTS]
+        by_place = PerParam(_by_place, text, (check,), compare)
+        return [
+            (EMBEDDINGS, PerParam(_by_place, "the base std", (check,), compare)),
+            (TRACED_KERNELS, by_place),
+            *DEFAULTS,
+        ]
+    readouts = must_match("readout", readout, WEIGHTS)
     return [
-        (must_match("readout", readout, WEIGHTS), at_base_std),
-        (EMBEDDINGS, at_base_std),
-        (KERNELS, PerParam(_kernel, "the base std/√m", (False,), survey=compare)),
+        (readouts, PerParam(_readout, "the base std", (check,), compare)),
+        (EMBEDDINGS, PerParam(_at_base_std, "the base std", survey=compare)),
+        (KERNELS, PerParam(_hidden, "the base std/√m", survey=compare)),
         *DEFAULTS,
     ]
 
@@ -73,6 +117,38 @@ class _CompareWithBase:
         return BaseComparison(model.leaves, dict(self.base_shapes))
 
 
+@dataclasses.dataclass(frozen=True)
+class _ReadoutCheck:
+    """Raises for a readout whose factor is not 1/m times that of the base."""
+
+    base_factors: frozenset[tuple[str, float]]  # by the path in the base
+    is_enabled: bool
+
+    def __call__(self, part: Param, comparison: BaseComparison) -> None:
+        widening = comparison.growth(part.path).of_inputs(part.role)
+        if not self.is_enabled or widening == 1:
+            return
+        need = (
+            f"This readout is {widening:g} times as wide as the base's, so the model "
+            f"must multiply its input by mup_multipliers(...).readout, {1 / widening:g}"
+        )
+        if not part.traced:
+            raise ValueError(
+                f"{need}. Only its computation shows whether it does. {HOW_TO_READ} Or "
+                "vouch for it with check_readout=False."
+            )
+        base_factor = dict(self.base_factors).get(comparison.partners[part.path], 1.0)
+        ratio = part.output_multiplier / base_factor
+        # The tolerance allows for a factor that is held in bfloat16.
+        if not math.isclose(ratio, 1 / widening, rel_tol=0.01):
+            raise ValueError(
+                f"{need}. Its factor is {part.output_multiplier:g}, and the base's is "
+                f"taken to be {base_factor:g}. If the base has another, pass "
+                "base_factor=. If you apply the factor elsewhere, such as in the loss, "
+                "pass check_readout=False."
+            )
+
+
 def _at_base_std(part: Param, comparison: BaseComparison) -> Scheme:
     """N(1/√fan_in), with the fan in that the part has in the base."""
     fan_in, _ = fans_of(part)
@@ -80,9 +156,24 @@ def _at_base_std(part: Param, comparison: BaseComparison) -> Scheme:
     return normal((fan_in / widening) ** -0.5)
 
 
-def _kernel(part: Param, may_be_readout: bool, comparison: BaseComparison) -> Scheme:
-    """N(1/√fan_in), which is the base's std over √m. A readout keeps the base's."""
+def _hidden(part: Param, comparison: BaseComparison) -> Scheme:
+    """N(1/√fan_in), which is the base's std over √m."""
+    comparison.growth(part.path)  # raises if the base is another model
     fan_in, _ = fans_of(part)
-    if comparison.growth(part.path).is_readout and may_be_readout:
-        return _at_base_std(part, comparison)
     return normal(fan_in**-0.5)
+
+
+def _readout(part: Param, check: _ReadoutCheck, comparison: BaseComparison) -> Scheme:
+    """The base's std, once the model is known to make up for the greater width."""
+    scheme = _at_base_std(part, comparison)
+    check(part, comparison)
+    return scheme
+
+
+def _by_place(part: Param, check: _ReadoutCheck, comparison: BaseComparison) -> Scheme:
+    """The scheme for a kernel or an embedding, which may turn out to be the readout."""
+    if comparison.growth(part.path).is_readout:
+        return _readout(part, check, comparison)
+    if part.role == "embedding":
+        return _at_base_std(part, comparison)
+    return _hidden(part, comparison)
