@@ -15,9 +15,7 @@ from jinit._diagnostics.model import TracedModel
 from jinit._diagnostics.probing import can_tap, evaluate
 from jinit._frameworks.registry import is_definition
 from jinit._frameworks.walk import PARAMETER
-from jinit._graph.attention import factor_of
-from jinit._graph.nodes import REARRANGING, Node
-from jinit._graph.signals import is_rescaling
+from jinit._graph.nodes import Node, factor_of, is_rescaling
 from jinit._model.tracing import is_built
 from jinit._model.tree import Tree
 
@@ -53,7 +51,7 @@ def _multiplier(layer: Layer) -> float:
     factor, node = 1.0, layer.node
     while (layer.param.head or layer.param.role == "embedding") and node.users:
         node, *others = node.users
-        if others or not (is_rescaling(node) or node.op in REARRANGING):
+        if others or not is_rescaling(node):
             break
         factor *= abs(factor_of(node))
     return factor
@@ -76,10 +74,11 @@ def _outputs(traced: TracedModel) -> list[_Output]:
         name = layer.name + again
         factor, is_head = _multiplier(layer), layer.param.head
         found.append(_Output(name, layer.node, layer.steps, factor, is_head))
-    for number, attention in enumerate(traced.computation.attention):
+    for number, attention in enumerate(traced.computation.attentions):
         name, node = f"{LOGITS} {number}", attention.scores
         if can_tap(traced.jaxpr, node):
-            found.append(_Output(name, node, node.steps, abs(attention.factor)))
+            factor = 1.0 if math.isnan(attention.factor) else abs(attention.factor)
+            found.append(_Output(name, node, node.steps, factor))
     return sorted(found, key=lambda output: output.node.number)
 
 

@@ -14,11 +14,10 @@ from jinit._diagnostics.measuring import (
     variation_meter,
 )
 from jinit._diagnostics.model import TracedModel
-from jinit._diagnostics.probing import Tap, can_tap
+from jinit._diagnostics.probing import Tap, can_tap, can_tap_operands
 from jinit._graph.attention import Attention
 from jinit._graph.branches import Branch
-from jinit._graph.layout import dot_dims
-from jinit._graph.nodes import UNCHANGED, Node, in_order, reachable
+from jinit._graph.nodes import Node, dot_dims, in_order, linear_form, reachable
 
 Kind = Literal[
     "input",
@@ -58,9 +57,18 @@ class Landmark:
 
 
 def _of_branch(branch: Branch, layers: Mapping[Node, Layer]) -> Iterator[Landmark]:
+    # The sum itself, before any factor or bias that the join has after it.
     join = branch.join
+    while sum(x.is_data for x in join.inputs) == 1:
+        join = next(x for x in join.inputs if x.is_data)
+    if len(join.inputs) != 2:
+        return
     for last in in_order(node for node in branch.path if node in layers)[-1:]:
-        side = join.inputs.index(branch.stream)
+        side = next(
+            side
+            for side, operand in enumerate(join.inputs)
+            if operand is branch.stream or branch.stream in linear_form(operand)
+        )
         yield Landmark("skip", layers[last], join, mean_square, side)
         yield Landmark("branch", layers[last], join, mean_square, 1 - side)
         yield Landmark("stream", layers[last], join, mean_square)
@@ -81,14 +89,18 @@ def _softmax(attention: Attention) -> tuple[Node, tuple[int, ...]] | None:
         return [x for x in node.inputs if x.number > attention.scores.number]
 
     def onwards(node: Node) -> list[Node]:
-        return [user for user in node.users if user.op in {*UNCHANGED, "select_n"}]
+        return [user for user in node.users if user.kind in ("move", "select")]
 
     weights = attention.mixture.inputs[attention.weights_side]
     for node in in_order(reachable([weights], back))[::-1]:
         users = (user for each in reachable([node], onwards) for user in each.users)
-        for user in users if node.op == "exp" else ():
-            if user.op == "reduce_sum":
-                return node, tuple(user.params["axes"])
+        for user in (
+            users
+            if node.curve.kind == "exponential" and node.kind == "elementwise"
+            else ()
+        ):
+            if user.kind == "sum" and user.op.consumed:
+                return node, user.op.consumed[0]
     return None
 
 
@@ -112,12 +124,7 @@ def _features(head: Layer) -> Iterator[Landmark]:
     if head.use.data not in node.inputs:
         return
     side = node.inputs.index(head.use.data)
-    if node.op == "dot_general":
-        axis = dot_dims(node, side)[0][-1]
-    elif node.op == "conv_general_dilated":
-        axis = node.params["dimension_numbers"].lhs_spec[1]
-    else:
-        axis = -1
+    axis = node.op.consumed[side][-1] if node.op.consumed else -1
     yield Landmark("features", head, node, sampler(axis), side)
 
 
@@ -134,9 +141,18 @@ def find_landmarks(traced: TracedModel) -> Sequence[Landmark]:
         found += _of_branch(branch, layers)
     for last in found[-1:]:
         found.append(Landmark("last stream", last.layer, last.node, sampler(-1)))
-    for attention in traced.computation.attention:
+    for attention in traced.computation.attentions:
         found += _of_attention(attention, layers)
     for layer in traced.layers:
         found += _features(layer) if layer.use.is_head else ()
     found += _input(traced.layers[0])
-    return [each for each in found if can_tap(traced.jaxpr, each.node)]
+    # The landmarks of one join are read together, so all are kept or none.
+    rewritten = {
+        landmark.node
+        for landmark in found
+        if landmark.operand is not None
+        and not can_tap_operands(traced.jaxpr, landmark.node)
+    }
+    return [
+        x for x in found if can_tap(traced.jaxpr, x.node) and x.node not in rewritten
+    ]

@@ -7,19 +7,27 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from jinit._core.geometry import Shape
-from jinit._graph.elementwise import FUNCTIONS
+from jinit._graph.computation import Computation
 from jinit._graph.layout import is_tracked
-from jinit._graph.nodes import REARRANGING, Node, in_order, reachable
-from jinit._graph.reading import Computation
+from jinit._graph.nodes import (
+    CONTRACTIONS,
+    ENTRYWISE,
+    REARRANGING,
+    Node,
+    in_order,
+    reachable,
+)
+from jinit._graph.norms import is_normalized
+from jinit._graph.signals import activations
 from jinit._graph.uses import Use
-from jinit._graph.weights import is_contraction
 from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of
 
 # For each scan around a layer: its step in one over layers, or all of one over time.
 Steps: TypeAlias = tuple[int | slice, ...]
 _Call: TypeAlias = list[tuple[Use, Param]]
-_SATURATING = {"tanh": "tanh", "logistic": "sigmoid"}
+# The slope at 0 of the activations whose dead or saturated units are counted.
+_SLOPES = {"relu": 0.5, "tanh": 1.0, "sigmoid": 0.25}
 _MAIN_FIRST = ("kernel", "lookup", "scale", "token", "other", "bias")
 
 
@@ -133,13 +141,13 @@ def _cell_output(uses: Sequence[Use], others: Collection[Node]) -> Node:
         return [
             user
             for user in node.users
-            if (user.op in FUNCTIONS or user.op in REARRANGING)
+            if user.kind in ENTRYWISE | REARRANGING
             and user.steps == node.steps
             and user not in others
         ]
 
     def until_gates(node: Node) -> list[Node]:
-        return [] if node.op in _SATURATING or node.op == "max" else onwards(node)
+        return [] if node.curve.kind in _SLOPES else onwards(node)
 
     gates = [each for each in reachable(starts, until_gates) if not until_gates(each)]
     after = [reachable([gate], onwards) for gate in gates]
@@ -150,7 +158,7 @@ def _cell_output(uses: Sequence[Use], others: Collection[Node]) -> Node:
     # A GRU blends that with its old state.
     is_blended = (
         len(gates) > 1
-        and [user.op for user in node.users] == ["add"]
+        and [(user.kind, len(user.inputs)) for user in node.users] == [("linear", 2)]
         and all(any(x in own for own in after) for x in node.users[0].inputs)
     )
     return node.users[0] if is_blended else node
@@ -164,11 +172,9 @@ def _output(call: _Call, computation: Computation) -> Node:
         return _cell_output(uses, others)
     node = in_order(use.output for use in uses)[-1]
     # A norm may fold its scale into the statistics, which meet the data later.
-    while node.is_spread and node.users:
-        node = node.users[0]
-    # The sum of a product is one equation, read as a contraction and a reshape.
-    reshaped = (x for x in node.users if x.op == "reshape")
-    return next((x for x in reshaped if x.address == node.address), node)
+    if node.norm and node.norm.output.number > node.number:
+        return node.norm.output
+    return node
 
 
 def _unit_axis(use: Use, node: Node) -> int:
@@ -180,18 +186,16 @@ def _unit_axis(use: Use, node: Node) -> int:
 
 
 def _activation(node: Node) -> str | None:
-    while len(node.users) == 1 and node.users[0].op in REARRANGING:
-        node = node.users[0]
-    if len(node.users) != 1:
+    end, *others = activations(node)
+    kind = end.curve.kind
+    if others or kind not in _SLOPES or end.curve is node.curve:
         return None
-    (user,) = node.users
-    if user.op == "max" and any(each.value == 0 for each in user.inputs):
-        return "relu"
-    return _SATURATING.get(user.op)
+    is_usual = math.isclose(end.curve.slope, _SLOPES[kind], rel_tol=0.01)
+    return kind if is_usual or kind == "relu" else None
 
 
 def _before_unless_normalized(node: Node) -> list[Node]:
-    return [] if node.normalized_by else node.inputs
+    return [] if is_normalized(node) else node.inputs
 
 
 def _layer(
@@ -233,8 +237,8 @@ def _pooled_over_time(layers: Sequence[Layer]) -> list[Layer]:
 def _real_uses(computation: Computation) -> list[Use]:
     """A spectral norm's power iteration only readies a kernel for a later product."""
 
-    def after(op: str) -> dict[Node, None]:
-        starts = (node for node in computation.nodes if node.op == op)
+    def after(kind: str) -> dict[Node, None]:
+        starts = (node for node in computation.nodes if node.kind == kind)
         return reachable(starts, lambda node: node.users)
 
     fed = after("input")
@@ -244,7 +248,7 @@ def _real_uses(computation: Computation) -> list[Use]:
         key: object = use
         if use.node in idle and use.kind != "scale" and len(use.view.axes()) > 1:
             later = reachable([use.node], lambda node: node.users * (node in idle))
-            products = in_order(x for x in later if x in fed and is_contraction(x))
+            products = in_order(x for x in later if x in fed and x.kind in CONTRACTIONS)
             if products:
                 use, key = (
                     Use("kernel", use.view, products[0]),

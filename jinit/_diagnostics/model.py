@@ -11,18 +11,20 @@ from jinit._diagnostics.probing import Tap, can_tap, evaluate
 from jinit._diagnostics.results import state_among
 from jinit._frameworks.adapter import Forward, Rngs
 from jinit._frameworks.registry import adapter_of, forward_of, is_definition
-from jinit._frameworks.walk import PARAMETER, STATISTIC
-from jinit._graph.flattening import flatten
+from jinit._graph.building import build_graph
+from jinit._graph.computation import Computation
 from jinit._graph.nodes import Node
-from jinit._graph.reading import Computation
 from jinit._model.describe import observe
-from jinit._model.forward import read_computation
+from jinit._model.forward import (
+    ForwardPass,
+    ForwardPassError,
+    read_computation,
+    trace_forward,
+)
 from jinit._model.reading import read_params
 from jinit._model.tracing import is_built
 from jinit._model.tree import Tree
-from jinit._random.keys import looks_like_key
 
-_SOURCES = {PARAMETER: "parameter", STATISTIC: "statistic"}
 _ONE_EXAMPLE = (
     "If the model takes one example and not a batch, as in Equinox, pass "
     "forward=lambda model, x: jax.vmap(model)(x)."
@@ -76,7 +78,7 @@ class TracedModel:
         loss: Callable[[Any], Any] | None = None,
     ) -> None:
         _check_call(model, args, forward, rngs, caller)
-        self._model, self._forward, self._loss = model, forward, loss
+        self._loss = loss
         root, kwargs, stock = model, dict(model_kwargs or {}), None
         if is_definition(model):
             root, *args = args
@@ -84,27 +86,26 @@ class TracedModel:
                 kwargs.pop("mutable", None)
                 stock = observe(model, tuple(args), kwargs, rngs).layers
         self.tree = Tree(root)
-        self._inputs = Tree((tuple(args), kwargs, rngs))
-        leaves = (*self.tree.leaves, *self._inputs.leaves)
-        self.arrays: list[Any] = [leaf.value for leaf in leaves]
+        call = ForwardPass(forward or forward_of(model, rngs), tuple(args), kwargs)
+        try:
+            self._trace = trace_forward(self.tree, call)
+        except ForwardPassError as error:
+            cause = error.__cause__ or error
+            if forward is None and isinstance(cause, TypeError | ValueError):
+                cause.add_note(_ONE_EXAMPLE)
+            raise cause from None
+        self.arrays, self.sources = self._trace.arguments, self._trace.sources
         if any(isinstance(each, jax.ShapeDtypeStruct) for each in self.arrays):
             raise TypeError(
                 f"jinit.{caller} runs the model, so it needs arrays, not only shapes."
             )
-        self.sources = [
-            *(_SOURCES.get(leaf.purpose, "constant") for leaf in self.tree.leaves),
-            *(
-                "constant" if looks_like_key(leaf.value) else "input"
-                for leaf in self._inputs.leaves
-            ),
-        ]
-        self.jaxpr = self._trace(set())
-        if loss is None and len(self._kept) > 1:
-            state = state_among(self.jaxpr, self.sources)
-            self.jaxpr = self._trace(state) if state else self.jaxpr
+        self._kept = self._results()
+        self.jaxpr = self._trace.jaxpr
+        if len(self._kept) < len(self._trace.output_shapes):
+            self.jaxpr = trace_forward(self.tree, call, self._kept).jaxpr
         self.computation = Computation(self.jaxpr, self.sources)
         known = read_params(self.tree, stock)
-        self.params, _ = read_computation(self.tree, known, self.computation)
+        self.params = read_computation(self.tree, known, self.computation)
         layers, self.names = find_layers(
             self.tree, known, self.params, self.computation
         )
@@ -116,52 +117,29 @@ class TracedModel:
                 "floats" + " which the loss reads." * bool(loss) + "." * (not loss)
             )
 
-    def _trace(self, dropped: set[int]) -> Any:
-        def outputs(*arrays: Any) -> list[Any]:
-            return [x for n, x in enumerate(self._outputs(*arrays)) if n not in dropped]
-
-        with jax.check_tracer_leaks(False), jax.disable_jit(False):
-            return jax.make_jaxpr(outputs)(*self.arrays)
-
-    def _call(self, arrays: Sequence[Any]) -> Any:
-        count = len(self.tree.leaves)
-        root = self.tree.skeleton.fill(arrays[:count])
-        args, kwargs, rngs = self._inputs.skeleton.fill(arrays[count:])
-        forward = self._forward or forward_of(self._model, rngs)
-        assert forward is not None
-        try:
-            return forward(root, *args, **kwargs)
-        except (TypeError, ValueError) as error:
-            if self._forward is None:
-                error.add_note(_ONE_EXAMPLE)
-            raise
-
-    def _outputs(self, *arrays: Any) -> list[Any]:
-        leaves, self._structure = jax.tree.flatten(self._call(arrays))
-        self._leaves = [
-            jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, jax.Array) else x
-            for x in leaves
+    def _results(self) -> list[int]:
+        """The places of the outputs that the loss reads, or else of the results."""
+        shapes = self._trace.output_shapes
+        if self._loss is not None:
+            self._kept = list(range(len(shapes)))
+            jaxpr = jax.make_jaxpr(self.loss)(shapes)
+            nodes, _ = build_graph(jaxpr, ["input"] * len(shapes))
+            return [node.argument for node in nodes if node.kind == "input"]
+        floats = [
+            n for n, x in enumerate(shapes) if jnp.issubdtype(x.dtype, jnp.floating)
         ]
-        self._kept = [n for n, x in enumerate(leaves) if isinstance(x, jax.Array)]
-        if self._loss is None:
-            self._kept = [n for n in self._kept if is_float(leaves[n])]
-        else:
-            jaxpr = jax.make_jaxpr(self.loss)([leaves[n] for n in self._kept])
-            nodes, _ = flatten(jaxpr, ["input"] * len(self._kept))
-            read = [node.params["argument"] for node in nodes if node.op == "input"]
-            self._kept = [self._kept[place] for place in read]
-        return [leaves[n] for n in self._kept]
+        if len(floats) < 2:
+            return floats
+        state = state_among(self._trace.jaxpr, self.sources)
+        return [place for place in floats if place not in state] or floats
 
     def loss(self, outputs: Sequence[Any]) -> jax.Array:
         """The user's loss, from the outputs of the jaxpr."""
         assert self._loss is not None
-        leaves = [
-            jnp.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
-            for x in self._leaves
-        ]
+        arrays = [jnp.zeros(x.shape, x.dtype) for x in self._trace.output_shapes]
         for place, output in zip(self._kept, outputs, strict=True):
-            leaves[place] = output
-        value: jax.Array = self._loss(jax.tree.unflatten(self._structure, leaves))
+            arrays[place] = output
+        value: jax.Array = self._loss(self._trace.rebuild_output(arrays))
         if not is_float(value) or value.shape:
             raise TypeError(
                 "loss must map the model's output to one float. "

@@ -12,6 +12,7 @@ from jax import lax
 
 from jinit._graph.nodes import Node
 from jinit._jax.jaxprs import bind, callee, is_literal, opened, scan_counts
+from jinit._jax.primitives import has_custom_derivative, loop_of, operation_of
 
 Address: TypeAlias = tuple[int, ...]
 
@@ -31,8 +32,10 @@ Readings: TypeAlias = dict[int, Any]
 
 
 def _body(equation: Any) -> Any:
-    is_scan = equation.primitive.name == "scan"
-    return equation.params["jaxpr"] if is_scan else callee(equation)
+    if operation_of(equation).kind != "loop":
+        return callee(equation)
+    loop = loop_of(equation)
+    return None if loop.length is None else loop.body
 
 
 def _descend(closed: Any, address: Address) -> tuple[Any, tuple[int, ...]] | None:
@@ -43,11 +46,11 @@ def _descend(closed: Any, address: Address) -> tuple[Any, tuple[int, ...]] | Non
         equation = opened(closed)[0].eqns[remaining.pop(0)]
         if not remaining:
             return equation, tuple(lengths)
-        if equation.primitive.name == "cond":
+        if operation_of(equation).kind == "cond":
             closed = equation.params["branches"][remaining.pop(0)]
         elif (closed := _body(equation)) is None:
             break  # A while loop has no room for a reading from each step.
-        elif equation.primitive.name == "scan":
+        elif operation_of(equation).kind == "loop":
             lengths.append(equation.params["length"])
     return None
 
@@ -57,6 +60,13 @@ def can_tap(closed: Any, node: Node) -> bool:
     if found is None or 0 in (*found[1], *node.shape) or not node.is_float:
         return False
     return [var.aval.shape for var in found[0].outvars] == [node.shape]
+
+
+def can_tap_operands(closed: Any, node: Node) -> bool:
+    """Whether a node's inputs are its equation's operands, and were not rewritten."""
+    found = _descend(closed, node.address)
+    shapes = [var.aval.shape for var in found[0].invars] if found else None
+    return shapes == [operand.shape for operand in node.inputs]
 
 
 def probes_for(closed: Any, taps: Sequence[Tap]) -> Readings:
@@ -137,12 +147,12 @@ def _run(
 def _enter(
     equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: Readings
 ) -> tuple[list[Any], Readings]:
-    name = equation.primitive.name
-    if name == "scan":
+    kind = operation_of(equation).kind
+    if kind == "loop":
         return _scan(equation, taps, inputs, probes)
-    if name == "cond":
+    if kind == "cond":
         return _cond(equation, taps, inputs, probes)
-    if name.startswith("custom_"):
+    if has_custom_derivative(equation):
         return _custom(equation, taps, inputs, probes)
     run: Any = functools.partial(_run, callee(equation), taps)
     if "policy" in equation.params:

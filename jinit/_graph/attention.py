@@ -2,48 +2,39 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from jinit._graph.layout import Layout, dot_dims, through
-from jinit._graph.nodes import Node
-from jinit._graph.signals import is_rescaling
+from jinit._graph.layout import Layout, through
+from jinit._graph.nodes import Node, dot_dims, reachable
 from jinit._graph.uses import Uses
-from jinit._graph.weights import is_contraction
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    scores: Node
+    scores: Node  # the product of queries and keys
     query_side: int  # which operand of `scores`
-    factor: float  # on the scores
-    mixture: Node
+    factor: float  # on the scores; NaN if a parameter or an array multiplies them too
+    logits: tuple[Node, ...]  # all that is made of the scores before the exponential
+    mixture: Node  # the product of weights and values
     weights_side: int  # which operand of `mixture`
 
     @property
     def head_size(self) -> int:
-        shape = self.scores.inputs[0].shape
-        return math.prod(shape[dim] for dim in dot_dims(self.scores, 0)[0])
+        return int(self.scores.op.entries)
 
     def operand_of(self, node: Node, side: int) -> str | None:
+        """What the input `side` of `scores` or `mixture` is: query, key or value."""
         if node is self.scores:
             return "query" if side == self.query_side else "key"
         return None if side == self.weights_side else "value"
 
 
-def factor_of(node: Node) -> float:
-    """The fixed number that a node multiplies its data by, or else 1."""
-    if not is_rescaling(node):
-        return 1.0
-    first, second = (each.value for each in node.inputs)
-    if node.op == "mul":
-        return float(first if second is None else second)
-    return 1 / second if second else 1.0
+class _FromScores(NamedTuple):
+    """What is known of a node that was made from a product of data with data."""
 
-
-@dataclasses.dataclass(frozen=True)
-class _Scores:
-    origin: Node
-    layout: Layout | None  # of the origin's dimensions
+    scores: Node
+    layout: Layout | None  # of the dimensions of `scores`
     factor: float = 1.0
     is_exponential: bool = False
 
@@ -51,50 +42,72 @@ class _Scores:
 def _running_order(node: Node) -> tuple[int, list[int]]:
     """When the product behind `node` runs, and where `node` was cut from it."""
     starts: list[int] = []
-    while node.inputs and node.op != "dot_general":
-        starts = [*node.params.get("start_indices", ()), *starts]
-        node = max(node.inputs, key=lambda each: (each.is_learned, each.is_data))
+    while node.inputs and node.kind != "dot":
+        if node.kind == "slice":
+            starts = [*node.op.starts, *starts]
+        node = max(node.inputs, key=lambda x: (x.is_learned, x.is_data))
     return node.number, starts
 
 
-def _query_side(scores: _Scores, mixture: Node, side: int) -> int:
+def _query_side(weights: _FromScores, mixture: Node, side: int) -> int:
     """Keys are what the weights are summed over. With one token, queries come first."""
-    origin = scores.origin
-    summed = scores.layout.axes(dot_dims(mixture, side)[0]) if scores.layout else ()
-    first_of_right = len(origin.shape) - len(dot_dims(origin, 1)[2])
-    if sides := {dim >= first_of_right for dim in summed if origin.shape[dim] > 1}:
-        return 0 if sides.pop() else 1
-    return min((0, 1), key=lambda side: _running_order(origin.inputs[side]))
+    scores = weights.scores
+    summed = weights.layout.axes(mixture.op.consumed[side]) if weights.layout else ()
+    for key_side in (0, 1):
+        for dim in dot_dims(scores, key_side).free:
+            is_long = scores.inputs[key_side].shape[dim] > 1
+            if is_long and scores.destinations(key_side)[dim] in summed:
+                return 1 - key_side
+    return min((0, 1), key=lambda side: _running_order(scores.inputs[side]))
+
+
+def _passed_on(node: Node, operands: Mapping[int, _FromScores]) -> _FromScores:
+    """What `node` makes of its inputs that come from scores, given by their sides."""
+
+    def axes_left(side: int) -> int:
+        layout = operands[side].layout
+        return len(layout.axes()) if layout else 0
+
+    # A softmax divides by a sum of the same scores, which has lost an axis.
+    side = max(operands, key=axes_left)
+    scores, layout, factor, is_exponential = operands[side]
+    if not is_exponential and node.kind == "linear":
+        factor *= node.op.coefficients[side]
+    elif not is_exponential and node.kind == "product":
+        factor = math.nan
+    is_exponential |= node.curve.kind == "exponential"
+    return _FromScores(
+        scores, layout and through(layout, node, side), factor, is_exponential
+    )
 
 
 def find_attention(nodes: Sequence[Node], uses: Uses) -> list[Attention]:
-    found = []
-    seen: dict[Node, _Scores] = {}
+    attentions = []
+    made: dict[Node, _FromScores] = {}
+
+    def earlier(node: Node) -> list[Node]:
+        if made[node].scores is node:
+            return []
+        return [operand for operand in node.inputs if operand in made]
+
     for node in nodes:
-        if not node.is_data or uses.kernels(node):
+        if not node.is_learned or uses.kernels(node):
             continue
-        given = [(side, seen[x]) for side, x in enumerate(node.inputs) if x in seen]
-        is_product = node.op == "dot_general" and all(x.is_data for x in node.inputs)
-        if is_product and is_contraction(node):
-            weighing = [(side, each) for side, each in given if each.is_exponential]
-            for side, scores in weighing[:1]:
-                query_side = _query_side(scores, node, side)
-                found.append(
-                    Attention(scores.origin, query_side, scores.factor, node, side)
+        operands = {side: made[x] for side, x in enumerate(node.inputs) if x in made}
+        sides = [side for side in operands if operands[side].is_exponential]
+        if node.kind != "dot" or not all(x.is_data for x in node.inputs):
+            if operands:
+                made[node] = _passed_on(node, operands)
+        elif sides:
+            weights = operands[sides[0]]
+            steps = reachable([node.inputs[sides[0]]], earlier)
+            logits = tuple(step for step in steps if not made[step].is_exponential)
+            query_side = _query_side(weights, node, sides[0])
+            attentions.append(
+                Attention(
+                    weights.scores, query_side, weights.factor, logits, node, sides[0]
                 )
-            if not weighing and all(x.is_learned for x in node.inputs):
-                seen[node] = _Scores(node, Layout.whole(node.shape))
-        elif given:
-            # A softmax divides by a sum of the same scores, which has lost an axis.
-            side, scores = max(given, key=lambda each: _richness(each[1]))
-            seen[node] = _Scores(
-                scores.origin,
-                scores.layout and through(scores.layout, node, side),
-                scores.factor * (1 if scores.is_exponential else factor_of(node)),
-                scores.is_exponential or node.op in ("exp", "exp2"),
             )
-    return found
-
-
-def _richness(scores: _Scores) -> int:
-    return len(scores.layout.axes()) if scores.layout else 0
+        elif all(x.is_learned and not x.is_gate for x in node.inputs):
+            made[node] = _FromScores(node, Layout.whole(node.shape))
+    return attentions

@@ -1,37 +1,38 @@
 """A dense layer whose input is a flattened image."""
 
 from jinit._graph.nodes import Node
+from jinit._graph.signals import carriers
 
 
-def _learned_input(node: Node, axis: int) -> Node | None:
+def _earlier(node: Node, axis: int) -> Node | None:
     """The input that has the node's entries along an axis, counted from the end."""
-    if node.op == "dot_general":
-        return None
-    for each in node.inputs:
-        is_whole = each.is_learned and not each.is_spread and len(each.shape) >= -axis
-        if is_whole and each.shape[axis] == node.shape[axis]:
-            return each
+    for operand in carriers(node) if node.kind != "dot" else ():
+        has_axis = operand.is_learned and len(operand.shape) >= -axis
+        if has_axis and operand.shape[axis] == node.shape[axis]:
+            return operand
     return None
 
 
 def _holds_channels(node: Node | None, axis: int) -> bool:
+    """Whether an axis, counted from the end, is the output of a convolution."""
     while node is not None:
-        rank = len(node.shape)
-        if node.op == "conv_general_dilated":
-            return bool(node.params["dimension_numbers"].out_spec[1] == rank + axis)
-        if node.op == "transpose":
-            node, axis = node.inputs[0], node.params["permutation"][axis] - rank
+        dim = len(node.shape) + axis
+        if node.kind == "conv":
+            return dim in node.destinations(1)
+        if node.kind == "move" and dim in node.destinations(0):
+            axis = node.destinations(0).index(dim) - len(node.inputs[0].shape)
+            node = node.inputs[0]
         else:
-            node = _learned_input(node, axis)
+            node = _earlier(node, axis)
     return False
 
 
 def flattened_channels(data: Node) -> int:
     """The channels of the image that `data` flattens with its channels last, or 0."""
     node = data
-    while node.shape and (earlier := _learned_input(node, -1)):
+    while node.shape and (earlier := _earlier(node, -1)):
         node = earlier
-    if node.op != "reshape" or not node.shape or not node.inputs[0].shape:
+    if node.kind != "reshape" or not node.shape or not node.inputs[0].shape:
         return 0
     image = node.inputs[0]
     channels = image.shape[-1]

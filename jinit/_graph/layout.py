@@ -2,17 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from jinit._core.geometry import Shape
-from jinit._graph.elementwise import FUNCTIONS
-from jinit._graph.nodes import UNCHANGED, Node
+from jinit._graph.nodes import CONTRACTIONS, ENTRYWISE, Node
 
 
-class Run(NamedTuple):
+class AxisRange(NamedTuple):
     """`size` positions, `step` apart on an axis of the parameter, or on none of its."""
 
     size: int
@@ -20,87 +19,93 @@ class Run(NamedTuple):
     step: int = 1
 
 
-Dim: TypeAlias = tuple[Run, ...]  # the slowest run first
+Dim: TypeAlias = tuple[AxisRange, ...]  # the slowest range first
 
 
 def is_tracked(dim: Dim) -> bool:
-    return any(run.axis is not None for run in dim)
+    """Whether any axis of the parameter lies in this dimension."""
+    return any(part.axis is not None for part in dim)
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The runs that make up each of an array's dimensions, as in a strided view."""
+    """The ranges that make up each of an array's dimensions, as in a strided view."""
 
     dims: tuple[Dim, ...]
     starts: Shape  # the first index on each of the parameter's axes
 
     @staticmethod
     def whole(shape: Shape) -> "Layout":
-        dims = tuple((Run(size, axis),) for axis, size in enumerate(shape))
+        """The layout of the parameter itself."""
+        dims = tuple((AxisRange(size, axis),) for axis, size in enumerate(shape))
         return Layout(dims, (0,) * len(shape))
+
+    def ranges(self, dims: Iterable[int] | None = None) -> list[AxisRange]:
+        """The ranges of the parameter's axes in these dimensions, or in any."""
+        tracked = []
+        for dim in range(len(self.dims)) if dims is None else dims:
+            tracked += [part for part in self.dims[dim] if part.axis is not None]
+        return tracked
 
     def axes(self, dims: Iterable[int] | None = None) -> Shape:
         """The parameter's axes that lie in these dimensions, or in any."""
-        chosen = self.dims if dims is None else [self.dims[dim] for dim in dims]
-        found = {run.axis for dim in chosen for run in dim if run.axis is not None}
-        return tuple(sorted(found))
+        return tuple(sorted({part.axis or 0 for part in self.ranges(dims)}))
 
     def extent(self, dim: int) -> int:
         """How many of the parameter's entries differ along a dimension."""
-        return math.prod(run.size for run in self.dims[dim] if run.axis is not None)
+        return math.prod(part.size for part in self.ranges([dim]))
 
     @property
     def size(self) -> int:
-        return math.prod(map(self.extent, range(len(self.dims))))
+        return math.prod(part.size for part in self.ranges())
 
     def indices(self, axis: int) -> np.ndarray:
-        found = np.array([self.starts[axis]])
-        for run in (run for dim in self.dims for run in dim if run.axis == axis):
-            found = np.add.outer(found, run.step * np.arange(run.size)).ravel()
-        return found
+        """The positions on one of the parameter's axes that the array holds."""
+        indices = np.array([self.starts[axis]])
+        for part in self.ranges():
+            if part.axis == axis:
+                offsets = part.step * np.arange(part.size)
+                indices = np.add.outer(indices, offsets).ravel()
+        return indices
 
-    def placed(self, dims: Iterable[Dim]) -> "Layout":
+    def with_dims(self, dims: Iterable[Dim]) -> "Layout":
         return Layout(tuple(dims), self.starts)
 
 
-def _other(size: int) -> Dim:
-    return (Run(size),)
-
-
-def _merged(runs: Iterable[Run]) -> list[Run]:
-    merged: list[Run] = []
-    for run in runs:
-        if run.axis is None and run.size == 1:
+def _merged(ranges: Iterable[AxisRange]) -> list[AxisRange]:
+    """The same positions, with ranges joined where one continues the other."""
+    merged: list[AxisRange] = []
+    for part in ranges:
+        if part.axis is None and part.size == 1:
             continue
-        last = merged[-1] if merged else None
-        continues = last and (run.axis is None or last.step == run.size * run.step)
-        if last and last.axis == run.axis and continues:
-            merged[-1] = run._replace(size=last.size * run.size)
-        else:
-            merged.append(run)
+        is_same_axis = bool(merged) and merged[-1].axis == part.axis
+        is_adjacent = is_same_axis and merged[-1].step == part.size * part.step
+        if is_adjacent or (is_same_axis and part.axis is None):
+            part = part._replace(size=merged.pop().size * part.size)
+        merged.append(part)
     return merged
 
 
 def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
     if 0 in shape:
         return None
-    pending = _merged(run for dim in layout.dims for run in dim)
+    pending = _merged(sum(layout.dims, ()))
     dims = []
     for size in shape:
-        runs = []
+        ranges = []
         if size == 1 and pending and pending[0].size == 1:
-            runs.append(pending.pop(0))
+            ranges.append(pending.pop(0))
         while size > 1:
-            run = pending.pop(0)
-            if run.size > size and run.size % size == 0:
-                pending.insert(0, run._replace(size=run.size // size))
-                run = Run(size, run.axis, run.step * pending[0].size)
-            if size % run.size:
+            part = pending.pop(0)
+            if part.size > size and part.size % size == 0:
+                pending.insert(0, part._replace(size=part.size // size))
+                part = AxisRange(size, part.axis, part.step * pending[0].size)
+            if size % part.size:
                 return None
-            runs.append(run)
-            size //= run.size
-        dims.append(tuple(runs))
-    return layout.placed(dims)
+            ranges.append(part)
+            size //= part.size
+        dims.append(tuple(ranges))
+    return layout.with_dims(dims)
 
 
 def window(
@@ -109,103 +114,54 @@ def window(
     """Part of a dimension. It may reach past either end, as into a neighbour."""
     dims, starts = list(layout.dims), list(layout.starts)
     if not is_tracked(dims[dim]):
-        dims[dim] = _other(size)
-        return layout.placed(dims)
+        dims[dim] = (AxisRange(size),)
+        return layout.with_dims(dims)
     outer, *inner = _merged(dims[dim])
-    block = math.prod(run.size for run in inner)
+    block = math.prod(part.size for part in inner)
     if start % block or size % block or (stride > 1 and block > 1):
         return None
     if outer.axis is not None:
         starts[outer.axis] += start // block * outer.step
-    dims[dim] = (Run(size // block, outer.axis, outer.step * stride), *inner)
+    dims[dim] = (AxisRange(size // block, outer.axis, outer.step * stride), *inner)
     return Layout(tuple(dims), tuple(starts))
 
 
 def _sliced(layout: Layout, node: Node) -> Layout | None:
-    rank, result = len(node.shape), layout
-    starts = node.params.get("start_indices", (0,) * rank)
-    strides = node.params.get("strides") or (1,) * rank
+    """A slice by an index that is not known counts as one from the start."""
     for dim, size in enumerate(node.shape):
         if size != node.inputs[0].shape[dim]:
-            if (cut := window(result, dim, starts[dim], size, strides[dim])) is None:
+            start = node.op.starts[dim] if node.kind == "slice" else 0
+            stride = node.op.strides[dim] if node.op.strides else 1
+            cut = window(layout, dim, start, size, stride)
+            if cut is None:
                 return None
-            result = cut
-    return result
+            layout = cut
+    return layout
 
 
-def _spread(layout: Layout, own: Shape, places: Sequence[int], shape: Shape) -> Layout:
-    """Dimension n goes to `places[n]`. One that changes its size is another's."""
-    dims = [_other(size) for size in shape]
-    for dim, size, place in zip(layout.dims, own, places, strict=True):
-        if size == shape[place]:
-            dims[place] = dim
-    return layout.placed(dims)
-
-
-def gathered(layout: Layout, node: Node) -> Layout:
-    numbers, own = node.params["dimension_numbers"], node.inputs[0].shape
-    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    kept = [dim for dim in range(len(own)) if dim not in gone]
-    rest = layout.placed(layout.dims[dim] for dim in kept)
-    sizes = tuple(own[dim] for dim in kept)
-    return _spread(rest, sizes, numbers.offset_dims, node.shape)
-
-
-def dot_dims(node: Node, side: int) -> tuple[Shape, Shape, Shape]:
-    """An operand's contracted, batch and free dimensions."""
-    contracted, batch = (tuple(each[side]) for each in node.params["dimension_numbers"])
-    taken = (*contracted, *batch, *node.params.get("groups", ()) * side)
-    free = (dim for dim in range(len(node.inputs[side].shape)) if dim not in taken)
-    return contracted, batch, tuple(free)
-
-
-def dotted(layout: Layout, node: Node, side: int) -> Layout:
-    _, batch, free = dot_dims(node, side)
-    start = len(node.shape) - len(free) if side else len(batch)
-    dims = [_other(size) for size in node.shape]
-    dims[: len(batch)] = (layout.dims[dim] for dim in batch)
-    dims[start : start + len(free)] = (layout.dims[dim] for dim in free)
-    return layout.placed(dims)
+def at_destinations(layout: Layout, node: Node, side: int) -> Layout:
+    """Each dimension where `node` puts it. One that changes its size is lost."""
+    shape = node.inputs[side].shape
+    if shape == node.shape and not node.op.destinations:
+        return layout
+    dims: list[Dim] = [(AxisRange(size),) for size in node.shape]
+    for dim, destination in enumerate(node.destinations(side)):
+        if destination is not None and shape[dim] == node.shape[destination]:
+            dims[destination] = layout.dims[dim]
+    return layout.with_dims(dims)
 
 
 def through(layout: Layout, node: Node, side: int) -> Layout | None:
     """The layout of `node`, from that of its input `side`. None if it is lost."""
-    op, params, own = node.op, node.params, node.inputs[side].shape
-    if op in UNCHANGED or op in ("rev", "resize"):
-        return layout
-    if op in FUNCTIONS:
-        if own == node.shape:
-            return layout
-        return _spread(layout, own, range(len(own)), node.shape)
-    if op == "broadcast_in_dim":
-        return _spread(layout, own, params["broadcast_dimensions"], node.shape)
-    if op == "tile":
-        copies = zip(params["reps"], layout.dims, strict=True)
-        return layout.placed((Run(n), *dim) if n > 1 else dim for n, dim in copies)
-    if op == "collect":
-        return layout.placed((_other(node.shape[0]), *layout.dims))
-    if op == "transpose":
-        return layout.placed(layout.dims[dim] for dim in params["permutation"])
-    if op == "reshape":
-        order = params["dimensions"] or range(len(own))
-        return _reshaped(layout.placed(layout.dims[dim] for dim in order), node.shape)
-    if op == "dot_general":
-        return dotted(layout, node, side)
-    if op in ("squeeze", "reduce_sum", "reduce_max"):
-        gone = params.get("dimensions") or params.get("axes") or ()
-        if op != "squeeze" and layout.axes(gone):
-            return None
-        return layout.placed(d for n, d in enumerate(layout.dims) if n not in gone)
-    if op == "scatter-add" and len(own) == len(node.shape):
-        return _spread(layout, own, range(len(own)), node.shape)
-    if side and op in ("dynamic_slice", "gather", "pad"):
+    if node.kind in ENTRYWISE or node.kind in CONTRACTIONS or node.kind == "move":
+        return at_destinations(layout, node, side)
+    if node.kind in ("unknown", "top") or (side and node.kind in ("pick", "sum")):
         return None
-    if op in ("slice", "dynamic_slice"):
+    if node.kind == "reshape":
+        return _reshaped(layout, node.shape)
+    if node.kind in ("slice", "pick") and not node.op.destinations:
         return _sliced(layout, node)
-    if op == "gather":
-        result = gathered(layout, node)
-    elif op in ("concatenate", "pad") or op.startswith("reduce_window"):
-        result = _spread(layout, own, range(len(own)), node.shape)
-    else:
+    if node.op.consumed and layout.axes(node.op.consumed[0]):
         return None
-    return result if result.size == layout.size else None
+    moved = at_destinations(layout, node, side)
+    return moved if moved.size == layout.size else None

@@ -1,53 +1,54 @@
-"""Telling data from weights, and gates and norms from other data."""
+"""Telling data from weights, and gates from other data."""
 
 from collections.abc import Collection, Sequence
 
-from jinit._graph.elementwise import FUNCTIONS
-from jinit._graph.nodes import REARRANGING, Node
-from jinit._graph.weights import Weight, is_contraction, tokens_in, weight_of
-
-_MAKES_GATES = ("exp", "exp2", "logistic", "top_k")
-PRODUCTS = ("mul", "div", "dot_general")
+from jinit._graph.curves import Curve
+from jinit._graph.nodes import CONTRACTIONS, ENTRYWISE, REARRANGING, Node, reachable
+from jinit._graph.weights import Weight, learned_tokens, weight_of
+from jinit._jax.primitives import compute
 
 
-def _is_root(node: Node) -> bool:
-    if node.op == "pow":
-        return node.inputs[1].value in (0.5, -0.5)
-    return node.op in ("sqrt", "rsqrt")
+def mark_curves(nodes: Sequence[Node]) -> None:
+    """Evaluates each node that is an elementwise function of one earlier array."""
+    # Two nodes with the same anchor hold the root's entries in the same positions.
+    anchors: dict[Node, Node] = {}
+    for node in nodes:
+        arrays = [operand for operand in node.inputs if operand.value is None]
+        is_move = node.kind in REARRANGING
+        if not arrays or not (is_move or node.kind in ENTRYWISE):
+            continue
+        anchor = anchors.get(arrays[0], arrays[0])
+        if any(anchors.get(array, array) is not anchor for array in arrays[1:]):
+            continue
+        node.root = arrays[0].root or arrays[0]
+        if is_move:
+            node.curve = arrays[0].curve
+        else:
+            operands = [
+                x.curve.values if x.value is None else x.value for x in node.inputs
+            ]
+            node.curve = Curve(compute(node.op, operands))
+        is_in_place = not node.op.destinations and not node.op.flipped
+        if is_in_place and node.shape == arrays[0].shape:
+            anchors[node] = anchor
 
 
-def _is_noise(node: Node) -> bool:
-    is_passed = node.is_float and node.op not in ("add", "sub", "exp")
-    return node.op == "erf_inv" or (is_passed and any(x.is_noise for x in node.inputs))
+def activations(start: Node) -> list[Node]:
+    """The elementwise functions of `start` that the model goes on with, in order."""
+    root = start.root or start
 
+    def onwards(node: Node) -> list[Node]:
+        return [user for user in node.users if user.root is root]
 
-def _note_norm(node: Node, data: Sequence[Node]) -> None:
-    if node.op == "reduce_sum":
-        node.reduction = node
-    if node.op not in FUNCTIONS and node.op not in REARRANGING:
-        return
-    # Running statistics are no sums here, but they depend on no parameter either.
-    is_statistic = all(each.reduction or not each.is_learned for each in data)
-    if is_statistic:
-        node.reduction = next((x.reduction for x in data if x.reduction), None)
-    spreads = [each for each in data if each.is_spread]
-    if (_is_root(node) and is_statistic) or (data and len(spreads) == len(data)):
-        node.is_spread = True
-    elif spreads and node.op in ("mul", "div"):
-        node.normalized_by = spreads[0]
-    elif len(data) == 1 and (node.op in REARRANGING or is_rescaling(node)):
-        node.normalized_by = data[0].normalized_by
-
-
-def is_rescaling(node: Node) -> bool:
-    has_number = any(each.value is not None for each in node.inputs)
-    return node.op in ("mul", "div") and has_number
+    family = reachable([start], onwards)
+    ends = [node for node in family if onwards(node) != node.users or not node.users]
+    return sorted(ends, key=lambda node: node.number)
 
 
 def separate(nodes: Sequence[Node]) -> dict[Node, Weight]:
-    """Marks the nodes that are data, and gives those that are weights."""
+    """Marks the nodes that are data, and returns those that are weights."""
     weights = _separate(nodes, ())
-    tokens = {tokens_in(node, weights) for node in weights} - {None}
+    tokens = {learned_tokens(node, weights) for node in weights} - {None}
     return _separate(nodes, tokens) if tokens else weights
 
 
@@ -56,37 +57,44 @@ def _separate(
 ) -> dict[Node, Weight]:
     weights: dict[Node, Weight] = {}
     for node in nodes:
-        if node.value is not None:
-            continue
-        if node.op == "parameter" and node.params["argument"] in tokens:
-            node.is_data = node.is_learned = True
-            continue
-        if (weight := weight_of(node, weights)) is not None:
+        weight = None
+        if node.from_parameter and node.argument not in tokens:
+            weight = weight_of(node, weights)
+        if weight is not None:
             weights[node] = weight
-            continue
-        data = [each for each in node.inputs if each.is_data]
-        has_weight = any(each in weights for each in node.inputs)
-        if not data and not has_weight and _is_noise(node):
-            node.is_noise = True
-            continue
-        is_source = node.op in ("input", "statistic") or _is_root(node)
-        node.is_data = bool(data) or has_weight or is_source
-        if not node.is_data:
-            continue
-        node.is_learned = has_weight or any(each.is_learned for each in data)
-        floats = [each for each in data if each.is_float]
-        is_layer = has_weight and (is_contraction(node) or not floats)
-        inherits = all(each.is_gate for each in floats) and bool(data) and not is_layer
-        node.is_gate = node.op in _MAKES_GATES or inherits
-        _note_norm(node, data)
+        else:
+            node.is_data = node.from_input or node.from_parameter
     return weights
+
+
+def mark_gates(nodes: Sequence[Node]) -> None:
+    """A gate is a sigmoid, an exponential or a mask, or is made of gates alone."""
+    for node in nodes:
+        data = [operand for operand in node.inputs if operand.is_data]
+        if not data:
+            continue
+        floats = [operand for operand in data if operand.is_float]
+        has_weight = any(x.from_parameter and not x.is_data for x in node.inputs)
+        is_layer = has_weight and (node.kind in CONTRACTIONS or not floats)
+        inherits = all(operand.is_gate for operand in floats) and not is_layer
+        is_squashed = node.curve.kind in ("sigmoid", "exponential")
+        node.is_gate = inherits or is_squashed or node.kind == "top"
 
 
 def carriers(node: Node) -> list[Node]:
     """The inputs whose signal a node passes on, without those that only weigh it."""
-    data = [x for x in node.inputs if x.is_data and x.is_float and not x.is_spread]
-    if len(data) > 1 and node.op not in ("add", "sub", "concatenate", "collect"):
-        data = [each for each in data if not each.is_gate] or data
-    if node.op == "mul":
-        return [each for each in data if each.shape == node.shape] or data
+    data = [x for x in node.inputs if x.is_data and x.is_float]
+    if node.norm and node.norm.output is node:
+        return [operand for operand in data if operand is not node.norm.statistic]
+    if len(data) > 1 and node.kind not in ("linear", "concat", "insert"):
+        data = [operand for operand in data if not operand.is_gate] or data
+    if node.kind == "product":
+        return [operand for operand in data if operand.size == node.size] or data
     return data
+
+
+def is_meeting(node: Node) -> bool:
+    """Whether a node multiplies two signals that have both passed a parameter."""
+    if node.kind not in ("product", "dot") or node.norm:
+        return False
+    return len({operand for operand in node.inputs if operand.is_learned}) > 1

@@ -15,8 +15,8 @@ from jinit._frameworks.record import LayerRecord
 from jinit._frameworks.registry import adapters, forward_of, is_definition
 from jinit._model.forward import (
     ForwardPass,
-    _trace_forward,
     forward_pass,
+    trace_forward,
     with_computation,
 )
 from jinit._model.reading import parameter_shapes, read_module, read_params
@@ -82,7 +82,7 @@ def _watch_layers(tree: Tree, forward: ForwardPass) -> LayerRecord:
         record.follow((leaf.path, leaf.value) for leaf in Tree(model).parameters)
         return output
 
-    _trace_forward(tree, dataclasses.replace(forward, function=watched))
+    trace_forward(tree, dataclasses.replace(forward, function=watched))
     # Where shapes don't show which axis stacks the layers, the computation will.
     for path, shape in shapes.items():
         if len(record.possible_stacks(path, shape)) > 1:

@@ -6,30 +6,34 @@ makes that trace, and decides which of the two readings to believe.
 """
 
 import contextlib
+import copy
 import dataclasses
+import functools
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from jinit._core.errors import bullets
-from jinit._display.warnings import warn
 from jinit._frameworks.adapter import Forward, Rngs
 from jinit._frameworks.registry import forward_of, is_definition
-from jinit._frameworks.walk import PARAMETER, STATISTIC, is_array
-from jinit._graph.reading import Computation
+from jinit._frameworks.walk import PARAMETER, STATISTIC
+from jinit._graph.computation import Computation
+from jinit._graph.contexts import Contexts
+from jinit._jax.primitives import OperationKind
 from jinit._jax.tracers import is_traced
 from jinit._model.calling import mesh_with_auto_axes
 from jinit._model.tracing import ObservedModel
 from jinit._model.tree import Tree
-from jinit._params.context import LayerContext
+from jinit._params.context import LayerContext, OwnValue
 from jinit._params.param import Param, spec_of, with_spec
 from jinit._params.spec import Magnitude, Spec
 from jinit._params.weight_norm import magnitude_spec
-from jinit._random.keys import is_key_dtype
+from jinit._random.keys import is_key_dtype, looks_like_key
 
-_SOURCES = {PARAMETER: "parameter", STATISTIC: "statistic"}
+_log = logging.getLogger("jinit")
+_SOURCES: dict[str, OperationKind] = {PARAMETER: "parameter", STATISTIC: "statistic"}
 _UNBOUND_AXIS = re.compile(r"unbound axis name: ([\w-]+)")
 
 
@@ -40,6 +44,7 @@ class ForwardPass:
     function: Forward | None
     inputs: tuple[Any, ...]
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    is_implied: bool = False  # it is a Linen module's call on the arguments of its init
 
     def __call__(self, model: Any, inputs: Sequence[Any], kwargs: Any) -> Any:
         function = self.function or forward_of(model)
@@ -48,7 +53,7 @@ class ForwardPass:
         return function(model, *inputs, **kwargs)
 
 
-class _ForwardPassError(Exception):
+class ForwardPassError(ValueError):
     """The user's forward pass failed while it was traced."""
 
 
@@ -77,7 +82,8 @@ def forward_pass(
     if getattr(model, "__name__", None) == "init":
         model = getattr(model, "__self__", model)
     if is_definition(model) or (is_built and (model_inputs or keywords)):
-        return ForwardPass(forward_of(model, rngs), model_inputs, keywords)
+        is_implied = not is_built and inputs is None
+        return ForwardPass(forward_of(model, rngs), model_inputs, keywords, is_implied)
     if inputs is not None:
         return ForwardPass(None, model_inputs)
     return None
@@ -91,65 +97,74 @@ def with_computation(
     if forward is None or not params:
         return dict(params)
     try:
-        jaxpr, sources = _trace_forward(tree, forward)
-    except _ForwardPassError as error:
-        first_line = str(error).partition("\n")[0]
-        warn(
-            "The forward pass can't be read, so only classes and names tell what the "
-            "parameters are. If the model is not simply called on these inputs, pass "
-            f"forward=lambda params, *inputs: .... The cause: {first_line}"
-        )
+        trace = trace_forward(tree, forward)
+    except ForwardPassError as error:
+        if not forward.is_implied:
+            raise
+        # Most rules need no reading, and those that do will say so.
+        _log.info("Only classes and names tell what the parameters are. %s", error)
         return dict(params)
 
-    computation = Computation(jaxpr, sources, observed.fills())
-    params, unclear = read_computation(tree, params, computation)
-    if unclear:
-        warn(
-            "The computation leaves these parameters unclear, so their names decide. "
-            "To correct one, pass param.replace(...) in layers=:"
-            + bullets(unclear, 10),
-        )
-    indirect = [tree.leaves[number].path for number in computation.indirect_magnitudes]
-    if indirect:
-        warn(
-            "These magnitudes of a weight norm pass through a function such as exp, so "
-            "a rule on their kernel sets only its direction. To set its size, give "
-            "them a rule of their own:" + bullets(indirect, 10),
-        )
+    @functools.cache
+    def own_value(number: int) -> OwnValue:
+        is_leaf = number < len(tree.leaves)
+        return observed.own_value(number) if is_leaf else OwnValue("absent")
+
+    computation = Computation(trace.jaxpr, trace.sources)
+    params = read_computation(tree, params, computation, own_value)
     return params | _weight_norm_magnitudes(tree, params, computation)
 
 
-def _trace_forward(tree: Tree, forward: ForwardPass) -> tuple[Any, list[str]]:
-    """The jaxpr of the forward pass, and what each of its arguments is.
+class ForwardTrace(NamedTuple):
+    """A traced forward pass. It takes the model's leaves, then its inputs' arrays."""
 
-    It takes the leaves of `tree`, and then the arrays among the inputs. Other inputs,
-    such as `train=False`, stay Python values.
+    jaxpr: Any
+    arguments: list[Any]  # arrays, or only their shapes
+    sources: list[OperationKind]  # parameter, statistic, input or constant
+    output_shapes: list[jax.ShapeDtypeStruct]  # of all arrays in the model's output
+    # Makes what the model returns, from an array for each of those.
+    rebuild_output: Callable[[Sequence[Any]], Any]
+
+
+def trace_forward(
+    tree: Tree, forward: ForwardPass, kept: Sequence[int] | None = None
+) -> ForwardTrace:
+    """Traces a forward pass on shapes alone, or raises a `ForwardPassError`.
+
+    Inputs that are no arrays, such as `train=False`, stay Python values. The jaxpr
+    returns the arrays in the model's output, or those of them whose places are `kept`.
     """
-    inputs, structure = jax.tree.flatten((forward.inputs, dict(forward.kwargs)))
-    leaf_shapes = [_shape_and_dtype(leaf.value) for leaf in tree.leaves]
-    input_shapes = [_shape_and_dtype(value) for value in inputs if is_array(value)]
+    inputs = Tree((forward.inputs, dict(forward.kwargs)))
+    outputs = []
 
-    def flat_forward(leaves: list[Any], input_arrays: list[Any]) -> list[Any]:
-        tracers = iter(input_arrays)
-        values = [next(tracers) if is_array(value) else value for value in inputs]
-        args, kwargs = jax.tree.unflatten(structure, values)
-        model = tree.skeleton.fill(leaves)
+    def flat_forward(*arrays: Any) -> list[Any]:
+        model = tree.skeleton.fill(arrays[: len(tree.leaves)])
+        args, kwargs = inputs.skeleton.fill(arrays[len(tree.leaves) :])
         output = forward(model, args, kwargs)
-        output_arrays = list(_tracers_in(output, set()))
-        if not output_arrays:
+        tracers = list(_tracers_in(output, set()))
+        if not tracers:
             raise TypeError(f"It returns a {type(output).__name__}, and no arrays.")
-        return output_arrays
+        outputs.append((output, tracers))
+        return tracers if kept is None else [tracers[place] for place in kept]
 
+    arguments = [leaf.value for leaf in (*tree.leaves, *inputs.leaves)]
     # Explicit axes would ask for shardings, which mean nothing here.
     mesh = mesh_with_auto_axes()
     on_auto_axes = contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
     with on_auto_axes, jax.check_tracer_leaks(False), jax.disable_jit(False):
-        jaxpr = _make_jaxpr(flat_forward, leaf_shapes, input_shapes)
+        jaxpr = _make_jaxpr(flat_forward, *map(_shape_and_dtype, arguments))
+    output, tracers = outputs[-1]
+
+    def rebuild_output(arrays: Sequence[Any]) -> Any:
+        pairs = zip(tracers, arrays, strict=True)
+        return copy.deepcopy(output, {id(tracer): array for tracer, array in pairs})
 
     sources = [_SOURCES.get(leaf.purpose, "constant") for leaf in tree.leaves]
-    for array in input_shapes:
-        sources.append("constant" if is_key_dtype(array.dtype) else "input")
-    return jaxpr, sources
+    for leaf in inputs.leaves:
+        is_key = looks_like_key(leaf.value) or is_key_dtype(leaf.value.dtype)
+        sources.append("constant" if is_key else "input")
+    shapes = [_shape_and_dtype(tracer) for tracer in tracers]
+    return ForwardTrace(jaxpr, arguments, sources, shapes, rebuild_output)
 
 
 def _make_jaxpr(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -164,7 +179,12 @@ def _make_jaxpr(function: Callable[..., Any], *arguments: Any) -> Any:
         except Exception as error:  # The user's code may fail in any way.
             unbound = _UNBOUND_AXIS.search(str(error))
             if unbound is None or unbound[1] in bound_axes:
-                raise _ForwardPassError(f"{type(error).__name__}: {error}") from error
+                cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+                raise ForwardPassError(
+                    f"The forward pass fails. The cause: {cause}\nIf the model needs "
+                    "a key, or is not simply called on these inputs, pass "
+                    "forward=lambda model, *inputs: ...."
+                ) from error
         axis = unbound[1]
         bound_axes.add(axis)
         function = jax.vmap(function, None, None, axis_name=axis, axis_size=1)
@@ -172,7 +192,8 @@ def _make_jaxpr(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _shape_and_dtype(array: Any) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(array.shape, dtype)
+    is_weak = getattr(array, "weak_type", False)
+    return jax.ShapeDtypeStruct(array.shape, dtype, weak_type=is_weak)
 
 
 def _tracers_in(output: Any, seen_ids: set[int]) -> Iterator[Any]:
@@ -187,25 +208,29 @@ def _tracers_in(output: Any, seen_ids: set[int]) -> Iterator[Any]:
 
 
 def read_computation(
-    tree: Tree, params: Mapping[str, Param], computation: Computation
-) -> tuple[dict[str, Param], list[str]]:
-    """`params` with what the computation says, and why it leaves some unclear."""
-    updated, unclear = dict(params), []
+    tree: Tree,
+    params: Mapping[str, Param],
+    computation: Computation,
+    own_value: Callable[[int], OwnValue] = lambda _: OwnValue("absent"),
+) -> dict[str, Param]:
+    """`params` with what the computation says of each."""
+    updated, contexts = dict(params), Contexts(computation, own_value)
     for number, leaf in enumerate(tree.leaves):
         if leaf.purpose != PARAMETER:
             continue
         computed = computation.read(number)
         for path in leaf.paths:
             spec = spec_of(params[path])
-            if isinstance(computed, Spec):
-                spec = _choose_spec(spec, computed, computation.is_time_step(number))
-            elif isinstance(computed, str) and spec.inferred:
-                unclear.append(f"{path}: {computed}")
-            updated[path] = with_spec(params[path], computation.located(number, spec))
-    return updated, unclear
+            if computed is not None:
+                spec = _choose_spec(spec, computed)
+            if computation.is_left_to_author(number):
+                spec = dataclasses.replace(spec, role="other", rows=(), inferred=False)
+            spec = contexts.added_to(spec, number, leaf.shape)
+            updated[path] = with_spec(params[path], spec)
+    return updated
 
 
-def _choose_spec(known: Spec, computed: Spec, is_time_step: bool) -> Spec:
+def _choose_spec(known: Spec, computed: Spec) -> Spec:
     """Believes a stock layer's class first, then the computation, and names last."""
     if known.inferred:
         # Names show gates and LoRA factors, which the computation doesn't.
@@ -213,10 +238,7 @@ def _choose_spec(known: Spec, computed: Spec, is_time_step: bool) -> Spec:
         if (known.cell and has_same_inputs) or known.layer == "lora":
             return known
         return computed
-    # A class can't know what the model does with its layer's parameters: that a bias
-    # holds the time steps of a state space model, or that 1 is added to a scale.
-    if is_time_step:
-        return dataclasses.replace(known, role="other")
+    # A class can't know that the model adds 1 to its layer's scale.
     if computed.role == known.role:
         return dataclasses.replace(known, offset=computed.offset)
     return known
@@ -229,7 +251,7 @@ def _weight_norm_magnitudes(
     magnitudes = {}
     for number, norm in computation.weight_norms.items():
         leaf, kernel_path = tree.leaves[number], tree.leaves[norm.kernel].path
-        magnitude = Magnitude(kernel_path, norm.axes, norm.factor)
+        magnitude = Magnitude(kernel_path, norm.axes, norm.factor, norm.is_direct)
         spec = magnitude_spec(leaf.shape, magnitude, spec_of(params[kernel_path]))
         spec = dataclasses.replace(spec, contexts=(LayerContext(),))
         for path in leaf.paths:

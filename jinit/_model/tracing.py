@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jinit._frameworks.record import LayerRecord
 from jinit._frameworks.registry import adapters, is_module
 from jinit._frameworks.walk import PARAMETER
-from jinit._graph.fills import Fills, fill_of, output_fills
+from jinit._graph.own_values import held_value, traced_values
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.calling import ModelCall
 from jinit._model.leaks import holds_tracer
@@ -30,6 +30,7 @@ from jinit._model.reading import (
     rules_of_modules,
 )
 from jinit._model.tree import Tree
+from jinit._params.context import OwnValue
 from jinit._params.param import Param, spec_of, with_spec
 
 _log = logging.getLogger("jinit")
@@ -44,20 +45,16 @@ class ObservedModel:
     jaxpr: Any = None  # takes the key's leaves, then the shape-only arguments
     outputs: tuple[int, ...] = ()  # the numbers of the leaves that the jaxpr computes
 
-    def fills(self) -> Fills:
-        """Maps a leaf's number to the constant that fills the leaf, or to None."""
-        positions = {number: position for position, number in enumerate(self.outputs)}
-
-        def fill(number: int) -> float | None:
-            if number in positions:
-                return self._output_fills(positions[number])
-            return fill_of(self.tree.leaves[number].value)
-
-        return fill
+    def own_value(self, number: int) -> OwnValue:
+        """The value that a leaf holds, or that the traced init will give it."""
+        if number in self._traced_values:
+            return self._traced_values[number]
+        return held_value(self.tree.leaves[number].value, self.jaxpr is not None)
 
     @functools.cached_property
-    def _output_fills(self) -> Fills:
-        return output_fills(self.jaxpr)
+    def _traced_values(self) -> dict[int, OwnValue]:
+        values = [] if self.jaxpr is None else traced_values(self.jaxpr)
+        return dict(zip(self.outputs, values, strict=True))
 
 
 class _RecordedInit(NamedTuple):
@@ -104,13 +101,14 @@ def with_zero_starts(
     observed: ObservedModel, params: Mapping[str, Param]
 ) -> dict[str, Param]:
     """`params`, with a mark on each kernel and scale that the traced init zeroes."""
-    marked, fill = dict(params), observed.fills()
+    marked = dict(params)
     for number in observed.outputs:
         leaf = observed.tree.leaves[number]
         if leaf.purpose != PARAMETER:
             continue
+        is_zero = observed.own_value(number).quantiles == (0,)
         for path in leaf.paths:
-            if params[path].role != "bias" and fill(number) == 0:
+            if is_zero and params[path].role != "bias":
                 spec = dataclasses.replace(spec_of(params[path]), starts_at_zero=True)
                 marked[path] = with_spec(params[path], spec)
     return marked

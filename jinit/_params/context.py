@@ -1,54 +1,129 @@
-"""Where a layer sits in its model, as the computation shows."""
+"""Where a layer sits in its model, as the computation shows.
+
+A context also holds the model's *flow*: a short list of the places where a signal gets
+a new size, such as kernels, norms and joins, with a formula for all that lies between.
+It is plain data, so a recipe can follow sizes through a model without its graph.
+"""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-import numpy as np
+from jinit._jax.primitives import Operation, compute
 
-Source: TypeAlias = Literal[
-    "input", "embedding", "kernel", "norm", "stream", "attention", "other"
+FlowKind: TypeAlias = Literal[
+    "input",  # or anything that is made of inputs alone
+    "constant",  # or noise
+    "parameter",  # a bias, a scale, the rows of a table: any but a kernel
+    "kernel",
+    "norm",
+    "centring",  # its input less the mean
+    "join",  # its inputs are the whole sum, and the stream alone
+    "scores",  # its inputs are queries and keys
+    "attention",  # its input is the values
+    "units",  # some of a layer's units, which are independent of the others
+    "concat",
+    "max",
+    "copy",  # a result that is used more than once
+    "unknown",
 ]
 
 
-class Carry(NamedTuple):
+class Formula(NamedTuple):
+    """A function of arrays, entry by entry.
+
+    Each step is an operation and the places of its operands: first come the arguments,
+    and then the steps' results.
+    """
+
+    steps: tuple[tuple[Operation, tuple[int, ...]], ...]
+
+    def __call__(self, *arguments: Any) -> Any:
+        values = list(arguments)
+        for operation, places in self.steps:
+            values.append(compute(operation, [values[place] for place in places]))
+        return values[-1]
+
+
+class FlowInput(NamedTuple):
+    """A formula, and the places in the flow that give its arguments."""
+
+    formula: Formula
+    sources: tuple[int, ...]
+
+
+class FlowNode(NamedTuple):
+    """A place where a signal gets a new size.
+
+    Attributes:
+        kind: What happens there.
+        inputs: What it takes.
+        number: A norm's size, the factor on a join's stream, how many entries a kernel
+            or a maximum takes, the size of scores for inputs of size 1, or which half
+            of a layer's units it is.
+        values: The quantiles of a constant or of a parameter's own value, if known. For
+            a concatenation, the sizes of its pieces.
+        repeats: How many steps of a long loop it stands for.
+    """
+
+    kind: FlowKind
+    inputs: tuple[FlowInput, ...] = ()
+    number: float = 1.0
+    values: tuple[float, ...] = ()
+    repeats: float = 1
+
+
+class OwnValue(NamedTuple):
+    """The value that the model itself gives a leaf."""
+
+    # "fixed" comes from no key. "absent" is a leaf of which only the shape is given.
+    origin: Literal["drawn", "fixed", "absent"]
+    quantiles: tuple[float, ...] = ()  # one if all entries are equal; none if unknown
+
+
+class CarryGate(NamedTuple):
     """The entries of a bias whose sigmoid keeps a state, or a layer's input."""
 
     entries: tuple[tuple[int, ...], ...]  # along each axis that is longer than 1
-    sign: int  # -1 if one minus the sigmoid does
+    sign: int  # -1 if a lower bias keeps more
     shift: float  # what the model adds to them
     is_in_cell: bool
 
 
+def _not_compared(default: Any) -> Any:
+    return dataclasses.field(default=default, compare=False, repr=False)
+
+
 @dataclasses.dataclass(frozen=True)
 class LayerContext:
+    """What the computation says of one layer's parameter. A bias has its layer's."""
+
     projection: str | None = None
     residual: bool = False
     depth: int | None = None
     head: bool = False
 
-    order: int = dataclasses.field(default=0, compare=False)  # grows in running order
+    order: int = _not_compared(0)  # grows in running order
     level: int = 0  # the most kernels on a way from the input, this one included
     turns: int = 1  # how many times the layer runs, one after the other
-    is_looped: bool = False  # a kernel whose next input is a function of its output
-    multiplier: float = 1.0  # the fixed number that the model multiplies the weight by
-    # The one on its layer's output, as √D on an embedding. `before` and `after` start
-    # behind it.
-    output_factor: float = 1.0
+    head_size: int | None = None  # for queries and keys
     is_strided: bool = False
     # The channels of the image that a dense layer reads flattened, if they come last.
     flattened_channels: int = 0
-    carry: Carry | None = None
-    # The `order` of each kernel that feeds this one, not by a stream or an attention.
-    feeders: tuple[int, ...] = dataclasses.field(default=(), compare=False)
-    # For a kernel, its input is the NumPy function `before` of arrays from `sources`,
-    # and `after` is what happens to its output, element by element.
-    before: Callable[..., np.ndarray] | None = None
-    sources: tuple[Source, ...] = ()
-    after: Callable[..., np.ndarray] | None = None
-    # If the two sources are the halves of one kernel's outputs, which is the first.
-    first_half: int | None = None
-    # For queries and keys. The product of their factors is the one on the logits, and
-    # a kernel that holds both has that product.
-    head_size: int | None = None
-    logit_factor: float = 1.0
+    carry: CarryGate | None = None
+    is_in_logits: bool = False  # it is added to an attention's logits
+
+    # The fixed number that the model multiplies the weight by. NaN if an array or a
+    # function of parameters does.
+    multiplier: float = 1.0
+    output_factor: float = 1.0  # the one on its layer's output, as √D on an embedding
+    activation: str = "linear"  # the kind of curve that its output then goes through
+    slope: float = 1.0  # of that curve, at 0
+    head_factor: float = 1.0  # all fixed numbers on a head's input, weight and output
+
+    own_value: OwnValue = _not_compared(OwnValue("absent"))  # noqa: RUF009
+    flow: tuple[FlowNode, ...] = _not_compared(())  # the whole model's
+    # Places in the flow: each run of the layer's kernel, each use of this parameter if
+    # it is no kernel, and each join that takes the layer's output.
+    runs: tuple[int, ...] = _not_compared(())
+    reads: tuple[int, ...] = _not_compared(())
+    joins: tuple[int, ...] = _not_compared(())

@@ -9,8 +9,6 @@ import math
 from types import EllipsisType
 from typing import Any
 
-import numpy as np
-
 from jinit._core.geometry import Shape, without_axes
 from jinit._params.context import LayerContext
 from jinit._params.correction import AxisOrAxes, corrected
@@ -149,13 +147,7 @@ class Param:
         context = context_of(self)
         if not self.head or context is None:
             return 1.0
-        if context.before is None or context.after is None:
-            return 1.0
-        # The slope at 0 of what surrounds the head, which may include a soft cap.
-        step = 1e-3
-        inputs = [np.array([-step, step])] * len(context.sources)
-        low, high = context.after(context.before(*inputs))
-        return abs(float(high - low)) / (2 * step)
+        return context.head_factor
 
     # Its axes and sizes.
 

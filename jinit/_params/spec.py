@@ -117,11 +117,6 @@ class Spec:
     magnitude: Magnitude | None = None  # if it is one
     starts_at_zero: bool = dataclasses.field(default=False, compare=False)
 
-    @property
-    def corner(self) -> Shape:
-        """Where a part starts along each axis that was cut. Empty for a whole layer."""
-        return tuple(sum(cut.sizes[: cut.number]) for cut in self.weight.sections)
-
     def with_weight(self, **changes: Any) -> "Spec":
         """A copy with these fields of its `weight` changed."""
         weight = dataclasses.replace(self.weight, **changes)

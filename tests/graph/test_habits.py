@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 import jinit
+from jinit._params.param import spec_of
 
 X = jnp.ones((5, 8))
 
@@ -21,14 +22,14 @@ def test_blocks_side_by_side_count_as_two_branches():
 
 
 @pytest.mark.parametrize("function", [jnp.exp, jax.nn.softplus, lambda g: 1 + g])
-def test_a_magnitude_behind_a_function_is_said(function):
+def test_a_magnitude_behind_a_function_is_marked(function):
     def forward(p, x):
         return x @ (function(p["g"]) * p["v"] / jnp.linalg.norm(p["v"], axis=0))
 
     params = {"g": jnp.zeros(3), "v": jnp.ones((8, 3))}
-    with pytest.warns(UserWarning, match="sets only its direction"):
-        layers = jinit.describe(params, X, forward=forward)
-    assert (layers["g"].role, layers["v"].role) == ("other", "kernel")
+    layers = jinit.describe(params, X, forward=forward)
+    assert layers["v"].role == "kernel"
+    assert not spec_of(layers["g"]).magnitude.is_direct
 
 
 def test_a_decoder_is_read_from_the_inputs_of_its_init():
@@ -64,23 +65,8 @@ def test_a_head_is_found_inside_an_object_that_is_no_pytree():
     assert plan["policy"][0].action == jinit.orthogonal(0.01)
 
 
-def test_jaxs_fan_in_schemes_keep_their_values_on_a_fused_kernel(key):
-    def forward(p, x):
-        gate, up = jnp.split(x @ p["kernel"], 2, -1)
-        return x + (jax.nn.silu(gate) * up) @ p["down"]
+def test_experts_stacked_along_their_inputs_are_not_read():
+    def forward(w, x):
+        return x[None].repeat(4, 0) @ w[0].reshape(4, 8, 3)
 
-    params = {"kernel": jnp.ones((8, 32)), "down": jnp.ones((16, 8))}
-    rules = {"kernel": nn.initializers.lecun_normal()}
-    layers = jinit.describe(params, X, forward=forward)
-    assert layers["kernel"].fan_out == 16
-    read = jinit.reinit(key, params, rules, layers=layers)
-    assert (read["kernel"] == jinit.reinit(key, params, rules)["kernel"]).all()
-
-
-def test_experts_stacked_along_their_inputs_are_said():
-    with pytest.warns(UserWarning, match="or experts"):
-        jinit.describe(
-            [jnp.ones((32, 3))],
-            X,
-            forward=lambda w, x: x[None].repeat(4, 0) @ w[0].reshape(4, 8, 3),
-        )
+    assert jinit.describe([jnp.ones((32, 3))], X, forward=forward)["0"].guessed

@@ -166,27 +166,19 @@ def test_bad_arguments(key):
         where(residual="yes")
 
 
-def test_a_forward_pass_that_cannot_be_traced_leaves_the_names():
+def test_a_forward_pass_that_cannot_be_traced_is_an_error():
     params = {"kernel": jnp.ones((D, 2))}
-    with pytest.warns(UserWarning, match="TracerArrayConversionError"):
-        layers = jinit.describe(
-            params, X, forward=lambda p, x: np.asarray(x) @ p["kernel"]
-        )
-    assert layers == jinit.describe(params)
+    with pytest.raises(ValueError, match="The cause: TracerArrayConversionError"):
+        jinit.describe(params, X, forward=lambda p, x: np.asarray(x) @ p["kernel"])
 
 
 @pytest.mark.parametrize(
-    ("forward", "reason"),
-    [
-        (lambda w, x: jnp.tanh(x @ w) @ w.T, "conflicting ways"),
-        (lambda w, x: x @ jnp.fft.fft(w).real, "can't follow"),
-        (lambda w, x: (x[..., None] * jnp.ones(2) * w).sum(-2), "can't follow"),
-    ],
+    "forward",
+    [lambda w, x: jnp.tanh(x @ w) @ w.T, lambda w, x: x @ jnp.fft.fft(w).real],
 )
-def test_an_unclear_parameter_is_said(forward, reason):
+def test_an_unclear_parameter_is_marked_as_a_guess(forward):
     params = {"w": jnp.ones((D, 2))}
-    with pytest.warns(UserWarning, match=f"w: it is.*{reason}"):
-        layers = jinit.describe(params, X, forward=lambda p, x: forward(p["w"], x))
+    layers = jinit.describe(params, X, forward=lambda p, x: forward(p["w"], x))
     assert "Inferred" in str(jinit.plan(params, {"w": jinit.zeros}, layers=layers))
 
 

@@ -30,14 +30,16 @@ def multiply(params, x):
 
 
 def test_a_forward_pass_that_fails_is_the_users_fault():
-    with pytest.warns(UserWarning, match="can't be read.*The cause: TypeError"):
-        layers = jinit.describe(build, inputs=(jnp.ones(5),), forward=multiply)
-    assert layers["kernel"].fan_in == 3
+    with pytest.raises(ValueError, match=r"forward pass fails\. The cause: TypeError"):
+        jinit.describe(build, inputs=(jnp.ones(5),), forward=multiply)
 
 
 @pytest.mark.parametrize(
     "step",
-    ["jinit._graph.reading.Computation.__init__", "jinit._model.tracing.read_params"],
+    [
+        "jinit._graph.computation.Computation.__init__",
+        "jinit._model.tracing.read_params",
+    ],
 )
 def test_a_fault_of_ours_is_raised_as_it_is(step, monkeypatch):
     def broken(*args, **kwargs):

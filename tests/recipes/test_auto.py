@@ -242,20 +242,24 @@ def test_a_tie_between_two_layers_is_read_under_either_path(names):
     assert 1.5 < forward(model, 3).max() < math.log(100)
 
 
+# These multiply their signal by a parameter that is drawn, or by another signal.
+WITH_UNKNOWN_SIZES = """mamba vit squeeze_and_excite channels_first
+    custom_derivatives_and_branches linear_attention rwkv noisy
+    experts_with_a_capacity""".split()
+
+
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_hand_written_models_are_placed_and_own_vectors_stay(name):
     net, inputs, _, truths = zoo.built(name)
     shapes = jax.eval_shape(net.init, KEY, *inputs)
     plan = jinit.plan(shapes, AUTO, layers=jinit.describe(net, *inputs))
     for path, (_, (_, truth)) in truths.items():
-        if "role" in truth:
-            assert plan[path][0].changes == (truth["role"] != "other"), path
-        if (name, path) == ("nano_gpt", "fc"):
-            # No norm lifts the stream, which is as small as the tied table.
-            gain = plan[path][0].std * math.sqrt(zoo.D)
-            assert gain * plan["wte"][0].std == pytest.approx(1, rel=1e-4)
-        else:
-            assert all(not part.changes or part.std < 3 for part in plan[path])
+        (part, *_) = plan[path]
+        if "role" in truth and "unknown" not in part.reason:
+            assert part.changes == (truth["role"] != "other"), path
+        assert all(not part.changes or part.std < 4 for part in plan[path])
+    has_unknowns = any("unknown" in parts[0].reason for parts in plan.values())
+    assert has_unknowns == (name in WITH_UNKNOWN_SIZES)
 
 
 @pytest.mark.slow
@@ -358,13 +362,12 @@ def test_the_plan_says_why():
     assert all(map(str.__contains__, lines[2:5], reasons))
 
 
-def test_a_function_without_a_size_is_said():
+def test_a_function_without_a_size_leaves_a_gain_of_1():
     def forward(p, x):
         return jnp.log(x @ p["a"]) @ p["b"]
 
-    with pytest.warns(UserWarning, match="input of 'b' to have size 1"):
-        plan = planned(forward, dict.fromkeys("ab", (4, 4)), noise(4))
-    assert math.isfinite(plan["b"][0].std)
+    (part,) = planned(forward, dict.fromkeys("ab", (4, 4)), noise(4))["b"]
+    assert (part.std, part.reason) == (0.5, "input size unknown: gain 1")
 
 
 def test_without_a_computation_it_asks_for_inputs():

@@ -67,7 +67,7 @@ def test_a_learned_factor_that_starts_shut_is_not_undone(scale):
     }
     layers = jinit.describe(tree, noise(4), forward=forward)
     (part,) = jinit.plan(tree, AUTO, layers=layers)["b"]
-    assert (part.std, part.reason) == (0.5, "keeps the size; input unread")
+    assert (part.std, part.reason) == (0.5, "input size unknown: gain 1")
 
 
 def test_a_dropout_that_multiplies_hides_no_activation():
@@ -120,22 +120,33 @@ def test_a_deep_stack_may_end_in_a_vector():
     assert plan["v"][0].std == pytest.approx(0.35 * (2 / 8) ** 0.5, rel=1e-4)
 
 
+def reasons(plan):
+    return [part.reason for part in plan["layers/w"]]
+
+
 @pytest.mark.parametrize(
-    ("activation", "depth", "options", "said"),
+    ("activation", "depth", "options"),
     [
-        (lambda x: nn.relu(x) ** 2, 3, {}, "no stable start"),
-        (swiglu, 4, {"fused": 2, "has_bias": False}, "no stable start"),
-        (prelu, 8, {"slope": np.linspace(0, 1, 32)}, "can't evaluate"),
+        (lambda x: nn.relu(x) ** 2, 3, {}),
+        (swiglu, 4, {"fused": 2, "has_bias": False}),
+        (jnp.abs, 20, {}),
     ],
 )
-def test_a_stack_without_a_good_start_is_said(activation, depth, options, said):
-    with pytest.warns(UserWarning, match=said) as caught:
-        plain_stack(activation, depth, **options)
-    assert len(caught) == 1
+def test_a_stack_without_a_stable_size_is_left_alone(activation, depth, options):
+    _, _, plan = plain_stack(activation, depth, **options)
+    assert set(reasons(plan)) == {"a stable size unknown: gain 1"}
 
 
-def test_a_stack_that_trains_gets_no_warning(recwarn):
-    plain_stack(lambda x: nn.relu(x) ** 2, 2)
-    plain_stack(nn.gelu, 8)
-    plain_stack(prelu, 8, slope=0.25)
-    assert not recwarn.list
+@pytest.mark.parametrize(
+    ("activation", "depth", "options"),
+    [
+        (lambda x: nn.relu(x) ** 2, 2, {}),
+        (nn.gelu, 8, {}),
+        (prelu, 8, {"slope": 0.25}),
+        (prelu, 8, {"slope": np.linspace(0, 1, 32)}),
+    ],
+)
+def test_a_stack_with_a_stable_size_gets_it(activation, depth, options):
+    forward, tree, plan = plain_stack(activation, depth, **options)
+    assert not any("unknown" in reason for reason in reasons(plan))
+    assert 0.15 < rms(forward(plan.apply(KEY, tree), noise(64, 32))) < 0.8

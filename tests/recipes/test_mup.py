@@ -416,7 +416,7 @@ def describe_with_factor(width, spelling, factor):
     return jinit.describe(w, np.zeros((2, 4), int), forward=forward)
 
 
-@pytest.mark.parametrize("spelling", ["input", "tied"])
+@pytest.mark.parametrize("spelling", ["input", "output", "tied"])
 @pytest.mark.parametrize("base_factor", [1.0, 3.0, 1 / 8])
 def test_the_model_must_apply_the_readouts_factor(spelling, base_factor, tmp_path):
     base = describe_with_factor(8, spelling, base_factor)

@@ -1,0 +1,163 @@
+"""Giving each layer of a leaf its `LayerContext`: its place in the model."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jinit._graph.computation import Computation
+from jinit._graph.flow import FlowBuilder
+from jinit._graph.images import flattened_channels
+from jinit._graph.nodes import (
+    REARRANGING,
+    Node,
+    factor_of,
+    is_partial_sum,
+    is_rescaling,
+    reachable,
+)
+from jinit._graph.signals import activations
+from jinit._graph.specs import fused_layout, labels_of
+from jinit._graph.uses import Use
+from jinit._params.context import LayerContext, OwnValue
+from jinit._params.spec import Spec
+
+
+class Contexts:
+    """The contexts of a computation's layers. `own_value` tells a leaf's own value."""
+
+    def __init__(
+        self, computation: Computation, own_value: Callable[[int], OwnValue]
+    ) -> None:
+        self._graph, self._own_value = computation, own_value
+        with np.errstate(all="ignore"):
+            self._builder = FlowBuilder(computation, own_value)
+        self._flow = tuple(self._builder.flow)
+        norms = computation.weight_norms.values()
+        self._directions = {norm.kernel for norm in norms if norm.is_direct}
+        self._levels: dict[Node, int] = {}
+        for node in computation.nodes:
+            level = max((self._levels[operand] for operand in node.inputs), default=0)
+            self._levels[node] = level + 1 if computation.uses.kernels(node) else level
+
+    def added_to(self, spec: Spec, leaf: int, shape: Sequence[int]) -> Spec:
+        """`spec` with a context for each layer that the leaf holds."""
+        unused = LayerContext(own_value=self._own_value(leaf), flow=self._flow)
+        axes = spec.weight.stack_axes
+        by_place: dict[tuple[int | None, ...], list[Use]] = {}
+        for use in self._graph.uses_of[leaf]:
+            by_place.setdefault(tuple(map(use.view.place.get, axes)), []).append(use)
+        if not by_place:
+            return dataclasses.replace(spec, contexts=(unused,))
+        contexts = {place: self._context(uses) for place, uses in by_place.items()}
+        first = next(iter(contexts))
+        # The layers along an axis that is taken all at once share a context.
+        indices = [
+            [None] * shape[axis] if index is None else range(shape[axis])
+            for axis, index in zip(axes, first, strict=True)
+        ]
+        places = itertools.product(*indices)
+        in_order = tuple(contexts.get(place, contexts[first]) for place in places)
+        fused = None if spec.gates else fused_layout(by_place[first], axes)
+        return dataclasses.replace(spec, contexts=in_order or (unused,), fused=fused)
+
+    def _context(self, uses: Sequence[Use]) -> LayerContext:
+        """The context of one layer's parameter, from all its uses."""
+        graph, places, view = self._graph, self._builder.places, uses[0].view
+        layers = [use.owner or use for use in uses]
+        first = layers[0]
+        labels = set[str | None]().union(*map(labels_of, layers))
+        kernels = [use for use in layers if use.kind == "kernel"]
+        # The steps of a loop that were not read count too, if their number is known.
+        repeats = {self._levels[use.node]: use.node.repeats for use in layers}
+        turns = sum(int(count) if count < math.inf else 1 for count in repeats.values())
+        carries = [graph.carry_gates[use] for use in uses if use in graph.carry_gates]
+        identities = dict.fromkeys(use.identity for use in uses)
+        is_exact = view.is_exact or view.leaf in self._directions
+        window = first.node.op.window
+        context = LayerContext(
+            projection=labels.pop() if len(labels) == 1 else None,
+            residual=first.join is not None,
+            depth=first.depth,
+            head=any(use.is_head for use in layers),
+            order=first.node.number,
+            level=self._levels[first.node],
+            turns=turns,
+            head_size=first.head_size,
+            is_strided=window is not None and max(window.strides, default=1) > 1,
+            carry=carries[0] if carries else None,
+            is_in_logits=not graph.logits.isdisjoint(reachable([first.node], _moved)),
+            multiplier=view.multiplier if is_exact else math.nan,
+            output_factor=_scaled_output(first)[1],
+            own_value=self._own_value(view.leaf),
+            flow=self._flow,
+            runs=tuple(dict.fromkeys(places[use.node] for use in kernels)),
+            reads=tuple(
+                itertools.chain(*(self._builder.reads[key] for key in identities))
+            ),
+            joins=tuple(places[use.join] for use in layers if use.join in places),
+        )
+        if not kernels or uses[0].kind == "bias":
+            return context
+        return _with_surroundings(context, kernels[0])
+
+
+def _moved(node: Node) -> list[Node]:
+    """Where a node's entries go next, unchanged but for a factor or a sum."""
+    if node.kind == "linear" and len(node.inputs) > 1:
+        return []
+    return [x for x in node.users if x.kind == "linear" or x.kind in REARRANGING]
+
+
+def _with_surroundings(context: LayerContext, kernel: Use) -> LayerContext:
+    """A context with what comes just before a kernel, and just after it."""
+    end, output_factor = _scaled_output(kernel)
+    ends = activations(end)
+    # A softmax's exponential is harmless at any size.
+    exponentials = [x for x in ends if x.curve.kind == "exponential" and not x.norm]
+    curve = (exponentials or ends)[-1].curve
+    slope = abs(curve.slope / (end.curve.slope or 1))
+    if exponentials:
+        slope /= curve.at[0]
+    activation = "other" if curve.kind == "exponential" else curve.kind
+
+    factor, node = output_factor * kernel.view.multiplier, kernel.data
+    while node is not None and (is_rescaling(node) or node.kind == "sum"):
+        # A mean is a sum and a division, which cancel.
+        factor *= node.op.entries if node.kind == "sum" else factor_of(node)
+        node = node.inputs[0]
+    is_dense = kernel.node.kind == "dot"
+    return dataclasses.replace(
+        context,
+        activation="exponential" if exponentials else activation,
+        slope=slope if math.isfinite(slope) else 1.0,
+        head_factor=abs(factor) if math.isfinite(factor) else 1.0,
+        flattened_channels=flattened_channels(kernel.data)
+        if is_dense and kernel.data
+        else 0,
+    )
+
+
+def _scaled_output(use: Use) -> tuple[Node, float]:
+    """A layer's output after the fixed numbers that multiply it, and their product."""
+    node, end, factor = use.node, use.output, 1.0
+    # A norm may take in its scale before its statistics.
+    if use.norm and use.norm.output.number > node.number:
+        node = use.norm.output
+    while len(node.users) == 1:
+        (user,) = node.users
+        # The coefficient of a branch in its join is such a number too.
+        is_in_join = use.join is not None and (user is use.join or is_partial_sum(user))
+        if user.kind == "linear" and (user is use.output or is_in_join):
+            factor *= user.op.coefficients[user.inputs.index(node)] or 1
+        elif is_rescaling(user) and user.kind != "slice":
+            factor *= factor_of(user) or 1
+        else:
+            break
+        node = user
+        end = max(end, node, key=lambda step: step.number)
+        if node is use.join:
+            break
+    return end, factor

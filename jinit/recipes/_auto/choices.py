@@ -1,0 +1,192 @@
+"""`auto`: from the size that each part should have to a scheme, and a reason."""
+
+import math
+
+import numpy as np
+
+from jinit._core.scheme import Scheme
+from jinit._params.context import CarryGate
+from jinit._params.param import Param, spec_of
+from jinit._rules.actions import Explained, PerParam, effective, keep
+from jinit._rules.for_recipes import NeedsComputation
+from jinit._rules.selectors import where
+from jinit._schemes.arranged import flax_shape
+from jinit._schemes.basic import constant, normal, ones, zeros
+from jinit._schemes.combinators import blocks
+from jinit._schemes.orthogonal import delta_orthogonal, orthogonal
+from jinit.recipes._auto.kernels import halved, mirrored, zero_sum
+from jinit.recipes._auto.own import context, is_kernel
+from jinit.recipes._auto.sizes import ModelSizes
+from jinit.recipes._auto.stacks import DEEP, VERY_DEEP, PlainStacks, matrix_shape
+from jinit.recipes._recipe import Pairs, recipe
+
+
+def _stored(value: float, part: Param) -> float:
+    """What to store for the model to see `value`, rounded to be the same anywhere."""
+    multiplier = abs(context(part).multiplier)
+    return float(f"{value / multiplier if multiplier > 0 else value:.6g}")
+
+
+def _unknown(part: Param, model: ModelSizes, reason: str) -> Explained:
+    """The author's value, or else a plain start that amplifies nothing."""
+    if model.own.exists(part):
+        return Explained(keep, f"{reason}: the author's")
+    if part.role == "bias":
+        return Explained(zeros, reason)
+    if part.role == "scale":
+        return Explained(ones, reason)
+    if not part.fan_in:
+        return Explained(keep, reason)
+    return Explained(normal(_stored(part.fan_in**-0.5, part)), f"{reason}: gain 1")
+
+
+def _keeps_positions(part: Param) -> bool:
+    """Whether a convolution with only its centre tap would read all of its input."""
+    taps = spec_of(part).weight.own_taps
+    is_same_size = part.layer == "conv" and bool(taps) and None not in taps
+    return is_same_size and not context(part).is_strided
+
+
+def _orthogonal(part: Param, stacks: PlainStacks, gain: float) -> Scheme:
+    """Orthogonal, with the same effect on the signal's size as N(gain / √fan in)."""
+    run = stacks.typical_run(context(part).runs[0])
+    mirrors_inputs = stacks.input_mode(run) == "mirrored"
+    mirrors_outputs = stacks.mirrors_outputs(part)
+    inputs = matrix_shape(part)[0]
+    half = halved(spec_of(part).weight, mirrors_inputs, mirrors_outputs)
+    *window, rows, columns = half.shape
+    columns //= part.groups * len(stacks.output_sizes(part))
+    if mirrors_inputs:  # an input without a partner is not read
+        gain *= math.sqrt(inputs / (2 * rows))
+    is_inner = stacks.lengths[run] >= VERY_DEEP and stacks.only_feeder(run)
+    if is_inner and not part.head and _keeps_positions(part):
+        scale = gain * math.sqrt(max(rows, columns) / inputs)
+        scheme = delta_orthogonal(_stored(scale, part))
+    else:
+        longer_side = max(rows * math.prod(window), columns)
+        scale = gain * math.sqrt(longer_side / (part.fan_in or 1))
+        scheme = orthogonal(_stored(scale, part))
+    if mirrors_inputs or mirrors_outputs:
+        return mirrored(scheme, mirrors_inputs, mirrors_outputs)
+    return scheme
+
+
+def _kernel(part: Param, model: ModelSizes) -> Explained:
+    place, stacks = context(part), model.stacks
+    input_size, length = model.input_size(place.runs[0]), stacks.lengths[place.runs[0]]
+    assert input_size is not None
+    assert part.fan_in is not None
+    halves = range(len(stacks.output_sizes(part)))
+    targets = [model.target(part, half) for half in halves]
+    if part.projection == "query":
+        targets = [model.query_target(part)]
+    reason = targets[0].reason
+    if len(targets) > 1:
+        reason = "halves of a nearly linear gated unit"
+    is_deep = length >= DEEP and bool(part.out_axis)  # a vector is no matrix
+    schemes = []
+    for size, _ in targets:
+        if size is None:
+            return _unknown(part, model, reason)
+        gain = size / input_size / abs(place.output_factor)
+        if is_deep:
+            schemes.append(_orthogonal(part, stacks, gain))
+        else:
+            schemes.append(normal(_stored(gain / math.sqrt(part.fan_in), part)))
+    scheme = blocks(schemes) if len(schemes) > 1 else schemes[0]
+    if is_deep and len(schemes) == 1:
+        reason += f"; {length} deep"
+    mode = stacks.input_mode(place.runs[0])
+    if mode == "centred":
+        return Explained(zero_sum(scheme), f"{reason}; cancels a mean")
+    return Explained(
+        scheme, f"{reason}; starts linear" if mode == "mirrored" else reason
+    )
+
+
+def _recurrent(part: Param) -> Explained:
+    rows, columns = flax_shape(spec_of(part).weight)[-2:]
+    gain = 1 / abs(context(part).output_factor)
+    if columns > rows and columns % rows == 0 and len(part.out_axis or ()) == 1:
+        gates = [orthogonal(_stored(gain, part))] * (columns // rows)
+        return Explained(blocks(gates), "keeps the state")
+    scale = gain * math.sqrt(max(columns / (part.fan_in or 1), 1))
+    return Explained(orthogonal(_stored(scale, part)), "keeps the state")
+
+
+def _carrying(part: Param, carry: CarryGate, logit: float) -> Explained:
+    """A bias whose entries for a carry gate give that gate this logit."""
+    stored = _stored(carry.sign * logit - carry.shift, part)
+    values = np.zeros(part.shape)
+    values.squeeze()[np.ix_(*carry.entries)] = stored
+    scheme = constant(stored if np.all(values == stored) else values)
+    return Explained(scheme, f"an effective {logit:.2g}: remembers")
+
+
+def _bias(part: Param, model: ModelSizes) -> Explained:
+    carry = context(part).carry
+    if part.gate == "forget":
+        return Explained(effective(part, 1.0), "an effective 1: remembers")
+    if carry and not spec_of(part).cell:
+        return _carrying(part, carry, model.carry_logit(part))
+    opened = [is_open for _, is_open in model.stacks.gated_halves(part).values()]
+    if any(opened):
+        halves = [effective(part, float(is_open)) for is_open in opened]
+        return Explained(blocks(halves) if halves[1:] else halves[0], "opens the gate")
+    return Explained(zeros, "")
+
+
+def _choose(part: Param, model: ModelSizes) -> Explained:
+    place = context(part)
+    purpose = model.own.purpose(part)
+    if purpose is not None:
+        return Explained(keep, purpose)
+    if part.role == "bias":
+        return _bias(part, model)
+    if part.head:
+        # A table and a head may be one leaf, under either's path.
+        part = model.tied_tables.get(place.runs, part)
+    if is_kernel(part):
+        doubt = model.doubt(part)
+        if doubt is not None:
+            return _unknown(part, model, doubt)
+        is_stacked = place.runs[0] in model.stacks.kernels
+        return _kernel(part, model) if is_stacked else _recurrent(part)
+    if not place.reads and part.guessed:
+        return _unknown(part, model, "place unknown")
+    is_table = part.role == "embedding"
+    size, reason = (
+        model.embedding_target(part) if is_table else model.scale_target(part)
+    )
+    if size is None:
+        return _unknown(part, model, reason)
+    if is_table:
+        return Explained(normal(_stored(size, part)), reason)
+    return Explained(effective(part, _stored(size, part)) if reason else ones, reason)
+
+
+@recipe()
+def auto() -> Pairs:
+    """A start for any model, chosen for each layer from the model's computation.
+
+    Kernels keep the size of the signal and of its gradient. Residual branches, the
+    head and attention logits start small, and deep plain stacks orthogonal. What the
+    model's author has set on purpose stays, and so does a layer whose input has an
+    unknown size. The plan says why. The model's inputs should have a size near 1.
+
+    Returns:
+        The rules.
+
+    Examples:
+        >>> net = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)])
+        >>> x = jnp.ones((1, 4))
+        >>> variables = jinit.init(key, net, x, rules=jinit.recipes.auto())
+        >>> layers = jinit.describe(net, x)
+        >>> plan = jinit.plan(variables, jinit.recipes.auto(), layers=layers)
+        >>> [plan[f"layers_{n}/kernel"][0].reason for n in (0, 2)]
+        ['keeps the size', 'small first output']
+    """
+    known = where(role=("kernel", "recurrent_kernel", "embedding", "bias"))
+    chosen = (known | where(role="scale", layer="norm")) & ~where(layer="lora")
+    action = PerParam(_choose, "chosen from the computation", survey=ModelSizes)
+    return [(NeedsComputation(chosen, "what each layer does"), action)]
