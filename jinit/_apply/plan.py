@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 
 from jinit._apply.execution import carry_out
 from jinit._apply.moments import namings_of, reset_moments
 from jinit._apply.planning import Unmatched, plan_leaves
+from jinit._apply.plot import plot_plan
 from jinit._apply.statistics import Statistics
 from jinit._apply.zero_starts import filled_zeros
 from jinit._core.errors import bullets
@@ -23,6 +24,9 @@ from jinit._random.keys import looks_like_key, params_key
 from jinit._rules.planned import PlannedLeaf, PlannedPart
 from jinit._rules.rules import Rule, Rules, as_rules, whole_recipe_in
 from jinit._rules.table import plan_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _Tree = TypeVar("_Tree")
 
@@ -116,6 +120,21 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
         new: _Tree = reset_moments(state, self._redrawn, self._namings)
         return new
 
+    def plot(self, tree: Any) -> "Figure":
+        """For each row, the weights against the plan, and their singular values.
+
+        It needs the extra `plot`. Of a large model it shows a sample, and says so.
+
+        Args:
+            tree: A tree that was planned for, fresh or trained. With shapes in place
+                of values, only the planned distributions show.
+
+        Returns:
+            A Matplotlib figure.
+        """
+        flat = _flatten(tree)
+        return plot_plan(self._aligned(flat), flat)
+
     def _aligned(self, tree: Tree) -> dict[int, PlannedLeaf]:
         """The plans by the leaf numbers of `tree`, which must match the plan."""
         unseen = {(plan.param.path, plan.is_statistic): plan for plan in self._plans}
@@ -141,6 +160,11 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
                 + bullets(problems, 10)
             )
         return aligned
+
+
+def planned_leaves(plan: Plan) -> list[PlannedLeaf]:
+    """What a plan does to each parameter, and to each statistic that it changes."""
+    return plan._plans
 
 
 def _flatten(tree: Any) -> Tree:

@@ -24,13 +24,13 @@ _HIDDEN_IF_EMPTY = ("place", "why", "source")
 _BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
-class _PlanRow(NamedTuple):
+class PlanRow(NamedTuple):
     path: str
     parts: list[PlannedPart]
     leaf: PlannedLeaf  # the first, if several were folded
 
 
-def _action_text(part: PlannedPart) -> str:
+def action_text(part: PlannedPart) -> str:
     """The part's action as code, with long decimals cut to three digits."""
     if part.rule is None:
         return "(no rule)"
@@ -39,7 +39,7 @@ def _action_text(part: PlannedPart) -> str:
 
 def _treatment(part: PlannedPart) -> Hashable:
     """A key that is equal for parts that can share a row."""
-    action = _action_text(part)
+    action = action_text(part)
     if part.rule is not None and part.rule.action is not part.action:
         # The rule chose a scheme for this part. Its arguments may vary with depth, so
         # only its name counts.
@@ -72,9 +72,9 @@ def _uses(parts: Sequence[PlannedPart]) -> list[str]:
     return list(dict.fromkeys(words))
 
 
-def _rows(leaves: Sequence[PlannedLeaf]) -> list[_PlanRow]:
+def plan_rows(leaves: Sequence[PlannedLeaf]) -> list[PlanRow]:
     """The table's rows, folded, in the order of their paths."""
-    alike: dict[Hashable, dict[str, _PlanRow]] = defaultdict(dict)
+    alike: dict[Hashable, dict[str, PlanRow]] = defaultdict(dict)
     for leaf in sorted(leaves, key=lambda leaf: natural(leaf.param.path)):
         by_treatment = defaultdict(list)
         for part in leaf.parts:
@@ -84,7 +84,7 @@ def _rows(leaves: Sequence[PlannedLeaf]) -> list[_PlanRow]:
             labels = _part_labels(parts, leaf)
             path = " = ".join(leaf.paths) + labels
             key = (pattern_of(path), labels, array, treatment, *_uses(parts))
-            alike[key][path] = _PlanRow(path, parts, leaf)
+            alike[key][path] = PlanRow(path, parts, leaf)
 
     rows = []
     for by_path in alike.values():
@@ -92,11 +92,11 @@ def _rows(leaves: Sequence[PlannedLeaf]) -> list[_PlanRow]:
             parts = []
             for path in paths:
                 parts += by_path[path].parts
-            rows.append(_PlanRow(folded_path, parts, by_path[paths[0]].leaf))
+            rows.append(PlanRow(folded_path, parts, by_path[paths[0]].leaf))
     return sorted(rows, key=lambda row: natural(row.leaf.param.path))
 
 
-def _cells(row: _PlanRow) -> dict[str, str]:
+def _cells(row: PlanRow) -> dict[str, str]:
     """The row's text in each column."""
     param, first, last = row.leaf.param, row.parts[0], row.parts[-1]
 
@@ -109,8 +109,8 @@ def _cells(row: _PlanRow) -> dict[str, str]:
     if depths:
         place.append(f"depth {ranges(depths)}")
 
-    rule = _action_text(first)
-    if any(_action_text(part) != rule for part in row.parts):
+    rule = action_text(first)
+    if any(action_text(part) != rule for part in row.parts):
         rule += " ..."
 
     fans = [figure(fan) for fan in (first.fan_in, first.fan_out) if fan is not None]
@@ -170,7 +170,7 @@ def _totals(leaves: Sequence[PlannedLeaf]) -> str:
 
 def plan_table(leaves: Sequence[PlannedLeaf]) -> Table:
     """The table of what a plan does to these leaves, with the totals under it."""
-    rows = [_cells(row) for row in _rows(leaves)]
+    rows = [_cells(row) for row in plan_rows(leaves)]
     headers = list(_COLUMNS)
     for column in _HIDDEN_IF_EMPTY:
         if not any(row[column] for row in rows):
