@@ -32,6 +32,7 @@ from jinit._rules.masking import with_masks_cut
 from jinit._rules.matching import Claim, Matcher
 from jinit._rules.planned import PlannedLeaf, PlannedPart, draw_of
 from jinit._rules.rules import Rule
+from jinit._rules.saved import saved_restarts, with_saved_layouts
 from jinit._rules.selectors import as_selector
 from jinit._schemes.foreign import as_scheme
 
@@ -156,6 +157,7 @@ def plan_leaves(
     check_choice("unmatched", unmatched, get_args(Unmatched))
     check_choice("statistics", statistics, get_args(Statistics))
 
+    layers = with_saved_layouts(layers, rules)
     state_paths = [leaf.path for leaf in tree.leaves if leaf.purpose != PARAMETER]
     matcher = Matcher(rules, layers, state_paths)
     parameters = {}
@@ -163,7 +165,9 @@ def plan_leaves(
         if leaf.purpose == PARAMETER:
             views = [layers[path] for path in leaf.paths]
             parameters[number] = Target(views, matcher.claims(leaf.paths))
-    followers = statistics_targets(tree, parameters.values(), matcher, statistics)
+    followers = statistics_targets(
+        tree, parameters.values(), matcher, statistics, saved_restarts(rules)
+    )
     targets = parameters | followers
 
     copier = Copier(list(targets.values()))

@@ -152,7 +152,11 @@ def _warn(message: str, paths: Sequence[str]) -> None:
 
 
 def statistics_targets(
-    tree: Tree, parameters: Iterable[Target], matcher: Matcher, policy: Statistics
+    tree: Tree,
+    parameters: Iterable[Target],
+    matcher: Matcher,
+    policy: Statistics,
+    saved_restarts: Mapping[str, Scheme],
 ) -> dict[int, Target]:
     """The running statistics and integer kernels with their claims, by leaf number."""
     by_module: dict[str, list[Claim]] = defaultdict(list)
@@ -165,7 +169,7 @@ def statistics_targets(
         if leaf.purpose != STATISTIC and not leaf.is_quantized:
             continue
         resets = policy == "reset" and not leaf.is_quantized
-        restart = _restart_of(leaf) if resets else None
+        restart = _restart_of(leaf) if resets else saved_restarts.get(leaf.path)
         beside = _claims_beside(leaf, by_module)
         param = _as_param(leaf, beside, matcher)
         claims = []

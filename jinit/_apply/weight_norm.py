@@ -34,6 +34,7 @@ from jinit._rules.actions import ResolvedScheme
 from jinit._rules.matching import Claim
 from jinit._rules.planned import PlannedLeaf, WeightNormPlan, draw_of
 from jinit._rules.rules import origin_of
+from jinit._rules.saved import kernel_norm
 
 
 @draw_type
@@ -53,7 +54,7 @@ class _MagnitudePlaceholder(Draw):
 
 def _is_left_to_kernel(claim: Claim, kernel: PlannedLeaf) -> bool:
     """Whether a magnitude's rule is none, a recipe's, or its drawn kernel's."""
-    if claim.rule is None or origin_of(claim.rule):
+    if claim.rule is None or origin_of(claim.rule) or claim.action == kernel_norm:
         return True
     for part in kernel.parts:
         is_drawn = part.changes and not contains_copy(draw_of(part))

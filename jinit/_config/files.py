@@ -8,8 +8,10 @@ import shutil
 import tomllib
 from typing import Any
 
+from jinit._apply.plan import Plan
 from jinit._config import limits
 from jinit._config.fields import FileEntry, FileMapping, PlacedError
+from jinit._config.plans import rules_of_plan
 from jinit._config.rules import read_rules, write_rules
 from jinit._rules.rules import Rule, as_rules
 
@@ -117,10 +119,13 @@ def _write_atomically(path: pathlib.Path, content: bytes) -> None:
 def save_rules(rules: Any, path: str | os.PathLike[str]) -> None:
     """Writes rules to a YAML or JSON file, atomically. A recipe is saved as its call.
 
+    A plan is saved as what it chose, with no recipe in it. That file gives the same
+    weights for the same model and key in every later release.
+
     What can't be saved, such as a lambda, is an error that leaves the old file whole.
 
     Args:
-        rules: Rules in any form that `reinit` takes.
+        rules: Rules in any form that `reinit` takes, or a `Plan`.
         path: A file whose name ends in .yaml, .yml or .json.
 
     Examples:
@@ -130,7 +135,7 @@ def save_rules(rules: Any, path: str | os.PathLike[str]) -> None:
         True
     """
     suffix = _checked_suffix(path, _WRITABLE)
-    rules = as_rules(rules)
+    rules = rules_of_plan(rules) if isinstance(rules, Plan) else as_rules(rules)
     data = write_rules(rules)
     if suffix == ".json":
         text = json.dumps(data, indent=2, ensure_ascii=False) + "\n"

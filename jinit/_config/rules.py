@@ -23,12 +23,14 @@ from jinit._config.fields import (
     read_items,
     respell,
 )
+from jinit._config.saved import is_saved_item, read_saved_rule, write_saved_rule
 from jinit._config.schemes import read_argument, read_scheme, to_config
 from jinit._config.values import as_data, as_flag, as_number, as_whole
 from jinit._core.arguments import non_default
 from jinit._core.errors import check_choice, in_context
 from jinit._core.scheme import Action, Scheme
 from jinit._rules.rules import Origin, Rule, origin_of
+from jinit._rules.saved import SavedPaths
 from jinit._rules.selectors import Selector
 from jinit.recipes._recipe import RECIPES, takes_selector
 
@@ -68,6 +70,8 @@ def _read_recipe(data: Any) -> list[Rule]:
 
 def _read_item(data: Any) -> list[Rule]:
     """The one rule that an item of the list makes, or all those of its recipe."""
+    if is_saved_item(data):
+        return [read_saved_rule(data)]
     fields = Fields(data, _RULE_KEYS, '{match: "**/bias", init: zeros}')
     if "recipe" in fields:
         other_keys = fields.keys() - {"recipe"}
@@ -127,6 +131,8 @@ def _write_recipe(origin: Origin) -> dict[str, Any]:
 
 def _write_rule(rule: Rule) -> dict[str, Any]:
     """The item for a single rule. A scheme without arguments is written as its name."""
+    if isinstance(rule.selector, SavedPaths):
+        return write_saved_rule(rule.selector, rule.action)
     try:
         if isinstance(rule.action, Action) and not isinstance(rule.action, Scheme):
             raise TypeError(
