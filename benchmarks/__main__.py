@@ -106,6 +106,15 @@ def resnet50() -> None:
     cold("resnet50", "ResNet-50")
 
 
+@section
+def seeds() -> None:
+    """`jit(vmap(init))` over eight seeds, against the same with Flax's init."""
+    for model, title in {"gpt": "A GPT of 4 layers", "impala": "IMPALA"}.items():
+        ours = [run("seeds", model, "jinit") for _ in range(ROUNDS)]
+        flax = run("seeds", model, "flax")
+        row(f"{title}, 8 seeds", median(ours), {"`init`": flax["seconds"]})
+
+
 def faster_own_way(name: str) -> Any:
     """The figures of an init's faster way, eager or under `jit`."""
     # The likelier one goes first, and the other is stopped once it has taken as long.

@@ -1,4 +1,4 @@
-"""GPT-2 124M, ResNet-50 and Llama 70B in Flax Linen."""
+"""GPT-2 124M, ResNet-50, IMPALA's ResNet and Llama 70B in Flax Linen."""
 
 import functools
 from typing import Any
@@ -11,18 +11,23 @@ import jax.numpy as jnp
 class Gpt2Block(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
-        x += nn.MultiHeadAttention(12, name="attn")(nn.LayerNorm()(x), mask=mask)
-        hidden = nn.gelu(nn.Dense(3072, name="up")(nn.LayerNorm()(x)))
-        return x + nn.Dense(768, name="down")(hidden)
+        width = x.shape[-1]
+        attention = nn.MultiHeadAttention(width // 64, name="attn")
+        x += attention(nn.LayerNorm()(x), mask=mask)
+        hidden = nn.gelu(nn.Dense(4 * width, name="up")(nn.LayerNorm()(x)))
+        return x + nn.Dense(width, name="down")(hidden)
 
 
 class Gpt2(nn.Module):
     depth: int = 12
+    width: int = 768
+    vocabulary: int = 50257
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        embed = nn.Embed(50257, 768, name="wte")
-        x = embed(tokens) + nn.Embed(1024, 768, name="wpe")(jnp.arange(tokens.shape[1]))
+        embed = nn.Embed(self.vocabulary, self.width, name="wte")
+        positions = nn.Embed(1024, self.width, name="wpe")
+        x = embed(tokens) + positions(jnp.arange(tokens.shape[1]))
         mask = nn.make_causal_mask(tokens)
         for index in range(self.depth):
             x = Gpt2Block(name=f"h_{index}")(x, mask)
@@ -56,6 +61,20 @@ class ResNet50(nn.Module):
             for block in range(blocks):
                 x = Bottleneck(64 * 2**stage, 2 if stage and not block else 1)(x)
         return nn.Dense(1000)(x.mean((1, 2)))
+
+
+class Impala(nn.Module):
+    """The ResNet of Espeholt et al., 2018, with a policy and a value head."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        for width in (16, 32, 32):
+            x = nn.max_pool(nn.Conv(width, (3, 3))(x), (3, 3), (2, 2), "SAME")
+            for _ in range(2):
+                hidden = nn.Conv(width, (3, 3))(nn.relu(x))
+                x += nn.Conv(width, (3, 3))(nn.relu(hidden))
+        x = nn.relu(nn.Dense(256)(nn.relu(x).reshape(len(x), -1)))
+        return nn.Dense(15)(x), nn.Dense(1)(x)
 
 
 def _projection(

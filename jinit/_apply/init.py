@@ -24,6 +24,7 @@ from jinit._apply.zero_starts import filled_zeros
 from jinit._core.sharding import current_mesh
 from jinit._display.progress import Progress
 from jinit._display.warnings import warn
+from jinit._engine.batching import compute_in_trace
 from jinit._engine.graph import LoweringError, Value, cut
 from jinit._engine.interpreter import interpret, known, placeholder
 from jinit._engine.jobs import Job, default_device
@@ -35,6 +36,7 @@ from jinit._jax.tracers import is_tracing
 from jinit._model import tracing
 from jinit._model.calling import ModelCall
 from jinit._model.forward import ForwardPass, forward_pass, with_computation
+from jinit._model.leaks import holds_tracer
 from jinit._model.reading import with_corrections
 from jinit._model.tracing import ObservedModel, is_built, with_zero_starts
 from jinit._params.param import Param, owners_of
@@ -105,12 +107,12 @@ def init(
         return Initialization(key, observed, plans, shardings)
 
     with Progress("jinit.init", progress) as bar, _postponing_full_collections():
-        # Under the caller's own `jit` or `vmap`, the init simply joins that trace.
-        if not is_tracing(key, args, model_kwargs):
-            bar.stage("tracing")
-            try:
-                return planned(_trace(call)).finish(bar)
-            except (_CannotTraceError, LoweringError) as error:
+        bar.stage("tracing")
+        try:
+            return planned(_trace(call, shardings)).finish(bar)
+        except (_CannotTraceError, LoweringError) as error:
+            # Under the caller's own `jit` or `vmap`, the init just joins that trace.
+            if not is_tracing(key, args, model_kwargs):
                 _announce_plain_run(error, call, shardings)
         bar.stage("running", 1)
         observed = tracing.run(call)
@@ -152,10 +154,12 @@ class _CannotTraceError(Exception):
     """No trace can stand in for the model's init."""
 
 
-def _trace(call: ModelCall) -> ObservedModel:
+def _trace(call: ModelCall, shardings: Any) -> ObservedModel:
     """Traces the model's init, or raises `_CannotTraceError`."""
     if not can_replay():
         raise _CannotTraceError("The engine doesn't work with this version of JAX.")
+    if is_tracing(call.key) and (shardings is not None or current_mesh() is not None):
+        raise _CannotTraceError("The caller's compiler shards the leaves best.")
     try:
         # Without jit, Flax unrolls a scan and gives its layers other keys.
         with jax.disable_jit(False):
@@ -165,6 +169,10 @@ def _trace(call: ModelCall) -> ObservedModel:
     # With shapes for inputs there is no plain run in which the effects could happen.
     if observed.jaxpr.effects and not call.shape_only:
         raise _CannotTraceError("It has side effects.")
+    if is_tracing(call.key) and (
+        observed.jaxpr.effects or holds_tracer(observed.tree.skeleton)
+    ):
+        raise _CannotTraceError("The caller's trace needs more of it than its leaves.")
     return observed
 
 
@@ -260,7 +268,9 @@ class Initialization:
     def finish(self, progress: Progress) -> Any:
         """The model's tree, with every leaf made and in its sharding."""
         made = {}
-        if self._split is not None:
+        if self._split is not None and self._split.traced_keys:
+            made = self._split.compute_in_trace()
+        elif self._split is not None:
             jobs = self.jobs()
             with jax.enable_x64(self._split.uses_64_bits):
                 made = run(jobs, progress)
@@ -281,6 +291,7 @@ class _SplitInit:
     Attributes:
         shardings: For each leaf that the init computes, the one it asks for, or None.
         weakly_typed: The wanted leaves that are typed as `jnp.array(1.0)` is.
+        traced_keys: Under the caller's trace, the keys by their placeholders.
         uses_64_bits: The setting for its jobs. An init may enable 64 bits for itself.
     """
 
@@ -291,9 +302,19 @@ class _SplitInit:
         self._leaves = observed.tree.leaves
         self.uses_64_bits = bool(jax.config.jax_enable_x64) or uses_64_bits(jaxpr)
         self._shape_only = list(map(placeholder, jaxpr.in_avals[len(keys) :]))
-        arguments = list(map(known, keys, jaxpr.in_avals)) + self._shape_only
+        self.traced_keys: dict[Value, Any] = {}
+        if is_tracing(key):
+            key_values = list(map(placeholder, jaxpr.in_avals[: len(keys)]))
+            self.traced_keys = dict(zip(key_values, keys, strict=True))
+        else:
+            key_values = list(map(known, keys, jaxpr.in_avals))
+        arguments = key_values + self._shape_only
         # A leaf that a rule replaces is interpreted too, for the sharding it asks for.
-        with jax.set_mesh(None), jax.enable_x64(self.uses_64_bits):
+        # Known values are computed at once, and away from the mesh.
+        eagerly = (
+            jax.ensure_compile_time_eval() if self.traced_keys else jax.set_mesh(None)
+        )
+        with eagerly, jax.enable_x64(self.uses_64_bits):
             values = interpret(jaxpr, arguments, [True] * len(observed.outputs))
 
         self._values: dict[int, Value] = {}
@@ -322,6 +343,19 @@ class _SplitInit:
         merged = with_loops_merged(list(self._values.values()))
         with jax.enable_x64(self.uses_64_bits):
             return jobs_for(dict(zip(self._values, merged, strict=True)), shardings)
+
+    def compute_in_trace(self) -> dict[int, jax.Array]:
+        """The wanted leaves, as part of the caller's own `jit` or `vmap`."""
+        values = list(self._values.values())
+        needs_other_precision = self.uses_64_bits != jax.config.jax_enable_x64
+        is_placed = any(self.shardings.values())
+        if needs_other_precision or is_placed or self._needs_data(values):
+            raise LoweringError("The init needs the context that it was traced in.")
+        merged = dict(zip(self._values, with_loops_merged(values), strict=True))
+        arrays = compute_in_trace(merged, self.traced_keys)
+        for number in self.weakly_typed:
+            arrays[number] = weakly_typed(arrays[number])
+        return arrays
 
     def _needs_data(self, values: Sequence[Value]) -> bool:
         """Whether any of these depends on an input that was given as a shape."""

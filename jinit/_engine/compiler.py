@@ -7,7 +7,6 @@ from concurrent.futures import Executor, Future
 from typing import Any
 
 import jax
-from jax import lax
 
 from jinit._engine.graph import LoweringError
 from jinit._engine.jobs import CompileUnit, Job, JobOutput, default_device
@@ -83,7 +82,7 @@ def _lower(unit: CompileUnit, arguments: Sequence[Any]) -> Any:
     """Traces a program under `jit`, and lowers it for the compiler."""
 
     def initialize(*packed: Any) -> list[Any]:
-        return unit.program(*_unpack(unit, packed))
+        return unit(*packed)
 
     jitted = jax.jit(initialize, out_shardings=list(unit.shardings))
     try:
@@ -105,15 +104,3 @@ def _example(argument: Any) -> Any:
     if is_key_dtype(spec.dtype):
         return jax.eval_shape(jax.random.key_data, shaped)
     return shaped
-
-
-def _unpack(unit: CompileUnit, arguments: Sequence[Any]) -> list[Any]:
-    """The program's inputs, from an executable's packed scalars and raw keys."""
-    inputs = dict(zip(unit.singles, arguments[len(unit.packs) :], strict=True))
-    for pack, vector in zip(unit.packs, arguments, strict=False):
-        for position, number in enumerate(pack):
-            inputs[number] = lax.index_in_dim(vector, position, keepdims=False)
-    for number, (_, dtype) in enumerate(unit.program.inputs):
-        if is_key_dtype(dtype):
-            inputs[number] = jax.random.wrap_key_data(inputs[number], dtype=dtype)
-    return [inputs[number] for number in sorted(inputs)]

@@ -22,6 +22,7 @@ from jinit._engine.loops import Scan
 from jinit._engine.ops import Prim
 from jinit._engine.pointwise import repeated, simplified
 from jinit._jax.jaxprs import callee, is_literal, opened, scan_counts
+from jinit._jax.tracers import is_traced
 from jinit._random.keys import is_key_dtype, to_host
 from jinit._random.sampling import SMALL_SIZE
 from jinit._random.threefry import is_partitionable
@@ -29,6 +30,8 @@ from jinit._random.threefry import is_partitionable
 
 def known(array: Any, aval: Any) -> Value:
     """The value of a concrete array, whose shape and dtype `aval` gives."""
+    if is_traced(array):
+        raise LoweringError("The init depends on a value of the caller's trace.")
     sharding = None
     if is_key_dtype(aval.dtype):
         array = to_host(array)

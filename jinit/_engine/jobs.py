@@ -4,7 +4,8 @@ There are three ways, of which the first that fits is taken:
 
 - A known array, or a fill with one number, needs no program. It is copied.
 - An elementwise draw on one CPU is made in chunks of a fixed size. Its program doesn't
-  depend on the leaf's shape, so all leaves with that distribution share it.
+  depend on the leaf's shape, so all leaves with that distribution share it. On one
+  accelerator the same holds for small leaves, whose chunks are drawn in a batch.
 - Anything else gets a program for its own shape and sharding.
 """
 
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
 from jinit._core.geometry import Shape
 from jinit._core.sharding import in_device_memory, with_auto_axes
@@ -30,6 +32,8 @@ from jinit._random.sampling import SMALL_SIZE
 # Up to this size, sending an array to a device is quicker than compiling its fill.
 _MAX_SENT_FILL = 2**16
 _SMALL_CHUNK, _LARGE_CHUNK = 2**13, 2**18
+# In a batch: the elements of a chunk, and the most that a leaf may have.
+BATCHED_CHUNK, MAX_BATCHED_LEAF = 2**11, 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +49,17 @@ class CompileUnit:
     packs: tuple[tuple[int, ...], ...]  # the program's inputs, by number
     singles: tuple[int, ...]
 
+    def __call__(self, *arguments: Any) -> list[Any]:
+        """Runs the program on an executable's packed scalars and raw keys."""
+        inputs = dict(zip(self.singles, arguments[len(self.packs) :], strict=True))
+        for pack, vector in zip(self.packs, arguments, strict=False):
+            for position, number in enumerate(pack):
+                inputs[number] = lax.index_in_dim(vector, position, keepdims=False)
+        for number, (_, dtype) in enumerate(self.program.inputs):
+            if is_key_dtype(dtype):
+                inputs[number] = jax.random.wrap_key_data(inputs[number], dtype=dtype)
+        return self.program(*(inputs[number] for number in sorted(inputs)))
+
 
 @dataclasses.dataclass(eq=False)
 class Job:
@@ -58,6 +73,7 @@ class Job:
     leaves: Sequence[int]
     # If not 0, a call gives so many elements, from the index in the last argument on.
     chunk_size: int = 0
+    is_batched: bool = False  # whether its chunks are drawn with those of other jobs
 
     @property
     def waits_for(self) -> list["JobOutput"]:
@@ -83,19 +99,31 @@ def default_device() -> Any:
     return device
 
 
-def is_on_one_device(sharding: Any) -> bool:
+def _is_on_one_device(sharding: Any) -> bool:
     """Whether an array with this sharding, or with none, is on one local device."""
     if sharding is None:
         return True
     return len(sharding.device_set) == 1 and bool(sharding.is_fully_addressable)
 
 
+def is_in_one_devices_memory(sharding: Any) -> bool:
+    """Whether the array is on one device, and not offloaded to its host."""
+    is_offloaded = sharding is not None and sharding.memory_kind == "pinned_host"
+    return _is_on_one_device(sharding) and not is_offloaded
+
+
 def _single_cpu(sharding: Any) -> Any:
     """The device, if the array goes to one CPU of this process, and else None."""
-    if not is_on_one_device(sharding):
+    if not _is_on_one_device(sharding):
         return None
     (device,) = [default_device()] if sharding is None else sharding.device_set
     return device if device.platform == "cpu" else None
+
+
+def _can_be_batched(size: int, sharding: Any) -> bool:
+    """Whether this is a small leaf in the memory of one accelerator."""
+    is_on_accelerator = is_in_one_devices_memory(sharding) and not _single_cpu(sharding)
+    return is_on_accelerator and 1 < size <= MAX_BATCHED_LEAF
 
 
 def _chunk_size(size: int) -> int:
@@ -135,6 +163,7 @@ class JobTemplate:
         ]
         self._unit: CompileUnit | None = None
         self._chunk_size = 0
+        self._is_batched = False
         self._chunk_start = Value((), np.dtype(np.uint32), data=np.uint32(0))
         self.sources: list[Value]  # the known values and placeholders that it takes
 
@@ -151,12 +180,17 @@ class JobTemplate:
                 simple = with_quick_erf_inv(simple)
             values = [repeated(simple, value.shape)]
             size = _chunk_size(value.size) if cpu else 0
+            is_draw = bool(simple.shape)  # and not a fill
+            if is_draw and not is_stage and _can_be_batched(value.size, shardings[0]):
+                size = BATCHED_CHUNK
             chunk = chunk_of(values[0], size, self._chunk_start) if size else None
             if chunk is not None:
                 # A scalar fills the whole leaf in one call.
                 self._chunk_size = size if chunk.shape else value.size
                 values = [chunk]
-                shardings = [jax.sharding.make_single_device_sharding(cpu)]
+                self._is_batched = not cpu
+                if cpu:
+                    shardings = [jax.sharding.make_single_device_sharding(cpu)]
 
         program, self.sources = cut(values)
         if _joins_across_devices(program, shardings):
@@ -185,7 +219,10 @@ class JobTemplate:
     def for_shape(self, shape: Shape) -> "JobTemplate | None":
         """A template that draws the same chunks for another shape, if they suit it."""
         size = math.prod(shape)
-        if size <= 1 or self._chunk_size == 0 or self._chunk_size != _chunk_size(size):
+        suits = size > 1 and 0 < self._chunk_size == _chunk_size(size)
+        if self._is_batched:
+            suits = _can_be_batched(size, self._outputs[0].sharding)
+        if not suits:
             return None
         other = copy.copy(self)
         other._outputs = [self._outputs[0].update(shape=shape)]
@@ -203,7 +240,9 @@ class JobTemplate:
             arguments.append(np.array(scalars, self.sources[pack[0]].dtype))
         for number in unit.singles:
             arguments.append(self._argument(data[number], self.sources[number], unit))
-        return Job(self._outputs, unit, arguments, leaves, self._chunk_size)
+        return Job(
+            self._outputs, unit, arguments, leaves, self._chunk_size, self._is_batched
+        )
 
     def _argument(self, data: Any, source: Value, unit: CompileUnit) -> Any:
         """`data` as the program takes it: sharded like the result, or on the host."""

@@ -18,6 +18,7 @@ import numpy as np
 
 from jinit._core.sharding import in_device_memory, is_explicit
 from jinit._display.progress import Progress
+from jinit._engine.batching import with_draws_batched
 from jinit._engine.compiler import run_now, start_compiling
 from jinit._engine.jobs import Job, JobOutput
 from jinit._random.keys import is_key_dtype
@@ -50,6 +51,7 @@ def run(jobs: Sequence[Job], progress: Progress) -> dict[int, jax.Array]:
     """The leaves that the jobs make, by number. Stages must be in running order."""
     if not jobs:
         return {}
+    jobs = with_draws_batched(jobs)
     progress.stage("drawing", sum(job.size for job in jobs))
     pool = _WorkerPool(_worker_count(), thread_name_prefix="jinit")
     try:

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jinit._engine.graph import GraphCopy, Step, Value, upstream
-from jinit._engine.jobs import Job, JobOutput, JobTemplate, is_on_one_device
+from jinit._engine.jobs import Job, JobOutput, JobTemplate, is_in_one_devices_memory
 from jinit._engine.ops import FunctionOp, Prim, is_plain_slice, slice_at
 from jinit._engine.sharing import Sharing, couples, draws, draws_or_couples, is_short
 
@@ -29,7 +29,7 @@ def jobs_for(values: Mapping[int, Value], shardings: Sequence[Any]) -> list[Job]
     by_place: dict[Hashable, dict[int, Value]] = defaultdict(dict)
     for number, value in values.items():
         place = shardings[number]
-        if not _can_hold_stages(place):
+        if not is_in_one_devices_memory(place):
             place = getattr(place, "mesh", place)
         by_place[place][number] = value
     tied = _sharing(values).tied()
@@ -41,12 +41,6 @@ def jobs_for(values: Mapping[int, Value], shardings: Sequence[Any]) -> list[Job]
 
 def _sharing(values: Mapping[int, Value]) -> Sharing:
     return Sharing({number: [value] for number, value in values.items()})
-
-
-def _can_hold_stages(sharding: Any) -> bool:
-    """Whether this is the memory of one device, where stages can hand arrays on."""
-    is_offloaded = sharding is not None and sharding.memory_kind == "pinned_host"
-    return is_on_one_device(sharding) and not is_offloaded
 
 
 def _operands(steps: Sequence[Step]) -> Iterable[Value]:
@@ -75,7 +69,7 @@ def _jobs_in_one_place(
 
     sharing = _sharing(values)
     sharding = shardings[next(iter(values))]
-    if _can_hold_stages(sharding):
+    if is_in_one_devices_memory(sharding):
         together = sorted(sharing.entangled(draws_or_couples) | sharing.long())
         roots = [values[number] for number in together]
         is_staged = not is_short(roots) and _stays_on(sharding, roots)

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -57,6 +58,19 @@ def fold_in_on_host(key_data: np.ndarray, data: np.ndarray) -> np.ndarray:
     """`jax.random.fold_in` on raw key data, broadcasting, with nothing compiled."""
     key0, key1 = key_data[..., 0], key_data[..., 1]
     return np.stack(_encrypt(_NUMPY_OPS, key0, key1, u32(0), data.astype(u32)), axis=-1)
+
+
+def fold_in_unrolled(key: jax.Array, data: Any) -> jax.Array:
+    """`jax.random.fold_in`, broadcasting. It compiles far sooner than JAX's."""
+    words = jax.random.key_data(key)
+    data = lax.convert_element_type(data, u32)
+    key0, key1, data = jnp.broadcast_arrays(words[..., 0], words[..., 1], data)
+    folded = jnp.stack(_encrypt(lax, key0, key1, u32(0), data), axis=-1)
+    # The barrier keeps XLA from repeating these steps inside all that reads the key.
+    keys: jax.Array = jax.random.wrap_key_data(
+        lax.optimization_barrier(folded), dtype=key.dtype
+    )
+    return keys
 
 
 def _high_word_of_product(word: Any, factor: int) -> Any:
