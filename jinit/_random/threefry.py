@@ -60,7 +60,7 @@ def fold_in_on_host(key_data: np.ndarray, data: np.ndarray) -> np.ndarray:
     return np.stack(_encrypt(_NUMPY_OPS, key0, key1, u32(0), data.astype(u32)), axis=-1)
 
 
-def fold_in_unrolled(key: jax.Array, data: Any) -> jax.Array:
+def fold_in_unrolled(key: Any, data: Any) -> jax.Array:
     """`jax.random.fold_in`, broadcasting. It compiles far sooner than JAX's."""
     words = jax.random.key_data(key)
     data = lax.convert_element_type(data, u32)
