@@ -55,8 +55,8 @@ def recipe(
     a rule file holds just the recipe's name and arguments.
 
     Args:
-        is_whole: Whether the recipe is for all of a model's weights. If so, it warns
-            of those that it can't place.
+        is_whole: Whether the recipe is for all of a model's weights. If so, it raises
+            for those that it can't place.
         complete: Fills in arguments that follow from others, before those are
             converted. It gets them all in a dict, by name.
         **converters: For the argument of that name, a function that brings it into the

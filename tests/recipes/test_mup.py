@@ -360,6 +360,27 @@ def test_a_bare_input_kernel_may_be_stored_either_way(name):
     assert recipes.mup_multipliers(model, base, layers=layers).learning_rate[name] == 1
 
 
+def test_a_bias_tells_which_axis_has_the_outputs():
+    def tree(width, is_transposed=False):
+        sizes = {
+            "first": (5, width),
+            "hidden": (width, 2 * width),
+            "last": (2 * width, 3),
+        }
+        order = -1 if is_transposed else 1
+        return {
+            name: {"w": np.ones(shape[::order], "f4"), "b": np.ones(shape[1], "f4")}
+            for name, shape in sizes.items()
+        }
+
+    scales = recipes.mup_multipliers(tree(16), tree(4), readout="last/w")
+    rates = [scales.learning_rate[name]["w"] for name in ("first", "hidden", "last")]
+    assert (rates, scales.readout) == ([1, 1 / 4, 1], 1 / 4)
+    transposed = tree(16, True), tree(4, True)
+    with pytest.raises(ValueError, match="first/w"):
+        recipes.mup_multipliers(*transposed, readout="last/w")
+
+
 def test_a_matrix_that_the_base_lacks_has_no_rate():
     base = {"kernel": np.ones((4, 3), "f4")}
     model = {"kernel": np.ones((16, 3), "f4"), "mix": np.ones((16, 2, 16), "f4")}

@@ -285,11 +285,19 @@ def _grows_alike_on_two_axes(growth: Growth) -> bool:
 
 def _refuse_unplaced(growths: Mapping[str, Growth]) -> None:
     """Raises for the matrices whose rate depends on axes that are unknown."""
-    unplaced = [
-        path
+    # A bias grows as its layer's outputs do, and so confirms which axis those are.
+    bias_growths = {
+        path.rpartition("/")[0]: growth.along(growth.grown_axes)
         for path, growth in growths.items()
-        if _is_unplaced(growth) and not _grows_alike_on_two_axes(growth)
-    ]
+        if growth.param.role == "bias"
+    }
+    unplaced = []
+    for path, growth in growths.items():
+        if not _is_unplaced(growth) or _grows_alike_on_two_axes(growth):
+            continue
+        bias_growth = bias_growths.get(path.rpartition("/")[0])
+        if not KERNELS(growth.param) or bias_growth != growth.of_outputs:
+            unplaced.append(path)
     if unplaced:
         raise ValueError(
             "mup_multipliers can't tell which axes of these weights are inputs, and "
