@@ -138,6 +138,18 @@ def test_a_shared_block_counts_each_time_that_it_runs():
     assert stds(plan, "blocks/down/kernel") == [0.02 / 6**0.5]
 
 
+def test_a_shared_block_counts_each_step_of_a_scan():
+    def forward(w, x):
+        def step(x, _):
+            return x + jax.nn.gelu(x @ w["up"]) @ w["down"], None
+
+        return jax.lax.scan(step, x, length=25)[0]
+
+    w = {"up": np.ones((4, 8), "f4"), "down": np.ones((8, 4), "f4")}
+    plan = planner(w, np.ones((1, 4), "f4"), forward=forward)(recipes.gpt2())
+    assert stds(plan, "down") == [0.02 / 5]
+
+
 def test_any_argument_may_be_given():
     plan = language_planner(Language(is_fused=True))
     paths = ("ant/o/kernel", "ant/down/kernel")

@@ -424,6 +424,8 @@ def describe_with_factor(width, spelling, factor):
     forwards = {
         "input": lambda w, h: (factor * h) @ w["last"],
         "output": lambda w, h: h @ w["last"] / (1 / factor),
+        "weight": lambda w, h: h @ (w["last"] * factor),
+        "pooled": lambda w, h: (jax.nn.relu(h) * factor).mean(1) @ w["last"],
         "before a norm": lambda w, h: zoo.rms(factor * h) @ w["last"],
         "tied": lambda w, h: (factor * h) @ w["first"].T,
     }
@@ -437,7 +439,7 @@ def describe_with_factor(width, spelling, factor):
     return jinit.describe(w, np.zeros((2, 4), int), forward=forward)
 
 
-@pytest.mark.parametrize("spelling", ["input", "output", "tied"])
+@pytest.mark.parametrize("spelling", ["input", "output", "weight", "pooled", "tied"])
 @pytest.mark.parametrize("base_factor", [1.0, 3.0, 1 / 8])
 def test_the_model_must_apply_the_readouts_factor(spelling, base_factor, tmp_path):
     base = describe_with_factor(8, spelling, base_factor)
