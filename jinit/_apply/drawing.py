@@ -28,7 +28,7 @@ from jinit._engine.interpreter import interpret, placeholder
 from jinit._engine.jobs import Job, JobTemplate
 from jinit._engine.runner import run
 from jinit._jax.jaxprs import can_replay
-from jinit._random.keys import is_key_dtype, path_key, path_keys_on_host, to_host
+from jinit._random.keys import path_key, path_keys_on_host
 from jinit._random.sampling import SMALL_SIZE
 from jinit._rules.planned import PlannedLeaf
 
@@ -192,24 +192,15 @@ class _JobMaker:
 
 def _trace_leaf(leaf: LeafDraw, key_dtype: Any) -> _TracedDraw | None:
     """Traces a leaf's draw for its shape. None if it needs a real key."""
-
-    def trace() -> Any:
-        with leaf.naming_errors(), contextlib.suppress(*_UNTRACEABLE):
-            return _jaxpr_of(leaf.draw, key_dtype, leaf.old, leaf.spec)
-
-    jaxpr = trace()
+    jaxpr = None
+    with leaf.naming_errors(), contextlib.suppress(*_UNTRACEABLE):
+        jaxpr = _jaxpr_of(leaf.draw, key_dtype, leaf.old, leaf.spec)
     if jaxpr is None:
         return None
     placeholders = list(map(placeholder, jaxpr.in_avals))
     with jax.set_mesh(None):
         values = interpret(jaxpr, placeholders, [True])
         template = JobTemplate(values, [leaf.spec.sharding])
-    keys = {value for value in placeholders if is_key_dtype(value.dtype)}
-    if jaxpr.consts and keys.isdisjoint(template.sources):
-        # It holds arrays and ignores its key. A second trace shows if they are random.
-        second = trace()
-        with leaf.naming_errors():
-            _check_same_constants(jaxpr.consts, second.consts)
     return _TracedDraw(placeholders, template)
 
 
@@ -226,13 +217,3 @@ def _jaxpr_of(draw: Draw, key_dtype: Any, old: Any, spec: jax.ShapeDtypeStruct) 
     with jax.set_mesh(None):
         # A new function each time, or JAX would answer from its cache.
         return jax.make_jaxpr(lambda *args: _sample(spec, *args))(*inputs)
-
-
-def _check_same_constants(first: Sequence[Any], second: Sequence[Any]) -> None:
-    for one, other in zip(first, second, strict=True):
-        if one is not other and to_host(one).tobytes() != to_host(other).tobytes():
-            raise ValueError(
-                "The initializer is random but ignores its key, as with np.random, so "
-                "all leaves of a shape would be equal. "
-                "Draw from the key with jax.random."
-            )

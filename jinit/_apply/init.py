@@ -20,7 +20,6 @@ from jinit._apply import placement
 from jinit._apply.drawing import draw_jobs, leaf_draws
 from jinit._apply.execution import execute, needs_own_value
 from jinit._apply.planning import Unmatched, plan_leaves, plan_plain_copy
-from jinit._apply.zero_starts import filled_zeros
 from jinit._core.sharding import current_mesh
 from jinit._display.progress import Progress
 from jinit._display.warnings import warn
@@ -38,7 +37,7 @@ from jinit._model.calling import ModelCall
 from jinit._model.forward import ForwardPass, forward_pass, with_computation
 from jinit._model.leaks import holds_tracer
 from jinit._model.reading import with_corrections
-from jinit._model.tracing import ObservedModel, is_built, with_zero_starts
+from jinit._model.tracing import ObservedModel, is_built, with_starts
 from jinit._params.param import Param, owners_of
 from jinit._random.keys import as_key, looks_like_key, params_key
 from jinit._rules.planned import PlannedLeaf
@@ -208,11 +207,8 @@ def plan_init(
         if has_rules and len(layers or ()) < len(params):
             params = with_corrections(tree, with_computation(observed, forward), layers)
         if has_rules:
-            params = with_zero_starts(observed, params)
+            params = with_starts(observed, params)
         plans = plan_leaves(tree, params, rules, unmatched)
-    note = filled_zeros(tree, plans)
-    if note:
-        warn(note)
     return {number: plan for number, plan in plans.items() if plan.draw is not None}
 
 

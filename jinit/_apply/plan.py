@@ -1,6 +1,5 @@
 """`plan` and `reinit`."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,11 +10,10 @@ from jinit._apply.moments import namings_of, reset_moments
 from jinit._apply.planning import Unmatched, plan_leaves
 from jinit._apply.plot import plot_plan
 from jinit._apply.statistics import Statistics
-from jinit._apply.zero_starts import filled_zeros
 from jinit._core.errors import bullets
 from jinit._display.table import Table, Tabular
 from jinit._frameworks.registry import is_definition
-from jinit._frameworks.walk import OTHER, PARAMETER
+from jinit._frameworks.walk import OTHER, PARAMETER, STATISTIC
 from jinit._model.built import read_built
 from jinit._model.reading import read_params, with_corrections
 from jinit._model.tree import Tree
@@ -42,7 +40,6 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
         self._plans = list(plans.values())
         self._skeleton = tree.skeleton
         self._namings = namings_of(tree)
-        self._zeros_note = filled_zeros(tree, plans)
         self._parts: dict[str, tuple[PlannedPart, ...]] = {}
         self._changes = [False] * len(tree.leaves)
         self._redrawn = {}  # the plans of the parameters that change, by leaf number
@@ -62,10 +59,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
         return len(self._parts)
 
     def _table(self) -> Table:
-        table = plan_table(self._plans)
-        if self._zeros_note is None:
-            return table
-        return dataclasses.replace(table, notes=[*table.notes, self._zeros_note])
+        return plan_table(self._plans)
 
     @property
     def mask(self) -> Any:
@@ -153,7 +147,11 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
                     )
             elif leaf.purpose == PARAMETER:
                 problems.append(f"{leaf.path}: not in the plan")
-        problems += [f"{path}: not in the tree" for path, _ in unseen]
+        # An average of the weights may hold no statistics, and then needs none.
+        has_statistics = any(leaf.purpose == STATISTIC for leaf in tree.leaves)
+        for path, is_statistic in unseen:
+            if has_statistics or not is_statistic:
+                problems.append(f"{path}: not in the tree")
         if problems:
             raise ValueError(
                 "This plan was made for another tree. Call jinit.plan on this one."
@@ -216,7 +214,7 @@ def plan(
     forward: Callable[..., Any] | None = None,
     layers: Mapping[str, Param] | None = None,
     unmatched: Unmatched = "keep",
-    statistics: Statistics = "keep",
+    statistics: Statistics | None = None,
 ) -> Plan:
     """What `reinit` would do, with nothing allocated.
 
@@ -253,7 +251,7 @@ def reinit(
     layers: Mapping[str, Param] | None = None,
     shardings: Any = None,
     unmatched: Unmatched = "keep",
-    statistics: Statistics = "keep",
+    statistics: Statistics | None = None,
 ) -> _Tree:
     """A new tree whose parameters are initialized by rules. `tree` is left untouched.
 
@@ -275,8 +273,9 @@ def reinit(
         layers: Some or all of what `describe` returns, corrected by `Param.replace`.
         shardings: A tree of shardings or a prefix of one, in place of the leaves' own.
         unmatched: "keep" parameters that no rule matches, or raise an "error".
-        statistics: "keep" the running statistics of the norms that a rule changes, or
-            "reset" them to their start. Those that `copy_from` finds are copied.
+        statistics: By default, a norm's running statistics restart if its scale is
+            drawn anew. "reset" restarts them if any of its parameters changes, and
+            "keep" never. Those that `copy_from` finds are copied.
 
     Returns:
         A tree of the same type.

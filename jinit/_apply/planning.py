@@ -10,10 +10,12 @@ Each leaf goes through the same steps, once:
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, TypeAlias, get_args
 
 from jinit._apply.assembly import assemble
+from jinit._apply.guesses import check_guesses
+from jinit._apply.starts import meant_zeros
 from jinit._apply.statistics import Statistics, statistics_targets
 from jinit._apply.weight_norm import follow_kernel
 from jinit._checkpoints.copier import Copier
@@ -22,18 +24,18 @@ from jinit._checkpoints.doubts import needs_computation
 from jinit._checkpoints.targets import Target
 from jinit._core.draws import Draw
 from jinit._core.errors import bullets, check_choice, in_context
-from jinit._core.scheme import Action, resolve
+from jinit._core.scheme import Action, expected_moments, resolve
 from jinit._frameworks.walk import PARAMETER
 from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of
-from jinit._rules.actions import ActionLike, ResolvedScheme, replace_actions
-from jinit._rules.for_recipes import warn_of_unplaced
+from jinit._rules.actions import ActionLike, ResolvedScheme, keep, replace_actions
 from jinit._rules.masking import with_masks_cut
 from jinit._rules.matching import Claim, Matcher
 from jinit._rules.planned import PlannedLeaf, PlannedPart, draw_of
-from jinit._rules.rules import Rule
+from jinit._rules.rules import Rule, origin_of
 from jinit._rules.saved import saved_restarts, with_saved_layouts
-from jinit._rules.selectors import as_selector
+from jinit._rules.selectors import Required, as_selector
+from jinit._schemes.basic import zeros
 from jinit._schemes.foreign import as_scheme
 
 Unmatched: TypeAlias = Literal["keep", "error"]
@@ -42,9 +44,12 @@ Unmatched: TypeAlias = Literal["keep", "error"]
 class _Planner:
     """Resolves the claims on a tree's leaves, and assembles the draws."""
 
-    def __init__(self, matcher: Matcher, copier: Copier) -> None:
+    def __init__(
+        self, matcher: Matcher, copier: Copier, zero_paths: Collection[str]
+    ) -> None:
         self._matcher = matcher
         self._copier = copier
+        self._zero_paths = zero_paths  # of what the model starts at zero on purpose
         self._draws: dict[object, Draw] = {}
 
     def plan_all(self, targets: Mapping[int, Target]) -> dict[int, PlannedLeaf]:
@@ -75,6 +80,9 @@ class _Planner:
         self, target: Target, kernel_claims: Sequence[Claim], kernel: PlannedLeaf
     ) -> PlannedLeaf:
         """The plan for a weight norm's magnitude, whose kernel changes."""
+        is_by_recipe = all(claim.is_by_recipe for claim in kernel_claims)
+        if is_by_recipe and target.leaf.path in self._zero_paths:
+            return self._plan_leaf(target, target.claims)
         claims, weight_norm = follow_kernel(target, kernel_claims, kernel)
         plan = self._plan_leaf(target, claims)
         is_kept_or_copied = plan.draw is None or contains_copy(plan.draw)
@@ -98,10 +106,22 @@ class _Planner:
             draw = self._resolve(claim.action, claim, target)
         except (TypeError, ValueError) as error:
             raise in_context(error, str(claim)) from error
+        if self._fills_meant_zeros(claim, draw):
+            reason = "the model starts it at zero"
+            claim = dataclasses.replace(claim, action=zeros, reason=reason)
+            draw = self._resolve(zeros, claim, target)
         part = PlannedPart(claim.part, claim.rule, claim.action, draw, claim.reason)
         if contains_copy(draw):
             return dataclasses.replace(part, source=self._copier.tensor_names(claim))
         return part
+
+    def _fills_meant_zeros(self, claim: Claim, draw: Draw) -> bool:
+        """Whether a recipe would fill such a leaf, though the user didn't name it."""
+        if claim.rule is None or claim.part.path not in self._zero_paths:
+            return False
+        if not claim.is_by_recipe or isinstance(claim.rule.selector, Required):
+            return False
+        return claim.action != keep and expected_moments(draw) != (0, 0)
 
     def _resolve(self, action: ActionLike, claim: Claim, target: Target) -> Draw:
         """What `action` draws for the claimed part."""
@@ -151,11 +171,12 @@ def plan_leaves(
     layers: Mapping[str, Param],
     rules: Sequence[Rule],
     unmatched: Unmatched,
-    statistics: Statistics = "keep",
+    statistics: Statistics | None = "keep",
 ) -> dict[int, PlannedLeaf]:
     """What happens to each parameter and each changed statistic, by leaf number."""
     check_choice("unmatched", unmatched, get_args(Unmatched))
-    check_choice("statistics", statistics, get_args(Statistics))
+    if statistics is not None:
+        check_choice("statistics", statistics, get_args(Statistics))
 
     layers = with_saved_layouts(layers, rules)
     state_paths = [leaf.path for leaf in tree.leaves if leaf.purpose != PARAMETER]
@@ -171,14 +192,14 @@ def plan_leaves(
     targets = parameters | followers
 
     copier = Copier(list(targets.values()))
-    plans = _Planner(matcher, copier).plan_all(targets)
+    zero_paths = meant_zeros(tree, layers) if any(map(origin_of, rules)) else set()
+    plans = _Planner(matcher, copier, zero_paths).plan_all(targets)
 
     matcher.check_all_used()
     copier.check()
-    parameter_plans = [plans[number] for number in parameters]
     if unmatched == "error":
-        _check_all_matched(parameter_plans)
-    warn_of_unplaced(rules, parameter_plans)
+        _check_all_matched([plans[number] for number in parameters])
+    check_guesses(tree, layers, rules, parameters, matcher, zero_paths)
     return {
         number: plan
         for number, plan in plans.items()

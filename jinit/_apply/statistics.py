@@ -1,10 +1,11 @@
 """Running statistics are no parameters, but follow the parameters of their norm.
 
-If a norm's parameters are copied, its statistics come along. If they are redrawn,
-`statistics="reset"` restarts them. Integer kernels come along with a copy likewise.
+If a norm's parameters are copied, its statistics come along. If they are redrawn, the
+statistics restart. Integer kernels come along with a copy likewise.
 """
 
 import dataclasses
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias
@@ -14,8 +15,7 @@ from jinit._checkpoints.targets import Target
 from jinit._core.errors import Scalar, bullets
 from jinit._core.geometry import Geometry, without_axes
 from jinit._core.scheme import Action, Scheme, arguments_of, definition_of
-from jinit._display.warnings import warn
-from jinit._frameworks.conventions import statistic_start
+from jinit._frameworks.conventions import running_statistic, statistic_start
 from jinit._frameworks.walk import STATISTIC
 from jinit._jax.tracers import is_traced
 from jinit._model.tree import Leaf, Tree
@@ -25,7 +25,7 @@ from jinit._params.paths import ancestors
 from jinit._params.spec import Spec
 from jinit._params.stock import by_name, plain
 from jinit._random.precision import kind_of
-from jinit._rules.actions import PerParam, actions_in, blend, keep
+from jinit._rules.actions import PerParam, actions_in, blend, initializers_in, keep
 from jinit._rules.matching import Claim, Matcher
 from jinit._rules.rules import origin_of
 from jinit._rules.selectors import UserFunctionError
@@ -33,6 +33,7 @@ from jinit._schemes.basic import ones, zeros
 
 Statistics: TypeAlias = Literal["keep", "reset"]
 _ClaimsByModule: TypeAlias = Mapping[str, Sequence[Claim]]
+_BATCH_NORM = re.compile(r"batch_?norm|(^|[/_])bn", re.IGNORECASE)
 
 
 def _claims_beside(leaf: Leaf, by_module: _ClaimsByModule) -> Sequence[Claim]:
@@ -110,10 +111,48 @@ def _copy_along(leader: Claim, part: Param) -> Action | None:
     return blend(copy, 1 - share, share)
 
 
-def _follow(part: Param, leaders: Sequence[Claim], restart: Scheme | None) -> Claim:
-    """The claim on a statistic: a copy, or else `restart` if its layer changes."""
+def _draws_anew(claim: Claim) -> bool:
+    """Whether the new values owe nothing to the old ones, or to a trained model."""
+    for action in initializers_in(claim.action):
+        is_blend = isinstance(action, Scheme) and definition_of(action).name == "blend"
+        if is_blend or action == keep:
+            return False
+    return not actions_in(claim.action, CopyFrom)
+
+
+def _causes_of_restart(
+    leaders: Sequence[Claim], policy: Statistics | None
+) -> list[Claim]:
+    """Those of a statistic's leaders for whose sake it restarts."""
+    if policy == "keep":
+        return []
+    if policy == "reset":
+        return [leader for leader in leaders if leader.action != keep]
+    # By default the scale decides, so that a rule for all biases costs no statistics.
+    scales = [leader for leader in leaders if leader.part.role == "scale"]
+    norms = [leader for leader in leaders if leader.part.layer == "norm"]
+    return list(filter(_draws_anew, scales or norms))
+
+
+def _is_of_batch_norm(leaf: Leaf, tree: Tree) -> bool:
+    """Whether names or classes show that a batch norm holds this statistic."""
+    statistic = running_statistic(leaf.path)
+    if statistic is None:
+        return False
+    norm, _ = statistic
+    classes = [type(held.module).__name__ for held in tree.modules if held.path == norm]
+    return any(map(_BATCH_NORM.search, [norm, *classes]))
+
+
+def _follow(
+    part: Param,
+    leaders: Sequence[Claim],
+    causes: Sequence[Claim],
+    restart: Scheme | None,
+) -> Claim:
+    """The claim on a statistic: a copy, or else `restart` if that has `causes`."""
     options = [(leader, _copy_along(leader, part)) for leader in leaders]
-    options += [(leader, restart) for leader in leaders if leader.action != keep]
+    options += [(leader, restart) for leader in causes]
     for leader, action in options:
         if leader.winner is not None and action is not None:
             leader.winner.has_won = True
@@ -146,16 +185,17 @@ def _norms_without_statistics(tree: Tree, by_module: _ClaimsByModule) -> list[st
     return norms
 
 
-def _warn(message: str, paths: Sequence[str]) -> None:
+def _refuse(paths: Sequence[str], message: str) -> None:
+    """Raises `message` with a list of the paths, if there are any."""
     if paths:
-        warn(f"statistics='reset' {message}:{bullets(list(dict.fromkeys(paths)), 5)}")
+        raise ValueError(message + bullets(list(dict.fromkeys(paths)), 5))
 
 
 def statistics_targets(
     tree: Tree,
     parameters: Iterable[Target],
     matcher: Matcher,
-    policy: Statistics,
+    policy: Statistics | None,
     saved_restarts: Mapping[str, Scheme],
 ) -> dict[int, Target]:
     """The running statistics and integer kernels with their claims, by leaf number."""
@@ -164,30 +204,44 @@ def statistics_targets(
         for path in target.paths:
             by_module[path.rpartition("/")[0]] += target.claims
 
+    recipe = matcher.whole_recipe()
     targets, unknown_starts = {}, []
     for number, leaf in enumerate(tree.leaves):
         if leaf.purpose != STATISTIC and not leaf.is_quantized:
             continue
-        resets = policy == "reset" and not leaf.is_quantized
-        restart = _restart_of(leaf) if resets else saved_restarts.get(leaf.path)
+        restart = saved_restarts.get(leaf.path) or _restart_of(leaf)
         beside = _claims_beside(leaf, by_module)
         param = _as_param(leaf, beside, matcher)
+        is_batch_norm = _is_of_batch_norm(leaf, tree)
+        leaf_policy = "reset" if leaf.path in saved_restarts else policy
+        # By default only a norm's statistics restart, and not those of the data.
+        is_of_norm = bool(beside) or is_batch_norm
+        if leaf.purpose != STATISTIC or (leaf_policy is None and not is_of_norm):
+            leaf_policy = "keep"
         claims = []
         for part in param.parts:
             leaders = _leaders(part, beside, matcher)
-            claim = _follow(part, leaders, restart)
-            layer_changes = any(leader.action != keep for leader in leaders)
-            if resets and layer_changes and claim.winner is None:
+            if recipe and not leaders and is_batch_norm:
+                # A recipe redraws all that feeds a norm, also one without parameters.
+                leaders = [Claim(part, recipe, zeros)]
+            causes = _causes_of_restart(leaders, leaf_policy)
+            claim = _follow(part, leaders, causes, restart)
+            if causes and claim.winner is None:
                 unknown_starts.append(leaf.path)
             claims.append(claim)
         views = [dataclasses.replace(param, path=path) for path in leaf.paths]
         targets[number] = Target(views, claims, is_parameter=False)
 
+    _refuse(
+        unknown_starts,
+        "These running statistics should restart with their layer, but their first "
+        "values are not known. Pass statistics='keep', or start anew with jinit.init:",
+    )
     if policy == "reset":
-        _warn("leaves these alone, as it can't tell at what they start", unknown_starts)
-        _warn(
-            "finds no statistics of these norms. If they have any, pass the tree that "
-            "holds those too: all the variables, or (params, state)",
+        _refuse(
             _norms_without_statistics(tree, by_module),
+            "statistics='reset' finds no statistics of these norms. Pass the tree that "
+            "holds those too: all the variables, or (params, state). If they have "
+            "none, leave statistics= out:",
         )
     return targets

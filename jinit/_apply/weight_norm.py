@@ -24,6 +24,7 @@ from jinit._apply.regions import changed_entries
 from jinit._checkpoints.copying import contains_copy
 from jinit._checkpoints.targets import Target
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, Traits, draw_type, static
+from jinit._core.scheme import expected_moments
 from jinit._core.sharding import in_device_memory, sharded_call
 from jinit._jax.tracers import is_tracing
 from jinit._params.param import Param, spec_of, stack_sizes
@@ -80,6 +81,22 @@ def _layer_index(leaf: Param, part: Param) -> tuple[int | slice, ...]:
     return tuple(by_axis.get(axis, slice(None)) for axis in range(len(leaf.shape)))
 
 
+def _check_has_own_rule(magnitude: Target, kernel: PlannedLeaf) -> None:
+    """For a magnitude that can't be set from its kernel, as in `exp(log_g)`."""
+    path, kernel_path = magnitude.leaf.path, kernel.param.path
+    if any(expected_moments(draw_of(part)) == (0, 0) for part in kernel.parts):
+        raise ValueError(
+            f"{kernel_path!r} is divided by its norm, so zeros would give NaN. For a "
+            f"small start, give {path!r} a rule instead."
+        )
+    if any(_is_left_to_kernel(claim, kernel) for claim in magnitude.claims):
+        raise ValueError(
+            f"A rule on {kernel_path!r} sets only its direction: its size is a "
+            f"function of {path!r}, such as exp. Give that a rule too, as in "
+            f"({path!r}, jinit.keep)."
+        )
+
+
 def follow_kernel(
     magnitude: Target, kernel_claims: Sequence[Claim], kernel: PlannedLeaf
 ) -> tuple[list[Claim], WeightNormPlan]:
@@ -88,6 +105,11 @@ def follow_kernel(
     assert link is not None
     assert kernel.draw is not None
     redrawn = _redrawn(kernel, leaf, link)
+    if not link.is_direct:
+        _check_has_own_rule(magnitude, kernel)
+        follows_nowhere = np.zeros(leaf.shape, bool)
+        plan = WeightNormPlan(kernel.param.path, link, follows_nowhere, follows_nowhere)
+        return list(magnitude.claims), plan
     keeps_old = kernel.draw.traits.reads_old or not redrawn.all()
     action = ResolvedScheme(_MagnitudePlaceholder(keeps_old), "<its kernel's norm>")
     kernel_parts = zip(kernel_claims, kernel.parts, strict=True)

@@ -16,10 +16,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, get_args
 
+import numpy as np
+
+from jinit._core.arguments import freeze
 from jinit._core.errors import check_choice, check_count, is_integer
 from jinit._core.geometry import Fans, Geometry, Shape
 
-Axis: TypeAlias = int | Sequence[int] | None
+Axis: TypeAlias = int | Sequence[int] | np.ndarray | None
 
 Layout: TypeAlias = Literal["flax", "torch", "paddle", "caffe"]
 LAYOUTS = get_args(Layout)
@@ -95,6 +98,9 @@ class Axes:
     def __post_init__(self) -> None:
         for name in ("in_axis", "out_axis", "batch_axis"):
             axis = getattr(self, name)
+            if hasattr(axis, "tolist"):  # an array
+                axis = freeze(axis.tolist())
+                object.__setattr__(self, name, axis)
             is_sequence = isinstance(axis, Sequence) and all(map(is_integer, axis))
             if not (axis is None or is_integer(axis) or is_sequence):
                 raise TypeError(
@@ -117,15 +123,16 @@ class Axes:
 
     def apply(self, weight: Geometry) -> Geometry:
         """`weight` with its input and output axes settled, or an error."""
-        if self._numbers_whole_leaf(weight):
+        if self.numbers_whole_leaf(weight):
             layer = dataclasses.replace(weight, stack_axes=())
             return self._renumbered_for_layer(weight).apply(layer)
         batch = weight.batch_axes
         if self.batch_axis is not None:
             batch = locate("batch_axis", self.batch_axis, weight.shape)
         if weight.has_axes and not self.overrides:
-            groups = self.groups or weight.groups
-            settled = dataclasses.replace(weight, batch_axes=batch, groups=groups)
+            settled = dataclasses.replace(weight, groups=self.groups or weight.groups)
+            if batch != weight.batch_axes:
+                settled = _with_batch_axes(settled, batch)
         elif weight.in_tree and not self.overrides and self.batch_axis is None:
             raise _unknown_axes(weight)
         else:
@@ -183,7 +190,7 @@ class Axes:
             return dataclasses.replace(settled, fixed_fans=(size, size))
         return settled
 
-    def _numbers_whole_leaf(self, weight: Geometry) -> bool:
+    def numbers_whole_leaf(self, weight: Geometry) -> bool:
         """Whether the user numbered the axes of a stacked leaf, not of one layer."""
         if not weight.stack_axes:
             return False
@@ -238,6 +245,23 @@ class Axes:
         )
 
 
+def _with_batch_axes(weight: Geometry, batch: Shape) -> Geometry:
+    """A layer's weight, with these axes no longer among its inputs or outputs.
+
+    An einsum over experts has their axis as an output, or as an input if it sums them.
+    """
+    inputs = tuple(axis for axis in weight.in_axes or () if axis not in batch)
+    outputs = tuple(axis for axis in weight.out_axes or () if axis not in batch)
+    if not inputs or not outputs:
+        raise ValueError(
+            f"batch_axis={batch} leaves this layer of shape {weight.shape} no inputs "
+            "or no outputs. Leave it out, or select only leaves that have that axis."
+        )
+    return dataclasses.replace(
+        weight, in_axes=inputs, out_axes=outputs, batch_axes=batch
+    )
+
+
 def _unknown_axes(weight: Geometry) -> UnknownAxesError:
     """The error for a weight whose input and output axes are not known."""
     if len(weight.shape) < 2 or weight.kernel is not None:
@@ -247,9 +271,9 @@ def _unknown_axes(weight: Geometry) -> UnknownAxesError:
         )
     return UnknownAxesError(
         f"Shape {weight.shape} is ambiguous: it could be a stack of matrices, "
-        "attention heads or a convolution. For a standard layer of Linen or Haiku, "
-        "pass layers=jinit.describe(model, x). Otherwise give the scheme its axes "
-        "(in_axis=, out_axis=, batch_axis= or layout=)."
+        "attention heads or a convolution. Pass inputs=(x,), for Linen or Haiku with "
+        "forward=net.apply, or layers=jinit.describe(model, x). Or give the scheme its "
+        "axes (in_axis=, out_axis=, batch_axis= or layout=)."
     )
 
 

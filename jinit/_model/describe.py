@@ -11,7 +11,7 @@ from jinit._model.built import read_built
 from jinit._model.calling import ModelCall
 from jinit._model.forward import forward_pass, with_computation
 from jinit._model.reading import read_params
-from jinit._model.tracing import ObservedModel, is_built, trace_or_run, with_zero_starts
+from jinit._model.tracing import ObservedModel, is_built, trace_or_run, with_starts
 from jinit._model.tree import Tree
 from jinit._params.param import Param
 from jinit._random.keys import looks_like_key
@@ -85,4 +85,4 @@ def describe(
     observed = observe(model, args, model_kwargs, rngs)
     observed.tree.check_paths()
     params = with_computation(observed, model_forward)
-    return with_zero_starts(observed, params)
+    return with_starts(observed, params)

@@ -97,19 +97,19 @@ def trace_or_run(call: ModelCall) -> ObservedModel:
     return run(call)
 
 
-def with_zero_starts(
+def with_starts(
     observed: ObservedModel, params: Mapping[str, Param]
 ) -> dict[str, Param]:
-    """`params`, with a mark on each kernel and scale that the traced init zeroes."""
+    """`params`, with the start of each that the traced init fills with a constant."""
     marked = dict(params)
     for number in observed.outputs:
         leaf = observed.tree.leaves[number]
         if leaf.purpose != PARAMETER:
             continue
-        is_zero = observed.own_value(number).quantiles == (0,)
+        quantiles = observed.own_value(number).quantiles
         for path in leaf.paths:
-            if is_zero and params[path].role != "bias":
-                spec = dataclasses.replace(spec_of(params[path]), starts_at_zero=True)
+            if len(quantiles) == 1:
+                spec = dataclasses.replace(spec_of(params[path]), start=quantiles[0])
                 marked[path] = with_spec(params[path], spec)
     return marked
 
@@ -142,9 +142,16 @@ def _trace_once(call: ModelCall) -> _RecordedInit:
     """Traces the init to a jaxpr whose results are the leaves that it computes."""
     traced: list[tuple[Tree, LayerRecord]] = []
     outputs: list[int] = []
+    errors: list[Exception] = []
 
     def flat_init(key: Any, *stand_ins: Any) -> list[Any]:
-        tree, record = _call_and_record(call, key, *stand_ins)
+        try:
+            tree, record = _call_and_record(call, key, *stand_ins)
+        except Exception as error:
+            # JAX never frees the arrays that a failed trace has seen, so this one ends
+            # well, and the error is raised after it.
+            errors.append(error)
+            return []
         traced.append((tree, record))
         for number, leaf in enumerate(tree.leaves):
             if is_traced(leaf.value):
@@ -154,6 +161,8 @@ def _trace_once(call: ModelCall) -> _RecordedInit:
     # The tree holds its tracers for a moment longer, which JAX would call a leak.
     with jax.check_tracer_leaks(False):
         jaxpr = jax.make_jaxpr(flat_init)(call.key, *call.shape_only)
+    if errors:
+        raise errors.pop()
     tree, record = traced[0]
     if not is_tracing() and holds_tracer(tree.skeleton):
         raise ValueError("The model keeps a computed array outside its leaves.")

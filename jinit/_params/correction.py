@@ -11,6 +11,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from jinit._core.errors import (
     check_choice,
     check_count,
@@ -142,7 +144,7 @@ def _assign_axes(
 
 def _parse_axes(name: str, given: AxisOrAxes, shape: Shape) -> set[int]:
     """The argument `name`, checked, as axes that count from 0."""
-    axes: list[Any] = [*given] if isinstance(given, list | tuple | range) else [given]
+    axes = np.ravel(np.asarray(given, object)).tolist()
     rank = len(shape)
     if not all(is_integer(axis) and -rank <= axis < rank for axis in axes):
         raise ValueError(f"{name}={given!r} must name axes of the shape {shape}.")

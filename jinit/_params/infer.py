@@ -3,7 +3,7 @@
 Leaves that share a parent path are taken to be one module. It is tried as a norm, then
 as a layer with a kernel, whose bias and neighbours tell a stack of matrices from a
 convolution or from attention heads. A leaf that is left over is judged by its own name.
-Where shapes allow several readings, the axes stay unknown.
+Where no reading is likeliest, the axes stay unknown. `alternatives` has the others.
 """
 
 import dataclasses
@@ -106,9 +106,22 @@ def infer(
         else:
             specs = _unknown_module(module, module_path in with_statistics)
         for name, path in paths.items():
-            spec = specs.get(name) or _lone_leaf(name, leaves[name], None)
+            spec = specs.get(name) or _leaf_of_plain_tree(name, leaves)
             inferred[path] = dataclasses.replace(spec, inferred=True)
     return inferred
+
+
+def bias_beside(name: str, shapes: Mapping[str, Shape]) -> Shape | None:
+    """The shape of the bias of the kernel `name`, among the leaves of its module.
+
+    That is `b1` for `w1`, or the only other leaf, as in a pair `(w, b)`.
+    """
+    names = [*_BIASES] if name in _KERNELS else []
+    if name.lower().startswith("w"):
+        names.append(f"b{name[1:]}")
+    if shapes.keys() == {"0", "1"} and len(shapes["1"]) == 1:
+        names.append("1")
+    return next((shapes[bias] for bias in names if bias in shapes), None)
 
 
 def _unknown_module(module: _LeafGroup, has_statistics: bool) -> Specs:
@@ -258,7 +271,7 @@ def _kernel_axes(
         return "other", stock.plain(shape)
     fits_last, fits_second_last = bias == shape[-1:], bias == shape[-2:-1]
     if len(shape) == 2:
-        if name == "weight" and fits_second_last and not fits_last:
+        if fits_second_last and not fits_last:
             return "dense", stock.outputs_first(shape)
         return "dense", stock.dense(shape)
     if bias is not None and 2 <= len(bias) < len(shape) and bias == shape[-len(bias) :]:
@@ -268,13 +281,21 @@ def _kernel_axes(
     # Haiku, and Flax with `transpose_kernel`, store the outputs before the inputs.
     swapped = is_transposed and (name == "w" or (fits_second_last and not fits_last))
     bias_fits = fits_second_last if swapped else fits_last
-    if not bias_fits and not _CONV.search(module_name):
+    has_usual_window = name != "weight" and bias is None and _has_usual_window(shape)
+    if not (bias_fits or has_usual_window or _CONV.search(module_name)):
         return "other", stock.plain(shape)
     is_torch = name == "weight" and not bias_fits
     kernel = stock.outputs_first(shape, None) if is_torch else stock.conv(shape, None)
     if is_transposed:
         return "conv_transpose", stock.transposed(kernel, 1, swapped=swapped)
     return "conv", kernel
+
+
+def _has_usual_window(shape: Shape) -> bool:
+    """Whether a kernel's first axes are a small odd square, or an image's patch."""
+    if len(shape) != 4 or shape[0] != shape[1]:
+        return False
+    return shape[0] in (1, 3, 5, 7) or shape[2] in (1, 3)
 
 
 def _flax_cell_kind(module: _LeafGroup) -> str | None:
@@ -312,6 +333,16 @@ def _custom_module(
             spec = spec.with_weight(kernel=kernel)
             specs[name] = dataclasses.replace(spec, layer="dense")
     return specs
+
+
+def _leaf_of_plain_tree(name: str, shapes: Mapping[str, Shape]) -> Spec:
+    """A parameter by its name and shape. A bias may show a matrix's outputs."""
+    shape = shapes[name]
+    spec = _lone_leaf(name, shape, None)
+    is_oblong = spec.layer == "dense" and len(set(shape)) == 2
+    if is_oblong and bias_beside(name, shapes) == shape[:1]:
+        return dataclasses.replace(spec, weight=stock.outputs_first(shape))
+    return spec
 
 
 def _lone_leaf(name: str, shape: Shape, custom: CustomParam | None) -> Spec:

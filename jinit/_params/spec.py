@@ -115,7 +115,8 @@ class Spec:
     fused: Fused | None = None
     share: int | None = None  # which of the fused projections a part is
     magnitude: Magnitude | None = None  # if it is one
-    starts_at_zero: bool = dataclasses.field(default=False, compare=False)
+    # The constant that the model's own init fills it with, if that was seen.
+    start: float | None = dataclasses.field(default=None, compare=False)
 
     def with_weight(self, **changes: Any) -> "Spec":
         """A copy with these fields of its `weight` changed."""

@@ -219,6 +219,15 @@ def actions_in(action: object, kind: type[_Kind]) -> list[_Kind]:
     return nested
 
 
+def initializers_in(action: object) -> list[object]:
+    """`action`, and the schemes and functions among its arguments at any depth."""
+    initializers = [action]
+    if isinstance(action, Scheme):
+        for argument in filter(callable, jax.tree.leaves(arguments_of(action))):
+            initializers += initializers_in(argument)
+    return initializers
+
+
 def replace_actions(
     action: Any, kind: type[_Kind], replacement: Callable[[_Kind], ActionLike]
 ) -> Any:

@@ -26,7 +26,7 @@ from jinit._rules.actions import (
 )
 from jinit._rules.advice import HOW_TO_READ, advice
 from jinit._rules.for_recipes import NeedsComputation
-from jinit._rules.rules import Rule, as_rules, origin_of
+from jinit._rules.rules import Rule, as_rules, origin_of, whole_recipe_in
 from jinit._rules.selectors import Required, Selector, UserFunctionError, places_in
 
 _ORDINARY, _MODULE, _FALLBACK = range(3)
@@ -80,6 +80,10 @@ class Claim:
     @property
     def rule(self) -> Rule | None:
         return self.winner.rule if self.winner else None
+
+    @property
+    def is_by_recipe(self) -> bool:
+        return self.rule is not None and origin_of(self.rule) is not None
 
     def __str__(self) -> str:
         return f"{self.part.path!r}, under {self.winner}"
@@ -137,6 +141,13 @@ class Matcher:
         """The modules around `path` that have rules, the innermost first."""
         by_path = {owner.path: owner for owner in self._module_rules}
         return tuple(by_path[above] for above in ancestors(path) if above in by_path)
+
+    def whole_recipe(self) -> RankedRule | None:
+        """A rule of the first recipe that is for all of the model, if there is one."""
+        for ranked in self._tiers[_FALLBACK]:
+            if whole_recipe_in([ranked.rule]):
+                return ranked
+        return None
 
     def winner(self, part: Param) -> RankedRule | None:
         """The first rule that matches."""

@@ -13,18 +13,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jinit._core import registry
-from jinit._core.arguments import fingerprint, show
+from jinit._core.arguments import fingerprint, freeze, show
+from jinit._core.axes import Axes
 from jinit._core.draws import Draw, Slot, Traits, draw_type, static
 from jinit._core.factory import definition_behind, factory, uncalled_factory
-from jinit._core.geometry import Geometry
-from jinit._core.scheme import Action, Definition, Resolver, Scheme
+from jinit._core.geometry import Geometry, Shape
+from jinit._core.scheme import Action, Definition, Resolver, Scheme, arguments_of
 from jinit._jax.tracers import is_traced
+from jinit._random.keys import to_host
 from jinit._random.precision import DType
 from jinit._schemes.arranged import Arranged, in_flax_layout
 from jinit._schemes.basic import ones, zeros
+
+_AXIS_ARGUMENTS = ("in_axis", "out_axis", "batch_axis")
+_JAX_DEFAULT_AXES = Axes(-2, -1, ())
+_MOST_WRAPPERS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +52,34 @@ class Foreign(Draw):
     call: _FunctionWithOptions = static()
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        if is_traced(key):
+            self._check_is_pure(key, slot)
+        return slot.finish(self._call(key, slot))
+
+    def has_one_size_for(self, shape: Shape, other: Shape) -> bool:
+        """Whether its values are as large for one small shape as for the other."""
+        return not self.traced_options and _has_one_size_for(self.call, shape, other)
+
+    def _check_is_pure(self, key: jax.Array, slot: Slot) -> None:
+        """Raises if two traces hold different arrays. One trace serves many weights."""
+
+        def constants() -> list[Any]:
+            # The lambda is a new function each time, or JAX would use its cache.
+            jaxpr = jax.make_jaxpr(lambda key: self._call(key, slot))(key)
+            return [value for value in jaxpr.consts if not is_traced(value)]
+
+        first = constants()
+        second = constants() if first else []
+        for one, other in zip(first, second, strict=False):
+            if one is not other and to_host(one).tobytes() != to_host(other).tobytes():
+                raise ValueError(
+                    f"{show(self.call.function)} is random but ignores its key, as "
+                    "with np.random, so all leaves of a shape would be equal. "
+                    "Draw from the key with jax.random."
+                )
+
+    def _call(self, key: jax.Array, slot: Slot) -> Any:
+        """The one array that the function returns."""
         function = self.call.function
         options = self.call.options | self.traced_options
         try:
@@ -66,7 +101,69 @@ class Foreign(Draw):
                 "A rule calls it once for each layer, gate or projection of a leaf. "
                 "For fixed values, use jinit.constant(array)."
             )
-        return slot.finish(leaves[0])
+        return leaves[0]
+
+
+@functools.lru_cache(maxsize=64)
+def _has_one_size_for(call: _FunctionWithOptions, shape: Shape, other: Shape) -> bool:
+    """Runs a function on two shapes with equally many entries, and compares norms."""
+    norms = []
+    for sizes in (shape, other):
+        try:
+            with jax.ensure_compile_time_eval():
+                slot = Slot(sizes, np.dtype("float32"))
+                values = Foreign({}, call).sample(jax.random.key(0), slot)
+        except Exception:  # The user's function may be written for one shape alone.
+            return False
+        norms.append(np.linalg.norm(np.asarray(values)))
+    return bool(np.isclose(norms[0], norms[1]))
+
+
+def _axes_given_to_jax(function: Any, depth: int = _MOST_WRAPPERS) -> Axes | None:
+    """The axes of a `variance_scaling` of JAX's, if they are not its defaults.
+
+    It may be inside `function`, as in `nn.with_partitioning` or a lambda.
+    """
+    function = inspect.unwrap(getattr(function, "func", function))
+    if not inspect.isfunction(function):
+        return None
+    variables = inspect.getclosurevars(function)
+    if (function.__module__ or "").startswith("jax."):
+        if not all(name in variables.nonlocals for name in _AXIS_ARGUMENTS):
+            return None
+        axes = Axes(*(freeze(variables.nonlocals[name]) for name in _AXIS_ARGUMENTS))
+        return None if axes == _JAX_DEFAULT_AXES else axes
+    if depth == 0:
+        return None
+    used = [*variables.nonlocals.values(), *variables.globals.values()]
+    inner_axes = (
+        _axes_given_to_jax(inner, depth - 1) for inner in filter(callable, used)
+    )
+    return next(filter(None, inner_axes), None)
+
+
+def names_axes(init: object) -> bool:
+    """Whether the user has told this scheme or function where a weight's axes are."""
+    if not isinstance(init, Scheme):
+        return _axes_given_to_jax(init) is not None
+    arguments = arguments_of(init)
+    return any(arguments.get(name) is not None for name in (*_AXIS_ARGUMENTS, "layout"))
+
+
+def _as_stored(draw: Draw, axes: Axes, weight: Geometry) -> Draw:
+    """A function's draw in the shape that its `axes` count in: layer or leaf."""
+    shape = list(weight.shape)
+    if axes.numbers_whole_leaf(weight):
+        for axis in weight.stack_axes:
+            shape.insert(axis, 1)
+    return Arranged(draw, tuple(shape), tuple(range(len(weight.shape))))
+
+
+def _is_flattened(axes: Axes, weight: Geometry) -> bool:
+    """Whether `axes` count in the matrix that a `DenseGeneral` flattens to."""
+    has_matrix_axes = {axes.in_axis, axes.out_axis} <= {0, 1, -2, -1}
+    is_general = len(weight.in_axes or ()) > 1 or len(weight.out_axes or ()) > 1
+    return is_general and has_matrix_axes and axes.batch_axis == ()
 
 
 def _function_resolver(function: Callable[..., Any], /, **options: Any) -> Resolver:
@@ -79,8 +176,11 @@ def _function_resolver(function: Callable[..., Any], /, **options: Any) -> Resol
             fixed[name] = value
     call = _FunctionWithOptions(fingerprint((function, fixed)), function, fixed)
     draw = Foreign(traced, call)
+    axes = _axes_given_to_jax(function)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
+        if axes is not None and weight.in_tree and not _is_flattened(axes, weight):
+            return _as_stored(draw, axes, weight)
         if weight.has_axes:
             return in_flax_layout(draw, weight)
         if weight.kernel is not None:  # a bias, which Flax draws as a flat vector

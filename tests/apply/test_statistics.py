@@ -20,12 +20,13 @@ RULES = {"**/b/**": jinit.ones, "**": jinit.keep}
 
 class Norms(nn.Module):
     is_affine: bool = True
+    second: str = "b"
 
     @nn.compact
     def __call__(self, x, _=None):
         options = {"use_scale": self.is_affine, "use_bias": self.is_affine}
         x = nn.BatchNorm(False, name="a")(x)
-        return nn.BatchNorm(False, name="b", **options)(x + 1), None
+        return nn.BatchNorm(False, name=self.second, **options)(x + 1), None
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -48,11 +49,24 @@ def test_linen(key, is_affine):
         chex.assert_trees_all_equal(new["batch_stats"], expected)
 
 
-def test_they_stay_by_default(key):
+@pytest.mark.parametrize("is_affine", [True, False])
+@pytest.mark.parametrize("rules", [{"**": jinit.ones}, jinit.recipes.resnet()])
+def test_they_restart_by_default_with_a_redrawn_norm(key, rules, is_affine):
+    fresh, old = trained(Norms(is_affine, second="bn"), key)
+    plan = jinit.plan(old, rules)
+    new = plan.apply(key, old)
+    chex.assert_trees_all_equal(new["batch_stats"], fresh["batch_stats"])
+    chex.assert_trees_all_equal(plan.apply(key, old["params"]), new["params"])
+
+
+def test_they_stay_with_a_norm_that_is_not_redrawn(key):
     _, old = trained(Norms(), key)
-    chex.assert_trees_all_equal(
-        jinit.reinit(key, old, RULES)["batch_stats"], old["batch_stats"]
-    )
+    for new in (
+        jinit.reinit(key, old, RULES, statistics="keep"),
+        jinit.reinit(key, old, {"**/bias": jinit.zeros}),
+        jinit.reinit(key, old, {"**": jinit.blend(jinit.ones, 0.9, 0.1)}),
+    ):
+        chex.assert_trees_all_equal(new["batch_stats"], old["batch_stats"])
     with pytest.raises(ValueError, match=r"statistics.*reset"):
         jinit.reinit(key, old, RULES, statistics=True)
 
@@ -139,7 +153,7 @@ def test_equinox(key, mode):
     chex.assert_trees_all_equal(copied, old)
     mean = jinit.blend(jinit.copy_from((model, old)), 0.5, 0.5)
     chex.assert_trees_all_close(jinit.reinit(key, (model, old), {"**": mean})[1], old)
-    with pytest.warns(UserWarning, match=r"\(params, state\)"):
+    with pytest.raises(ValueError, match=r"\(params, state\)"):
         jinit.reinit(key, model, RULES, statistics="reset")
 
 
@@ -152,15 +166,13 @@ def test_copied_statistics_are_not_reset(key):
     chex.assert_trees_all_equal(new["batch_stats"], expected)
 
 
-def test_what_it_cannot_reset_is_said(key):
+def test_what_it_cannot_reset_is_refused(key):
     _, old = trained(Norms(), key)
-    with pytest.warns(UserWarning, match="all the variables") as caught:
+    with pytest.raises(ValueError, match="all the variables"):
         jinit.reinit(key, old["params"], RULES, statistics="reset")
-    assert caught[0].filename == __file__
     old["batch_stats"]["b"]["u"] = jnp.full(3, 7.0)
-    with pytest.warns(UserWarning, match="b/u"):
-        new = jinit.reinit(key, old, RULES, statistics="reset")
-    assert (new["batch_stats"]["b"]["u"] == 7).all()
+    with pytest.raises(ValueError, match=r"(?s)statistics='keep'.*b/u"):
+        jinit.reinit(key, old, RULES)
 
 
 def test_a_function_for_parameters_may_fail_on_a_statistic(key):

@@ -1,4 +1,4 @@
-"""A recipe warns of the weights that it can't place, and of no others."""
+"""A recipe refuses the weights that it can't place, and no others."""
 
 import jax
 import jax.numpy as jnp
@@ -23,24 +23,17 @@ TREE = {
         recipes.bert(),
         recipes.resnet(),
         recipes.gpt2(1, residual="layer/*"),
-        recipes.mup(TREE, readout="layer/*"),
         [*recipes.forget_bias(), *recipes.torch_default(), *recipes.keras_default()],
     ],
 )
-def test_one_warning_has_all_the_paths(rules, key):
-    with pytest.warns(UserWarning, match="Pass inputs") as caught:
-        tree = jinit.reinit(key, TREE, rules)
-    (warning,) = caught
-    assert warning.filename == __file__
-    assert [path for path in TREE if path in str(warning.message).split()] == [
-        "experts",
-        "cls",
-    ]
-    assert (tree["experts"] == 1).all()
+def test_one_error_has_all_the_paths(rules, key):
+    with pytest.raises(ValueError, match="Pass inputs") as caught:
+        jinit.reinit(key, TREE, rules)
+    words = str(caught.value).split()
+    assert [path for path in TREE if path in words] == ["experts", "cls"]
 
 
-def test_no_warning_for_what_is_known_or_claimed():
-    # The test settings make any warning an error.
+def test_no_error_for_what_is_known_or_claimed():
     kept = jinit.plan(TREE, [("{experts,cls}", jinit.keep), *recipes.bert()])
     assert not kept["experts"][0].changes
     assert jinit.plan(TREE, recipes.espnet("normal"))["experts"][0].changes
@@ -80,9 +73,5 @@ def test_what_the_computation_leaves_unclear(use, key):
         return use(x, params["mixed"])
 
     x = jnp.ones((1, 3))
-    with (
-        pytest.warns(UserWarning, match="leaves these parameters unclear"),
-        pytest.warns(UserWarning, match=r"(?s)mixed.*unused.*replace") as caught,
-    ):
+    with pytest.raises(ValueError, match=r"(?s)unused.*replace"):
         jinit.init(key, build, inputs=(x,), forward=forward, rules=recipes.bert())
-    assert [each.filename for each in caught] == [__file__] * 2
