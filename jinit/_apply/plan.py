@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jax
 
 from jinit._apply.execution import carry_out
-from jinit._apply.moments import namings_of, reset_moments
+from jinit._apply.moments import ModelOutline, reset_moments
 from jinit._apply.planning import Unmatched, plan_leaves
 from jinit._apply.plot import plot_plan
 from jinit._apply.statistics import Statistics
@@ -39,7 +39,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
     def __init__(self, tree: Tree, plans: Mapping[int, PlannedLeaf]) -> None:
         self._plans = list(plans.values())
         self._skeleton = tree.skeleton
-        self._namings = namings_of(tree)
+        self._outline = ModelOutline(tree)
         self._parts: dict[str, tuple[PlannedPart, ...]] = {}
         self._changes = [False] * len(tree.leaves)
         self._redrawn = {}  # the plans of the parameters that change, by leaf number
@@ -91,15 +91,18 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
         new: _Tree = carry_out(key, flat, self._aligned(flat), shardings)
         return new
 
-    def reset(self, state: _Tree) -> _Tree:
-        """Zeroes an optimizer's moments for exactly the entries that this plan changes.
+    def reset(self, state: _Tree, fresh: Any = None) -> _Tree:
+        """Restarts an optimizer for exactly the entries that this plan changes.
 
         That may be one gate of a cell, one layer of a stack or one row of a table.
-        Step counts and all other entries stay. It warns of arrays that it can't place.
+        They go on much as under a new optimizer. Step counts and all other entries
+        stay. What can't be restarted is an error.
 
         Args:
             state: An Optax state, however it is chained, masked or wrapped. Or what
-                holds one, such as a `TrainState` or an `nnx.Optimizer`.
+                holds one or several, such as a `TrainState` or an `nnx.Optimizer`.
+            fresh: `tx.init` of the new parameters. It is needed where a state doesn't
+                start at zero, as Rprop's and Adagrad's, and `state` holds no `tx`.
 
         Returns:
             A new state of the same type, with the same shardings.
@@ -111,7 +114,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
             >>> jinit.plan(params, {"a": jinit.normal()}).reset(state)[0].mu
             {'a': Array([0.], dtype=float32), 'b': Array([0.1], dtype=float32)}
         """
-        new: _Tree = reset_moments(state, self._redrawn, self._namings)
+        new: _Tree = reset_moments(state, fresh, self._redrawn, self._outline)
         return new
 
     def plot(self, tree: Any) -> "Figure":

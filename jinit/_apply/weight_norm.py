@@ -20,13 +20,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jinit._apply import placement
-from jinit._apply.regions import changed_entries
+from jinit._apply.regions import changed_entries, numpy_for
 from jinit._checkpoints.copying import contains_copy
 from jinit._checkpoints.targets import Target
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, Traits, draw_type, static
 from jinit._core.scheme import expected_moments
 from jinit._core.sharding import in_device_memory, sharded_call
-from jinit._jax.tracers import is_tracing
+from jinit._jax.tracers import is_traced, is_tracing
 from jinit._params.param import Param, spec_of, stack_sizes
 from jinit._params.spec import Magnitude
 from jinit._random.keys import path_key
@@ -64,12 +64,13 @@ def _is_left_to_kernel(claim: Claim, kernel: PlannedLeaf) -> bool:
     return False
 
 
-def _redrawn(kernel: PlannedLeaf, leaf: Param, link: Magnitude) -> np.ndarray:
+def _redrawn(kernel: PlannedLeaf, leaf: Param, link: Magnitude) -> Any:
     """True for the entries of the magnitude `leaf` that scale changed weights."""
     changed = changed_entries(kernel)
     changed = changed.any(link.spanned(changed.ndim))
     changed = changed.transpose(np.argsort(link.order).tolist())
-    return np.broadcast_to(np.expand_dims(changed, link.unit_axes), leaf.shape)
+    numpy = numpy_for(changed)
+    return numpy.broadcast_to(numpy.expand_dims(changed, link.unit_axes), leaf.shape)
 
 
 def _layer_index(leaf: Param, part: Param) -> tuple[int | slice, ...]:
@@ -118,7 +119,8 @@ def follow_kernel(
     claims, follows = [], np.zeros(leaf.shape, bool)
     for claim in magnitude.claims:
         part, layer = claim.part, _layer_index(leaf, claim.part)
-        if _is_left_to_kernel(claim, kernel) and redrawn[layer].any():
+        may_change = is_traced(redrawn) or redrawn[layer].any()
+        if _is_left_to_kernel(claim, kernel) and may_change:
             # The plan shows the rule that changes the same layer of the kernel.
             same_layer = (cause for cause in causes if cause.part.index == part.index)
             claims.append(Claim(part, next(same_layer, causes[0]).winner, action))

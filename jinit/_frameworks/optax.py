@@ -1,10 +1,13 @@
-"""Where an optimizer's state holds copies of the parameters, by Optax's customs.
+"""What an optimizer's state holds of each parameter, by Optax's customs.
 
-Optax is not imported, so a hand-written or a restored state is read alike.
+A state is a tree of records, such as Adam's `(count, mu, nu)`. Some of their fields
+are trees like the parameters. The name of such a field says how it starts. Optax is not
+imported, so a hand-written or a restored state is read alike.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -15,168 +18,217 @@ from jinit._frameworks.walk import Keys, is_array
 from jinit._params.paths import key_name
 from jinit._random.precision import kind_of
 
-# Schedule-free, DoG, Prodigy, MADGRAD, Mechanic, COCOB and SAM keep weights in these,
-# and Rprop its rates. Zeros there would undo the new values, or freeze them.
-_NO_MOMENTS = {
-    "z",
-    "init_params",
-    "params0",
-    "x0",
-    "init_particles",
-    "cache",
-    "step_sizes",
+# Maps the keys by which a state may know an array of the model to that array's number.
+Naming: TypeAlias = Mapping[Keys, int]
+# "fresh" is what only a new state can tell, and "weights" are the new parameters.
+Restart: TypeAlias = Literal["zero", "usually zero", "typical", "fresh", "weights"]
+
+_RESTARTS: dict[Restart, str] = {
+    "zero": "mu m m1 m2 trace momentum velocity exp_avg ema g e_g e_x acc_grads "
+    "avg_grad prev_updates previous_gradient",
+    # These are corrected by a step count that all entries share, and that goes on.
+    "typical": "nu nu_max v v_row v_col n exp_avg_sq grad_sum_sq",
+    "weights": "z init_params params0 x0 init_particles cache",
+}
+_RESTART_BY_FIELD = {
+    field: restart for restart, fields in _RESTARTS.items() for field in fields.split()
+}
+# What an optimizer has learned of all parameters together: a step size, a model of the
+# loss, or a subspace. It is no longer true after a part is redrawn.
+_SHARED_FIELDS = {
+    "estim_lr",
+    "estim_sq_dist",
+    "max_dist",
+    "barf",
+    "weights_memory",
+    "projector",
+    "grad",
 }
 # A "b1" among hyperparameters is no bias, and Muon's coefficients are constants.
 _SETTINGS = {"hyperparams", "hyperparams_states", "ns_coeffs"}
+_MODEL_FIELDS = ("params", "model")
 
 
 class StateArray(NamedTuple):
-    """An array of the state."""
+    """A floating-point array of the state."""
 
     position: int  # among the state's leaves
     keys: Keys
     value: Any
 
 
-class Moment(NamedTuple):
-    """An array of the state that belongs to one parameter."""
-
-    entry: StateArray
-    parameter: int
-    field: str  # the name of the copy that it is in
-    suffix: Keys  # its place below the parameter's, where there are several
-
-    @property
-    def starts_at_zero(self) -> bool:
-        return self.field not in _NO_MOMENTS
-
-    def summarized_axes(self, shape: Shape) -> Shape | None:
-        """Which of the parameter's axes this has no entries for. None if unknown."""
-        stored, axes = tuple(self.entry.value.shape), tuple(range(len(shape)))
-        if stored[len(stored) - len(shape) :] == shape:  # perhaps after a history axis
-            return ()
-        if stored in ((), (1,)):  # one number for the leaf, or Adafactor's placeholder
-            return axes
-        gone = axes
-        if self.field in ("v_row", "v_col") and len(shape) > 1:
-            gone = (int(np.argsort(shape)[-1 if self.field == "v_row" else -2]),)
-        elif len(self.suffix) == 1:  # SM3 has a vector for each axis
-            gone = tuple(axis for axis in axes if str(axis) != self.suffix[0])
-        return gone if without_axes(shape, gone) == stored else None
-
-
-class _StateNode:
+class StateNode:
     """A node of the state, with what is below it."""
 
-    def __init__(self, value: Any, keys: Keys, positions: Iterator[int]) -> None:
-        self.keys, self.children = keys, []
+    def __init__(
+        self,
+        value: Any,
+        keys: Keys = (),
+        parent: "StateNode | None" = None,
+        positions: Iterator[int] | None = None,
+    ) -> None:
+        positions = positions or itertools.count()
+        self.value, self.keys, self.parent = value, keys, parent
         self.is_optax = type(value).__module__.partition(".")[0] == "optax"
         self.is_record = self.is_optax or hasattr(value, "_fields")
-        self.entries: list[StateArray] = []
+        self.children: list[StateNode] = []
+        self.arrays: list[StateArray] = []
         below = jax.tree.leaves_with_path(value, lambda child: child is not value)
         for path, child in below:
-            if not path:
+            if not path:  # The node is a leaf itself.
                 position = next(positions)
                 if is_array(value) and kind_of(value.dtype) in ("f", "c"):
-                    self.entries.append(StateArray(position, keys, value))
+                    self.arrays.append(StateArray(position, keys, value))
                 continue
             is_wrapper = is_box(value) and len(below) == 1
-            node = _StateNode(
-                child, keys if is_wrapper else (*keys, key_name(path[0])), positions
-            )
-            self.children.append(node)
-            self.entries += node.entries
-        self.has_state: bool = self.is_optax or any(
-            child.has_state for child in self.children
+            child_keys = keys if is_wrapper else (*keys, key_name(path[0]))
+            self.children.append(StateNode(child, child_keys, self, positions))
+            self.arrays += self.children[-1].arrays
+        self.holds_optax: bool = self.is_optax or any(
+            child.holds_optax for child in self.children
         )
-        # Optax puts empty nodes into a copy, in place of what a mask leaves out.
-        self.has_moments: bool = (self.is_optax and bool(self.entries)) or any(
-            child.has_moments for child in self.children
+        # Optax puts empty nodes into a field, in place of what a mask leaves out.
+        self.holds_records: bool = (self.is_optax and bool(self.arrays)) or any(
+            child.holds_records for child in self.children
         )
 
     @property
     def name(self) -> str:
         return self.keys[-1] if self.keys else ""
 
+    @property
+    def siblings(self) -> dict[str, "StateNode"]:
+        """The fields of the record that this is a field of, itself included."""
+        fields = self.parent.children if self.parent else []
+        return {field.name: field for field in fields}
+
+
+class Moment(NamedTuple):
+    """An array of the state that belongs to one parameter."""
+
+    array: StateArray
+    parameter: int
+    field: StateNode  # the tree like the parameters that it is in
+    suffix: Keys  # its place below the parameter's, where there are several
+    optimizer: StateNode  # the state that it is in
+
+    @property
+    def restart(self) -> Restart:
+        """What an entry must become, to go on as under a new optimizer."""
+        name, fields = self.field.name, self.field.siblings
+        if name == "nu" and "count" not in fields:
+            return "usually zero"  # RMSProp has an option to start it elsewhere.
+        if name == "v" and "n" in fields:
+            return "zero"  # Adan's mean of the gradient's differences
+        return _RESTART_BY_FIELD.get(name, "fresh")
+
+    @property
+    def shared_fields(self) -> list[str]:
+        """The fields beside it that can't restart for some entries alone."""
+        return sorted(_SHARED_FIELDS & self.field.siblings.keys())
+
+    @property
+    def centre(self) -> Any:
+        """For AdaBelief's variance, the mean that it is taken around. Else None."""
+        record = self.field.parent
+        if record is None or "Belief" not in type(record.value).__name__:
+            return None
+        place = self.array.position - self.field.arrays[0].position
+        return self.field.siblings["mu"].arrays[place].value
+
+    def summarized_axes(self, shape: Shape) -> Shape | None:
+        """Which of the parameter's axes this has no entries for. None if unknown."""
+        stored, axes = tuple(self.array.value.shape), tuple(range(len(shape)))
+        if stored == shape:
+            return ()
+        if stored in ((), (1,)):  # one number for the leaf, or Adafactor's placeholder
+            return axes
+        gone = axes
+        if self.field.name in ("v_row", "v_col") and len(shape) > 1:
+            by_size = np.argsort(shape).tolist()
+            gone = (by_size[-1] if self.field.name == "v_row" else by_size[-2],)
+        elif len(self.suffix) == 1:  # SM3 has a vector for each axis
+            gone = tuple(axis for axis in axes if str(axis) != self.suffix[0])
+        return gone if without_axes(shape, gone) == stored else None
+
 
 class MomentSearch:
-    """Finds the moments in a state, or in a tree that holds one.
+    """Finds the moments in a state, or in a tree that holds one or several.
 
     Args:
         state: Any tree.
-        namings: The ways in which a copy may name the arrays of the model, each from
-            an array's keys to its number.
+        namings_at: For the keys of an optimizer's state, the ways in which it may name
+            the arrays of the model.
+
+    Attributes:
+        moments: What was found.
+        unplaced: The keys of arrays that may be moments, but of no known parameter.
+        holds_model: Whether the parameters themselves were found, outside a record.
     """
 
-    def __init__(self, state: Any, namings: Sequence[Mapping[Keys, int]]) -> None:
-        self._namings = namings
+    def __init__(
+        self, state: Any, namings_at: Callable[[Keys], Sequence[Naming]]
+    ) -> None:
         self.moments: list[Moment] = []
-        self.unplaced: list[Keys] = []  # arrays that may be moments, but of what?
-        root = _StateNode(state, (), iter(range(len(jax.tree.leaves(state)))))
-        self.has_arrays = False  # whether the optimizer holds anything but scalars
-        for node in self._states(root):
-            self.has_arrays |= any(np.ndim(entry.value) for entry in node.entries)
-            self._visit(node, None)
+        self.unplaced: list[Keys] = []
+        self.holds_model = False
+        for optimizer in self._optimizers(StateNode(state)):
+            self._optimizer, self._namings = optimizer, namings_at(optimizer.keys)
+            self._visit(optimizer, None)
 
-    def _states(
-        self, node: _StateNode, is_beside: bool = False
-    ) -> Iterator[_StateNode]:
+    def _optimizers(self, node: StateNode) -> Iterator[StateNode]:
         """The optimizers' own states, without the weights that are stored beside."""
         named = [child for child in node.children if child.name == "opt_state"]
-        is_state = not node.has_state and (node.is_record or not is_beside)
-        if node.is_optax or (is_state and not named):
+        if node.is_optax:
             yield node
         elif named:
             yield from named
-        elif not node.has_state:
-            self.unplaced += [
-                entry.keys for entry in node.entries if np.ndim(entry.value)
-            ]
-        else:
+        elif node.holds_optax:
             for child in node.children:
-                if child.has_state or child.name not in ("params", "model"):
-                    yield from self._states(child, True)
+                if child.holds_optax or child.name not in _MODEL_FIELDS:
+                    yield from self._optimizers(child)
+        else:  # a hand-written state
+            yield node
 
-    def _visit(self, node: _StateNode, holder: _StateNode | None) -> None:
-        """Finds the copies of the parameters under `node`.
-
-        `holder` is the nearest state above, each of whose fields may be a copy.
-        """
-        if not node.entries or (holder and node.name in _SETTINGS):
+    def _visit(self, node: StateNode, record: StateNode | None) -> None:
+        """Finds the moments under `node`. `record` is the nearest one above it."""
+        if not node.arrays or (record and node.name in _SETTINGS):
             return
-        is_field = holder is not None and node in holder.children
-        if not node.has_moments and (is_field or not (holder and holder.is_optax)):
-            moments = max(
-                (self._match(node, naming, is_field) for naming in self._namings),
-                key=len,
-            )
-            if len(moments) == len(node.entries) or (moments and is_field):
-                self.moments += moments
-                self._note_unplaced(node, {moment.entry.position for moment in moments})
+        is_field = record is not None and node.parent is record
+        is_in_optax = record is not None and record.is_optax
+        if not node.holds_records and (is_field or not is_in_optax):
+            by_naming = [
+                self._match(node, naming, is_field) for naming in self._namings
+            ]
+            moments = max(by_naming, key=len)
+            if len(moments) == len(node.arrays) or (moments and is_field):
+                self._add(node, moments, is_in_optax)
                 return
         if not node.children:
-            self._note_unplaced(node, ())
+            self._add(node, [], is_in_optax)
         for child in node.children:
-            self._visit(child, node if node.is_record else holder)
+            self._visit(child, node if node.is_record else record)
 
-    def _note_unplaced(self, node: _StateNode, placed: Collection[int]) -> None:
-        """Notes the arrays under `node`, except scalars and the positions `placed`."""
-        self.unplaced += [
-            entry.keys
-            for entry in node.entries
-            if entry.position not in placed and np.ndim(entry.value)
-        ]
+    def _add(self, node: StateNode, moments: list[Moment], is_in_optax: bool) -> None:
+        """Notes a node's moments, and as unplaced its other arrays, but no scalars."""
+        if moments and not is_in_optax and node.name in ("", *_MODEL_FIELDS):
+            self.holds_model = True
+            return
+        self.moments += moments
+        placed = {moment.array.position for moment in moments}
+        for array in node.arrays:
+            if array.position not in placed and array.value.shape:
+                self.unplaced.append(array.keys)
 
-    @staticmethod
-    def _match(
-        node: _StateNode, naming: Mapping[Keys, int], is_field: bool
-    ) -> list[Moment]:
+    def _match(self, node: StateNode, naming: Naming, is_field: bool) -> list[Moment]:
         """The arrays under `node` whose keys from there are those of a parameter."""
         moments = []
-        for entry in node.entries:
-            keys = entry.keys[len(node.keys) :]
+        for array in node.arrays:
+            keys, suffix = array.keys[len(node.keys) :], array.keys[:0]
+            if keys not in naming and is_field and keys and keys[-1].isdigit():
+                keys, suffix = keys[:-1], keys[-1:]
             if keys in naming:
-                moments.append(Moment(entry, naming[keys], node.name, ()))
-            elif is_field and keys and keys[-1].isdigit() and keys[:-1] in naming:
-                moments.append(Moment(entry, naming[keys[:-1]], node.name, keys[-1:]))
+                moments.append(
+                    Moment(array, naming[keys], node, suffix, self._optimizer)
+                )
         return moments

@@ -72,8 +72,9 @@ def blend(init: ActionLike, shrink: Scalar, perturb: Scalar) -> Resolver:
     Args:
         init: An initializer, or `copy_from(...)` to average two models. Batch
             statistics then get the mean with the same weights.
-        shrink: The factor on the present values.
-        perturb: The factor on the new ones.
+        shrink: The factor on the present values. An array, such as one number for
+            each unit, broadcasts to each part.
+        perturb: The factor on the new ones, likewise.
 
     Returns:
         An action for a rule.
@@ -86,10 +87,16 @@ def blend(init: ActionLike, shrink: Scalar, perturb: Scalar) -> Resolver:
     Reference: Ash and Adams, 2020.
     """
     inner = as_scheme(init)
-    check_number("shrink", shrink)
-    check_number("perturb", perturb)
+    check_number("shrink", shrink, arrays=True)
+    check_number("perturb", perturb, arrays=True)
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
+        shapes = np.shape(shrink), np.shape(perturb)
+        if np.broadcast_shapes(weight.shape, *shapes) != weight.shape:
+            raise ValueError(
+                f"shrink and perturb have the shapes {shapes}, which must broadcast to "
+                f"{weight.shape}. For some layers or gates of a leaf, use jinit.masked."
+            )
         new = resolve(inner, weight, working_dtype(dtype))
         return Blend(new, shrink * 1.0, perturb * 1.0)
 

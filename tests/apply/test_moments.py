@@ -54,7 +54,7 @@ def assert_zero_where_changed(key, plan, params, wrap=lambda tree: tree):
     expected = wrap(plan.apply(key, filled(params)))
     for reset in (plan.reset, jax.jit(plan.reset)):
         (adam, _) = reset(state)
-        chex.assert_trees_all_equal(adam.mu, adam.nu, expected)
+        chex.assert_trees_all_equal(adam.mu, expected)
         assert adam.count == 1
     assert any(0 < np.asarray(leaf).mean() < 1 for leaf in jax.tree.leaves(expected))
 
@@ -63,29 +63,25 @@ def assert_zero_where_changed(key, plan, params, wrap=lambda tree: tree):
     ("optimizer", "copies"),
     [
         (optax.sgd(0.1), 0),
-        (optax.chain(optax.clip(1), optax.adamw(0.1), optax.ema(0.9)), 3),
-        (optax.masked(optax.adam(0.1), CHOSEN), 2),
+        (optax.chain(optax.clip(1), optax.adamw(0.1), optax.ema(0.9)), 2),
+        (optax.masked(optax.adam(0.1), CHOSEN), 1),
         (
             optax.multi_transform(
                 {"mu": optax.adam(0.1), "kernel": optax.sgd(0.1, 0.9)},
                 {"b1": "mu", "kernel": "kernel", "mu": "mu"},
             ),
-            2,
+            1,
         ),
-        (optax.MultiSteps(optax.apply_if_finite(optax.adam(0.1), 2), 2), 3),
-        (optax.inject_hyperparams(optax.adam)(optax.constant_schedule(0.1)), 2),
-        (optax.novograd(0.1), 2),
+        (optax.MultiSteps(optax.apply_if_finite(optax.adam(0.1), 2), 2), 2),
+        (optax.inject_hyperparams(optax.adam)(optax.constant_schedule(0.1)), 1),
+        (optax.novograd(0.1), 1),
         (optax.contrib.scale_by_muon(), 1),
-        (optax.scale_by_lbfgs(), None),
+        (optax.rmsprop(0.1, momentum=0.9), 2),
     ],
 )
-def test_every_copy_is_reset_and_nothing_else(optimizer, copies):
+def test_what_starts_at_zero_is_zeroed_and_nothing_else(optimizer, copies):
     state, plan = used(optimizer, PARAMS), jinit.plan(PARAMS, RULES)
-    if copies is None:  # its history has a vector of weights, which is no copy
-        with pytest.warns(UserWarning, match="weights_memory"):
-            new, copies = plan.reset(state), 4
-    else:
-        new = plan.reset(state)
+    new = plan.reset(state)
     assert jax.tree.structure(new) == jax.tree.structure(state)
     assert not zeroed(state)
     paths = zeroed(new)
@@ -138,7 +134,7 @@ def test_one_gate_in_equinox(key):
     model = [eqx.nn.LSTMCell(3, 2, key=key), jax.nn.relu, eqx.nn.Dropout()]
     plan = jinit.plan(model, [(jinit.where(gate="forget"), "zeros")])
     state = plan.reset(used(optax.adam(0.1), eqx.filter(model, eqx.is_array)))
-    cell = state[0].nu[0]
+    cell = state[0].mu[0]
     assert cell.bias.tolist() == [1, 1, 0, 0, 1, 1, 1, 1]
     assert (cell.weight_hh == cell.bias[:, None]).all()
 
@@ -210,7 +206,7 @@ def test_an_nnx_optimizer_with_a_tie(key):
     plan = jinit.plan(model, {"head/kernel": "normal"})
     new = plan.reset(optimizer)
     assert not zeroed(optimizer)
-    expected = [f"opt_state/0/{each}/embed/embedding/value" for each in ("mu", "nu")]
+    expected = ["opt_state/0/mu/embed/embedding/value"]
     assert zeroed(new) == zeroed(plan.reset(nnx.state(optimizer))) == expected
     update(new, model, gradients)
     assert (new.step[...], optimizer.step[...]) == (2, 1)
@@ -232,8 +228,8 @@ def test_a_train_state_keeps_its_weights_and_their_average():
     assert zeroed(plan.reset({"params": PARAMS, "sgd": state.opt_state})) == [
         each.replace("opt_state", "sgd") for each in expected
     ]
-    with pytest.warns(UserWarning, match=r"can't tell(.|\n)*0/kernel"):
-        assert not zeroed(plan.reset((PARAMS, state.opt_state))[0])
+    with pytest.raises(ValueError, match=r"0/b1.*leave it out"):
+        plan.reset((PARAMS, state.opt_state))
 
 
 def test_hand_written_states():
@@ -242,9 +238,9 @@ def test_hand_written_states():
 
     params = [np.ones(2, "f4"), np.ones(3, "f4")]
     plan, adam = jinit.plan(params, {"0": "zeros"}), used(optax.scale_by_adam(), params)
-    assert zeroed(plan.reset({"m": params, "v": params})) == ["m/0", "v/0"]
+    assert zeroed(plan.reset({"params": params, "m": params, "v": params})) == ["m/0"]
     chained = plan.reset((Velocity(params), adam))
-    assert zeroed(chained) == ["0/velocity/0", "1/mu/0", "1/nu/0"]
+    assert zeroed(chained) == ["0/velocity/0", "1/mu/0"]
 
 
 def state_after_one_step(optimizer, params, gradients):
@@ -262,10 +258,21 @@ def test_factored_moments_restart_where_all_that_they_stand_for_changes(shape):
         optax.scale_by_sm3(b1=0),
     ):
         step = jax.jit(functools.partial(state_after_one_step, optimizer, params))
-        expected, state = step(spared), step(params)
-        chex.assert_trees_all_equal(is_zero(half.reset(state)), is_zero(expected))
-        whole = jinit.plan(params, {"kernel": "zeros"}).reset(state)
-        assert not any(np.any(np.asarray(x)) for x in jax.tree.leaves(whole) if x.ndim)
+        untouched = is_zero(step(spared))
+        state = jax.tree.map(counting, step(params))
+        changed = jax.tree.map(np.not_equal, half.reset(state), state)
+        for is_changed, expected in zip(
+            *map(jax.tree.leaves, (changed, untouched)), strict=True
+        ):
+            if expected.size > 1:
+                np.testing.assert_array_equal(is_changed, expected)
+
+
+def counting(array):
+    """Entries that all differ from zero, and from their mean."""
+    return (
+        (2.0 ** np.arange(array.size) % 1009).reshape(array.shape).astype(array.dtype)
+    )
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -293,23 +300,76 @@ def test_a_state_in_host_memory_stays_there():
     assert not np.asarray(new).any()
 
 
-def test_weights_in_a_state_are_not_zeroed():
-    state = used(optax.contrib.schedule_free_adamw(0.1), PARAMS)
-    with pytest.warns(UserWarning, match=r"plan.apply(.|\n)*z/mu/kernel"):
-        new = jinit.plan(PARAMS, RULES).reset(state)
-    assert not zeroed(new.z)
-    assert len(zeroed(new)) == 2
+def test_weights_in_a_state_become_the_new_ones(key):
+    tx = optax.contrib.schedule_free_adamw(0.1)
+    plan = jinit.plan(PARAMS, {"kernel": jinit.constant(3.0)})
+    state = plan.apply(key, TrainState(0, None, PARAMS, tx, used(tx, PARAMS)))
+    with pytest.raises(ValueError, match=r"z/kernel.*fresh=tx.init"):
+        plan.reset(state.opt_state)
+    for new in (
+        plan.reset(state).opt_state,
+        plan.reset(state.opt_state, tx.init(state.params)),
+    ):
+        chex.assert_trees_all_equal(new.z, state.params)
 
 
-def test_what_fits_no_parameter_is_said():
+def test_an_nnx_optimizer_starts_its_own_fresh_state():
+    model = nnx.Linear(2, 2, kernel_init=jinit.ones, rngs=nnx.Rngs(0))
+    optimizer = filled(nnx.Optimizer(model, optax.adagrad(0.1, 0.25), wrt=nnx.Param))
+    sums = jinit.plan(model, {"bias": "zeros"}).reset(optimizer).opt_state[0][0]
+    assert (sums["bias"][0], sums["kernel"][0, 0]) == (0.25, 1)
+
+
+def test_what_fits_no_parameter_is_refused():
     plan = jinit.plan(PARAMS, RULES)
-    with pytest.raises(ValueError, match="no copy of the parameters"):
+    with pytest.raises(ValueError, match="flattened"):
         plan.reset(used(optax.flatten(optax.adam(0.1)), PARAMS))
     with pytest.raises(ValueError, match="Plan on the whole tree"):
         plan.reset(used(optax.adam(0.1), {"encoder": PARAMS, "decoder": PARAMS}))
     other = {**PARAMS, "mu": {"kernel": np.ones((3, 5), "f4")}}
-    with pytest.warns(UserWarning, match="trace/mu/kernel"):
-        assert zeroed(plan.reset(used(optax.trace(1), other))) == ["trace/b1"]
+    with pytest.raises(ValueError, match="trace/mu/kernel"):
+        plan.reset(used(optax.trace(1), other))
+    with pytest.raises(ValueError, match=r"plan.apply"):
+        plan.reset(used(optax.ema(0.9), PARAMS))
+
+
+def test_the_model_is_refused(key):
+    for model in (PARAMS, {"params": PARAMS}, nnx.eval_shape(Tied, key)):
+        plan = jinit.plan(model, {"**/kernel": "zeros"})
+        with pytest.raises(ValueError, match="This is the model"):
+            plan.reset(model)
+        with pytest.raises(ValueError, match="leave it out"):
+            plan.reset({"average": model})
+
+
+def test_several_train_states():
+    state = TrainState(1, None, PARAMS, optax.trace(1), used(optax.trace(1), PARAMS))
+    states = {"actor": state, "critic": state}
+    plan = jinit.plan(states, {"critic/kernel": "zeros"})
+    assert zeroed(plan.reset(states)) == ["critic/opt_state/trace/kernel"]
+    assert zeroed(plan.reset(dict.fromkeys(states, state.opt_state))) == [
+        "critic/trace/kernel"
+    ]
+    with pytest.raises(ValueError, match="both fit"):
+        jinit.plan(state, RULES).reset(states)
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit])
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda shrink: jinit.blend(jinit.normal(), shrink, 1 - shrink),
+        lambda shrink: jinit.blend(jinit.zeros, shrink, 1.0),
+        lambda shrink: jinit.masked(jinit.zeros, shrink < 1),
+    ],
+)
+def test_only_the_units_that_change(action, transform):
+    def reset(state, shrink):
+        return jinit.plan(PARAMS, {"kernel": action(shrink)}).reset(state)
+
+    shrink = np.array([1, 0.5, 1, 0], "f4")
+    new = transform(reset)(used(optax.trace(1), PARAMS), shrink)
+    np.testing.assert_array_equal(new.trace["kernel"], [[1, 0, 1, 0]] * 3)
 
 
 def test_the_same_key_refreshes_an_average_of_the_weights(key):
