@@ -81,7 +81,7 @@ class ModelOutline:
 
 
 class _FreshStates:
-    """What new optimizers hold: the user's `fresh`, or `tx.init` where a `tx` is held."""
+    """What new optimizers hold: the user's `fresh`, or a held `tx.init`."""
 
     def __init__(self, fresh: Any, model: ModelOutline) -> None:
         self._model = model
@@ -164,8 +164,8 @@ def _check_is_state(search: MomentSearch, model: ModelOutline) -> None:
         example = "/".join(next(iter(model.parameter_keys), ()))
         raise ValueError(
             f"These arrays fit no parameter, such as {example!r}:{bullets(paths, 5)}\n"
-            "Plan on the whole tree that the optimizer was made for. If it is flattened "
-            "or they are the optimizer's own, start a new state with tx.init(params)."
+            "Plan on the whole tree that the optimizer was made for. If it is "
+            "flattened, or they are its own, start a new state with tx.init(params)."
         )
 
 
@@ -188,7 +188,7 @@ def _check_can_restart(moment: Moment, plan: PlannedLeaf, fresh: _FreshStates) -
     path = "/".join(moment.array.keys)
     if moment.shared_fields:
         raise ValueError(
-            f"This optimizer's {moment.shared_fields[0]!r} is for all entries together, "
+            f"This optimizer's {moment.shared_fields[0]!r} is for all entries at once, "
             "and can't restart for some. Start a new state with tx.init(params)."
         )
     if moment.summarized_axes(plan.param.shape) is None:

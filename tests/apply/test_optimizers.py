@@ -1,4 +1,4 @@
-"""After `plan.reset`, each of Optax's optimizers steps like a new one, or is refused."""
+"""After `plan.reset`, each optimizer of Optax steps like a new one, or is refused."""
 
 import inspect
 
