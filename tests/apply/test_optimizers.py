@@ -45,8 +45,8 @@ def optimizers():
     for module in (optax, optax.contrib):
         for name, function in inspect.getmembers(module, inspect.isfunction):
             has_rate = "learning_rate" in inspect.signature(function).parameters
-            is_whole = not name.startswith("scale_by") and name != "optimistic_adam"
-            if has_rate and is_whole:  # The one that is left out is deprecated.
+            is_deprecated = name.startswith("_") or name == "optimistic_adam"
+            if has_rate and not is_deprecated and not name.startswith("scale_by"):
                 makers.setdefault(name, lambda make=function: make(learning_rate=1e-3))
     return makers
 
@@ -94,13 +94,15 @@ def test_the_next_steps_are_those_of_a_new_optimizer(key, name):
         return
 
     train, init = trainer(name, tx), jax.jit(tx.init)
+    # RAdam's warm-up depends on the step count alone, so it goes on as a new Adam.
+    train_new = trainer(name, optax.adam(1e-3)) if name == "radam" else train
     for noise in (0.0, 3.0):
         params, state = train(first, init(first), 1000, noise)
         params = plan.apply(key, params)
         fresh = init(params)
         distances = []
-        for start in (plan.reset(state, fresh), fresh):
-            moved, _ = train(params, start, 20, noise)
+        for run, start in ((train, plan.reset(state, fresh)), (train_new, fresh)):
+            moved, _ = run(params, start, 20, noise)
             distances.append(
                 np.linalg.norm(np.asarray(moved["kernel"])[:, CHANGED] - 1)
             )
