@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jinit._apply.assembly import structure_of
 from jinit._apply.starts import mean_of
 from jinit._checkpoints.copying import CopyFrom
 from jinit._checkpoints.targets import Target
@@ -151,11 +152,9 @@ def _are_alike(draw: Draw, other: Draw) -> bool:
 
 def _are_equal(draw: Any, other: Any) -> bool:
     """Whether two draws are of one kind, and agree in the numbers that are known."""
-    numbers, structure = jax.tree.flatten(draw)
-    other_numbers, other_structure = jax.tree.flatten(other)
-    if structure != other_structure:
+    if structure_of(draw) != structure_of(other):
         return False
-    for number, other_number in zip(numbers, other_numbers, strict=True):
+    for number, other_number in zip(*map(jax.tree.leaves, (draw, other)), strict=True):
         if not is_traced(number) and not np.array_equal(number, other_number):
             return False
     return True

@@ -163,7 +163,7 @@ def _is_flattened(axes: Axes, weight: Geometry) -> bool:
     """Whether `axes` count in the matrix that a `DenseGeneral` flattens to."""
     has_matrix_axes = {axes.in_axis, axes.out_axis} <= {0, 1, -2, -1}
     is_general = len(weight.in_axes or ()) > 1 or len(weight.out_axes or ()) > 1
-    return is_general and has_matrix_axes and axes.batch_axis == ()
+    return is_general and has_matrix_axes and axes.batch_axis in ((), None)
 
 
 def _function_resolver(function: Callable[..., Any], /, **options: Any) -> Resolver:

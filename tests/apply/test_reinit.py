@@ -67,7 +67,7 @@ def test_only_parameters_change(variables, key):
     }
     pure = nnx.to_pure_dict(nnx.state(nnx.BatchNorm(2, rngs=nnx.Rngs(0))))
     tree = [{"params": params, **others}, state, state.opt_state, plain, pure]
-    result = jinit.reinit(key, tree, EVERYTHING)
+    result = jinit.reinit(key, tree, EVERYTHING, statistics="keep")
     changed = [
         a is not b
         for a, b in zip(jax.tree.leaves(result), jax.tree.leaves(tree), strict=True)

@@ -195,7 +195,7 @@ def test_a_tied_model_starts_near_the_uniform_loss(key):
     ],
 )
 def test_without_a_computation_the_error_says_to_pass_inputs(rules, key):
-    with pytest.raises(ValueError, match=r"Pass inputs: init\(key, Net, inputs="):
+    with pytest.raises(ValueError, match="Pass inputs="):
         jinit.init(key, lambda key: nnx.Linear(2, 2, rngs=nnx.Rngs(key)), rules=rules)
 
 
