@@ -103,7 +103,8 @@ def with_saved_layouts(
         elif layout and layout.shape != param.shape:
             problems.append(f"{path}: {param.shape}, but saved as {layout.shape}")
         elif layout:
-            laid_out[path] = with_spec(param, layout.imposed_on(spec_of(param)))
+            spec = dataclasses.replace(spec_of(param), inferred=False)
+            laid_out[path] = with_spec(param, layout.imposed_on(spec))
     if problems:
         raise ValueError(
             "These rules are a saved plan for another model. Make a new plan for this "

@@ -4,6 +4,7 @@
 the rest of jinit deals with one type. `@scheme` also gives a function a name.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -109,14 +110,14 @@ def _has_one_size_for(call: _FunctionWithOptions, shape: Shape, other: Shape) ->
     """Runs a function on two shapes with equally many entries, and compares norms."""
     norms = []
     for sizes in (shape, other):
-        try:
-            with jax.ensure_compile_time_eval():
-                slot = Slot(sizes, np.dtype("float32"))
-                values = Foreign({}, call).sample(jax.random.key(0), slot)
-        except Exception:  # The user's function may be written for one shape alone.
-            return False
-        norms.append(np.linalg.norm(np.asarray(values)))
-    return bool(np.isclose(norms[0], norms[1]))
+        # The user's function may refuse a shape in any way.
+        with contextlib.suppress(Exception), jax.ensure_compile_time_eval():
+            slot = Slot(sizes, np.dtype("float32"))
+            values = Foreign({}, call).sample(jax.random.key(0), slot)
+            norms.append(np.linalg.norm(np.asarray(values)))
+    if not norms:  # It is written for the stored shape alone, and counts no fans.
+        return True
+    return len(norms) == 2 and bool(np.isclose(norms[0], norms[1]))
 
 
 def _axes_given_to_jax(function: Any, depth: int = _MOST_WRAPPERS) -> Axes | None:
