@@ -133,15 +133,24 @@ def model(name):
     return MODELS[name]()
 
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
 # That a recipe leaves some weight as it is doesn't matter here.
 @pytest.mark.filterwarnings("ignore:recipes")
 @pytest.mark.parametrize(
     ("name", "recipe"),
     [
-        *((name, recipes.auto()) for name in MODELS),
-        ("scanned transformer", recipes.torch_default()),
-        ("scanned transformer", recipes.t5()),
-        ("scanned transformer", recipes.vit()),
+        slow("scanned transformer", recipes.auto()),
+        slow("deep relu", recipes.auto()),
+        slow("deep sigmoid", recipes.auto()),
+        ("fused", recipes.auto()),
+        ("convolutions", recipes.auto()),
+        ("haiku lstm", recipes.auto()),
+        ("equinox gru", recipes.auto()),
+        slow("scanned transformer", recipes.torch_default()),
+        slow("scanned transformer", recipes.t5()),
+        slow("scanned transformer", recipes.vit()),
         ("fused", recipes.gpt2()),
         ("fused", recipes.llama()),
         ("convolutions", recipes.resnet()),
