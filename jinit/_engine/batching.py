@@ -20,8 +20,9 @@ from jax import lax
 from jinit._core.geometry import Shape
 from jinit._engine.graph import Op, Program, Step, Value, cut, next_serial, upstream
 from jinit._engine.jobs import BATCHED_CHUNK, MAX_BATCHED_LEAF, Job, JobTemplate
-from jinit._engine.ops import Prim, Primitive, slice_at
+from jinit._engine.ops import Primitive, slice_at
 from jinit._engine.pointwise import chunk_of, repeated, simplified
+from jinit._jax.primitives import Prim
 from jinit._random.keys import is_key_dtype
 from jinit._random.threefry import fold_in_unrolled, is_threefry
 

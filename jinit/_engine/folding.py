@@ -14,7 +14,8 @@ import numpy as np
 
 from jinit._core.geometry import Shape
 from jinit._engine.graph import Value, to_numpy
-from jinit._engine.ops import Prim, Primitive
+from jinit._engine.ops import Primitive
+from jinit._jax.primitives import Prim
 from jinit._random.keys import is_key_dtype, to_host
 from jinit._random.precision import kind_of
 from jinit._random.threefry import fold_in_on_host, is_threefry

@@ -19,9 +19,10 @@ from jinit._engine import ops
 from jinit._engine.folding import fold
 from jinit._engine.graph import LoweringError, Step, Value, computed, next_serial
 from jinit._engine.loops import Scan
-from jinit._engine.ops import Prim
 from jinit._engine.pointwise import repeated, simplified
+from jinit._jax import primitives
 from jinit._jax.jaxprs import callee, is_literal, opened, scan_counts
+from jinit._jax.primitives import Prim
 from jinit._jax.tracers import is_traced
 from jinit._random.keys import is_key_dtype, to_host
 from jinit._random.sampling import SMALL_SIZE
@@ -88,7 +89,7 @@ def _interpret_equation(
         results = interpret(called, inputs, wanted)
     elif name == Prim.SCAN:
         results = _interpret_scan(equation, inputs, wanted)
-    elif name in ops.IDENTITIES:
+    elif name in primitives.IDENTITIES:
         results = inputs
     else:
         results = _interpret_primitive(equation, inputs)
@@ -111,7 +112,7 @@ def _interpret_primitive(equation: Any, inputs: list[Value]) -> list[Value]:
             Value(aval.shape, aval.dtype, data=np.asarray(data))
             for aval, data in zip(avals, folded, strict=True)
         ]
-    if op.name in ops.NEEDS_CONSTANT:
+    if op.name in primitives.NEEDS_CONSTANT:
         inputs = [inputs[0], _inline_scalar(inputs[1])]
     elif op.name == Prim.WHILE:
         count = op.param("cond_nconsts") + op.param("body_nconsts")
@@ -129,7 +130,9 @@ def _as_op(equation: Any, inputs: list[Value]) -> ops.Primitive:
         for name, value in equation.params.items()
     )
     primitive, name = equation.primitive, equation.primitive.name
-    if not (name.startswith(ops.RANDOM_PREFIX) and is_key_dtype(inputs[0].dtype)):
+    if not (
+        name.startswith(primitives.RANDOM_PREFIX) and is_key_dtype(inputs[0].dtype)
+    ):
         return ops.Primitive(primitive, name, params)
     with equation.ctx.manager:  # JAX's settings when the equation was traced
         partitionable = is_partitionable()
@@ -211,7 +214,7 @@ def _stacked_sharding(sharding: Any) -> Any:
 def _requested_shardings(equation: Any, inputs: Sequence[Value]) -> Sequence[Any]:
     """The shardings that an equation asks for or passes on: one a result, or none."""
     name, params = equation.primitive.name, equation.params
-    if name in ops.ELEMENTWISE:
+    if name in primitives.ELEMENTWISE:
         for value in inputs:
             if value.sharding and value.shape == equation.outvars[0].aval.shape:
                 return [value.sharding]
@@ -221,7 +224,7 @@ def _requested_shardings(equation: Any, inputs: Sequence[Value]) -> Sequence[Any
         return [NamedSharding(inputs[0].sharding.mesh, spec)]
     if name == Prim.SHARD_MAP:
         return [NamedSharding(params["mesh"], spec) for spec in params["out_specs"]]
-    if name in ops.RESHARDING:
+    if name in primitives.RESHARDING:
         return [params.get("sharding", params.get("dst_sharding"))]
     # `device_put` has the first of these parameters, and `jit` the second.
     return params.get("devices") or params.get("out_shardings") or ()

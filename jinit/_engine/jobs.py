@@ -24,8 +24,8 @@ from jinit._core.geometry import Shape
 from jinit._core.sharding import in_device_memory, with_auto_axes
 from jinit._engine.graph import Program, Value, cut, to_numpy
 from jinit._engine.joining import without_concatenation
-from jinit._engine.ops import Prim
 from jinit._engine.pointwise import chunk_of, repeated, simplified, with_quick_erf_inv
+from jinit._jax.primitives import Prim
 from jinit._random.keys import is_key_dtype
 from jinit._random.sampling import SMALL_SIZE
 

@@ -17,8 +17,9 @@ from jax import lax
 from jinit._core.geometry import Shape, with_size
 from jinit._engine import ops
 from jinit._engine.graph import GraphCopy, Op, Step, Value, computed, upstream
-from jinit._engine.ops import Prim
 from jinit._engine.pointwise import NotElementwiseError, repeated, simplified
+from jinit._jax import primitives
+from jinit._jax.primitives import Prim
 from jinit._random import threefry
 
 
@@ -117,7 +118,7 @@ def _widened(block: Value, axis: int, offset: int, joined_shape: Shape) -> Value
             if op.param("start_indices")[axis] != offset:
                 raise NotElementwiseError
             return inputs[0]  # the block goes back to where it was cut from
-        elif op.name in ops.ELEMENTWISE or isinstance(op, _SelectFrom):
+        elif op.name in primitives.ELEMENTWISE or isinstance(op, _SelectFrom):
             if isinstance(op, _SelectFrom) and op.axis == axis:
                 op = _SelectFrom(axis, op.start + offset)
             inputs = list(map(widen, inputs))

@@ -1,11 +1,10 @@
 """The ops that programs are made of: JAX's primitives, and a few of the engine's own.
 
-The tables at the top hold every name of a primitive that the engine knows. Any other
-primitive is replayed as it was traced, and is taken to couple its elements.
+A primitive that the engine doesn't know is replayed as it was traced, and is taken to
+couple its elements.
 """
 
 import dataclasses
-import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -16,37 +15,8 @@ from jax import lax
 from jinit._core.geometry import Shape
 from jinit._engine.graph import Op, Program
 from jinit._jax.jaxprs import bind
+from jinit._jax.primitives import LOCAL, Prim
 from jinit._random import sampling, threefry
-
-# The primitives that are handled one by one. Each member equals its name in lower case.
-Prim = enum.StrEnum(
-    "Prim",
-    "ADD BROADCAST_IN_DIM CONCATENATE CONVERT_ELEMENT_TYPE ERF_INV RANDOM_BITS "
-    "RANDOM_FOLD_IN RANDOM_SPLIT RANDOM_UNWRAP RANDOM_WRAP RESHAPE SCAN SELECT_N "
-    "SHARD_MAP SLICE SQUEEZE TRANSPOSE UNSTACK WHILE",
-)
-ELEMENTWISE = frozenset(
-    "abs add and bitcast_convert_type ceil clamp complex convert_element_type cos div "
-    "eq erf erf_inv exp expm1 floor ge gt integer_pow is_finite le log log1p logistic "
-    "lt max min mul ne neg nextafter not or pow reduce_precision rem round rsqrt "
-    "select_n shift_left shift_right_arithmetic shift_right_logical sign sin sqrt "
-    "square sub tan tanh xor".split()
-)
-# With the elementwise ones, these need only a few input elements for each output.
-_LOCAL = ELEMENTWISE | set(
-    "broadcast_in_dim concatenate iota reshape slice squeeze stack transpose unstack "
-    "random_unwrap random_wrap".split()
-)
-# With one array and scalars for operands, these only shift, scale or clip the array.
-SCALING = {"add", "clamp", "div", "max", "min", "mul", "neg", "sub"}
-# These are slow unless the compiler knows their second operand.
-NEEDS_CONSTANT = {"pow", "rem", "shift_left", "shift_right_logical"}
-# These give their operand a sharding.
-RESHARDING = {"mesh_cast", "reshard", "sharding_constraint"}
-# These change no value.
-IDENTITIES = RESHARDING | {"copy", "device_put", "name", "stop_gradient"}
-# The names of the primitives that make or use keys begin so.
-RANDOM_PREFIX = "random_"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +39,7 @@ class Primitive(Op):
         if self.name in (Prim.RANDOM_FOLD_IN, Prim.RANDOM_SPLIT):
             # Under `vmap`, "unsafe_rbg" derives a whole batch from its first key.
             return str(self.key_dtype) != "key<urbg>"
-        return self.name in _LOCAL
+        return self.name in LOCAL
 
     def __call__(self, *operands: Any) -> list[Any]:
         if self.key_dtype is None:

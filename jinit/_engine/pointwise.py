@@ -12,7 +12,8 @@ from collections.abc import Callable
 from jinit._core.geometry import Shape
 from jinit._engine import ops
 from jinit._engine.graph import Op, Step, Value, computed
-from jinit._engine.ops import Prim
+from jinit._jax import primitives
+from jinit._jax.primitives import Prim
 from jinit._random.keys import is_key_dtype
 from jinit._random.sampling import SMALL_SIZE
 
@@ -104,7 +105,7 @@ def _rebuild(
 
 def _is_elementwise(step: Step, result: Value) -> bool:
     """Whether a step is elementwise, and broadcasts nothing but single elements."""
-    return step.op.name in ops.ELEMENTWISE and all(
+    return step.op.name in primitives.ELEMENTWISE and all(
         operand.size in (1, result.size)
         and len(operand.shape) in (0, len(result.shape))
         for operand in step.inputs
@@ -141,7 +142,7 @@ def with_quick_erf_inv(value: Value, max_steps: int = 16) -> Value:
         quick = ops.FunctionOp(ops.quick_erf_inv, name=op.name)
         return computed(quick, inputs, value.shape, value.dtype)
     arrays = [operand for operand in inputs if operand.shape]
-    if op.name not in ops.SCALING or len(arrays) != 1:
+    if op.name not in primitives.SCALING or len(arrays) != 1:
         return value
     new_inputs = [with_quick_erf_inv(operand, max_steps - 1) for operand in inputs]
     if new_inputs == list(inputs):

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from jinit._engine.graph import Step, Value, upstream
-from jinit._engine.ops import Loop, Prim
+from jinit._engine.ops import Loop
+from jinit._jax.primitives import Prim
 
 # Costs are times to compile, where one step of arithmetic costs 1.
 _COST_OF_A_DRAW = 30

@@ -16,8 +16,9 @@ import numpy as np
 
 from jinit._engine.graph import GraphCopy, Step, Value, upstream
 from jinit._engine.jobs import Job, JobOutput, JobTemplate, is_in_one_devices_memory
-from jinit._engine.ops import FunctionOp, Prim, is_plain_slice, slice_at
+from jinit._engine.ops import FunctionOp, is_plain_slice, slice_at
 from jinit._engine.sharing import Sharing, couples, draws, draws_or_couples, is_short
+from jinit._jax.primitives import Prim
 
 _MAX_STAGE_STEPS = 48
 _MAX_REPEATED_STEPS = 12  # so many steps may be repeated by every stage that needs them

@@ -4,6 +4,7 @@ Whatever reads a model sees only the `Operation`s of this table, so no other fil
 a primitive's name. A primitive that is not listed is of the kind "unknown".
 """
 
+import enum
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -343,6 +344,38 @@ TABLE: dict[str, Operation | Callable[[Any], Operation]] = {
     "reduce_window_max": _pooling("max"),
     "top_k": Operation("top"),
 }
+
+
+# The engine replays primitives and doesn't read them, so it sorts them by what it may
+# rearrange. It handles these one by one. Each member equals its name in lower case.
+Prim = enum.StrEnum(
+    "Prim",
+    "ADD BROADCAST_IN_DIM CONCATENATE CONVERT_ELEMENT_TYPE ERF_INV RANDOM_BITS "
+    "RANDOM_FOLD_IN RANDOM_SPLIT RANDOM_UNWRAP RANDOM_WRAP RESHAPE SCAN SELECT_N "
+    "SHARD_MAP SLICE SQUEEZE TRANSPOSE UNSTACK WHILE",
+)
+ELEMENTWISE = frozenset(
+    "abs add and bitcast_convert_type ceil clamp complex convert_element_type cos div "
+    "eq erf erf_inv exp expm1 floor ge gt integer_pow is_finite le log log1p logistic "
+    "lt max min mul ne neg nextafter not or pow reduce_precision rem round rsqrt "
+    "select_n shift_left shift_right_arithmetic shift_right_logical sign sin sqrt "
+    "square sub tan tanh xor".split()
+)
+# With the elementwise ones, these need only a few input elements for each output.
+LOCAL = ELEMENTWISE | set(
+    "broadcast_in_dim concatenate iota reshape slice squeeze stack transpose unstack "
+    "random_unwrap random_wrap".split()
+)
+# With one array and scalars for operands, these only shift, scale or clip the array.
+SCALING = {"add", "clamp", "div", "max", "min", "mul", "neg", "sub"}
+# These are slow unless the compiler knows their second operand.
+NEEDS_CONSTANT = {"pow", "rem", "shift_left", "shift_right_logical"}
+# These give their operand a sharding.
+RESHARDING = {"reshard", "sharding_constraint"}
+# These change no value.
+IDENTITIES = RESHARDING | {"copy", "device_put", "name", "stop_gradient"}
+# The names of the primitives that make or use keys begin so.
+RANDOM_PREFIX = "random_"
 
 
 def operation_of(equation: Any) -> Operation:

@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import jinit
+from jinit._jax import primitives
 from jinit._jax.primitives import FUNCTIONS, TABLE, compute, operation_of
 
 # Each of these is in only one of the oldest and the newest supported JAX.
@@ -32,6 +33,19 @@ def installed_names():
 
 def test_each_name_is_a_primitive():
     assert TABLE.keys() - installed_names() <= IN_SOME_VERSIONS
+
+
+def test_each_of_the_engines_names_is_a_primitive():
+    names = primitives.LOCAL | primitives.IDENTITIES | primitives.NEEDS_CONSTANT
+    keyed = jax.make_jaxpr(
+        lambda words: jax.random.key_data(jax.random.wrap_key_data(words))
+    )
+    mapped = jax.shard_map(
+        jnp.sin, mesh=jax.make_mesh((1,), ("a",)), in_specs=jax.P(), out_specs=jax.P()
+    )
+    equations = keyed(np.zeros(2, "u4")).eqns + jax.make_jaxpr(mapped)(1.0).eqns
+    traced = {equation.primitive.name for equation in equations}
+    assert {*names, *primitives.Prim} <= installed_names() | traced
 
 
 @pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - IN_SOME_VERSIONS))
