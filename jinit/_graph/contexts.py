@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jinit._graph.activated import activated_units
 from jinit._graph.computation import Computation
 from jinit._graph.flow import FlowBuilder
 from jinit._graph.images import flattened_channels
@@ -69,6 +70,7 @@ class Contexts:
         layers = [use.owner or use for use in uses]
         first = layers[0]
         labels = set[str | None]().union(*map(labels_of, layers))
+        is_up = "up" in labels
         kernels = [use for use in layers if use.kind == "kernel"]
         # The steps of a loop that were not read count too, if their number is known.
         repeats = {self._levels[use.node]: use.node.repeats for use in layers}
@@ -101,6 +103,8 @@ class Contexts:
         )
         if not kernels or uses[0].kind == "bias":
             return context
+        if is_up:
+            context = dataclasses.replace(context, activated=activated_units(kernels))
         return _with_surroundings(context, kernels[0])
 
 

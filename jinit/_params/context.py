@@ -107,6 +107,8 @@ class LayerContext:
     turns: int = 1  # how many times the layer runs, one after the other
     head_size: int | None = None  # for queries and keys
     is_strided: bool = False
+    # The units of an up projection that pass a nonlinearity, each as (axis, index).
+    activated: frozenset[tuple[int, int]] = _not_compared(frozenset())
     # The channels of the image that a dense layer reads flattened, if they come last.
     flattened_channels: int = 0
     carry: CarryGate | None = None

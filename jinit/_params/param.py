@@ -124,6 +124,18 @@ class Param:
         """How many times its layer runs, one after the other. 1 if not known."""
         return self._in_every_layer("turns") or 1
 
+    @property
+    def activated(self) -> bool:
+        """For an up projection, whether its output passes a nonlinearity. In a gated
+        unit such as SwiGLU, only the gate's does."""
+        context, spec = context_of(self), self._spec
+        if context is None:
+            return False
+        if spec.fused and spec.share is not None:
+            start = sum(spec.fused.sizes[: spec.share])
+            return (spec.fused.axis, start) in context.activated
+        return bool(context.activated)
+
     # What the model does to its value.
 
     @property

@@ -126,15 +126,15 @@ def llama(
     residual: SelectorLike | None = None,
     head: SelectorLike | EllipsisType | None = ...,
 ) -> Pairs:
-    """Llama as torchtitan 0.4 initializes it: N(0.02), and N(1) for the embedding.
+    """Llama as torchtitan 0.1 to 0.3 start it: N(0.02), and N(1) for the embedding.
 
     It needs the model's computation, in which every two branches make a layer. An
     embedding that is also the head is drawn as the head.
 
     Args:
         residual: Selects the kernels that get `0.02 / sqrt(2 * (l + 1))` in layer l,
-            from 0. By default, those that write to the residual stream. Up to version
-            0.3, torchtitan also counted SwiGLU's ungated up projection.
+            from 0. By default, those that write to the residual stream. The ungated up
+            projection of a gated unit such as SwiGLU gets the same in either case.
         head: Selects the output kernel, which gets `1 / sqrt(width)` cut at ±3 sigma.
             By default, the computation tells. None if there is no such kernel.
 
@@ -163,9 +163,11 @@ def llama(
     else:
         heads = must_match("head", head, WEIGHTS)
 
+    text = "in a gated unit N(0.02/√(2(layer + 1)))"
     return [
         (residuals, PerParam(_llama_residual, "N(0.02/√(2(layer + 1)))")),
         (heads, PerParam(_llama_head, "N(1/√width) within ±3σ")),
+        (KERNELS & is_a_linear_up, PerParam(_llama_up, text, survey=_gated_branches)),
         (EMBEDDINGS, normal(1.0)),
         (NeedsComputation(KERNELS, "the layers' numbers"), normal(0.02)),
         *DEFAULTS,
@@ -181,6 +183,21 @@ def _llama_residual(part: Param) -> Scheme:
         )
     layer = part.depth // 2
     return normal(0.02 / math.sqrt(2 * (layer + 1)))
+
+
+def is_a_linear_up(part: Param) -> bool:
+    """Whether it is an up projection whose output passes no nonlinearity."""
+    return part.projection == "up" and not part.activated
+
+
+def _gated_branches(model: ModelView) -> set[int | None]:
+    """The branches with an activated up projection, which a linear one is gated by."""
+    return {part.depth for part in model.parts if part.activated}
+
+
+def _llama_up(part: Param, gated_branches: set[int | None]) -> Scheme:
+    """Beside a gate, a linear up projection narrows as the residual kernels do."""
+    return _llama_residual(part) if part.depth in gated_branches else normal(0.02)
 
 
 def _llama_head(part: Param) -> Scheme:

@@ -104,19 +104,36 @@ def test_llama_takes_layer_numbers_from_the_computation_alone():
         plan(recipes.llama(residual="**"))
 
 
-class SwiGlu(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        gate, up = nn.Dense(8, name="w1")(x), nn.Dense(8, name="w3")(x)
-        return x + nn.Dense(4, name="w2")(nn.silu(gate) * up)
+def gate_and_up(w, x, spelling):
+    if spelling == "apart":
+        return x @ w["a"], x @ w["b"]
+    first, second = jnp.split(x @ w["ab"], 2, -1)
+    return (first, second) if spelling == "gate first" else (second, first)
 
 
-def test_llama_on_swiglu_as_in_both_versions_of_torchtitan():
-    plan = planner(SwiGlu(), np.ones((1, 4), "f4"))
-    paths, scaled = ("w1/kernel", "w2/kernel", "w3/kernel"), 0.02 / 2**0.5
-    assert stds(plan(recipes.llama()), *paths) == [0.02, scaled, 0.02]
-    until_0_3 = recipes.llama(residual="{w2,w3}/kernel")
-    assert stds(plan(until_0_3), *paths) == [0.02, scaled, scaled]
+@pytest.mark.parametrize("spelling", ["apart", "gate first", "gate last"])
+@pytest.mark.parametrize("activation", [jax.nn.silu, jax.nn.gelu, jax.nn.relu])
+def test_llama_scales_the_ungated_half_of_a_gated_unit(spelling, activation):
+    def forward(w, x):
+        def block(x, w):
+            gate, up = gate_and_up(w, x, spelling)
+            return x + (up * activation(gate)) @ w["down"], None
+
+        return jax.lax.scan(block, x, w)[0]
+
+    shapes = {"a": (4, 8), "b": (4, 8)} if spelling == "apart" else {"ab": (4, 16)}
+    w = {name: np.ones((3, *shape), "f4") for name, shape in shapes.items()}
+    w["down"] = np.ones((3, 8, 4), "f4")
+    plan = planner(w, np.ones((1, 4), "f4"), forward=forward)
+    gates, ups = [0.02] * 3, [0.02 / n**0.5 for n in (2, 2, 4)]
+    expected = {
+        "apart": [*gates, *ups],
+        "gate first": list(np.ravel([gates, ups], "F")),
+        "gate last": list(np.ravel([ups, gates], "F")),
+    }
+    for rules in (recipes.llama(), recipes.llama(residual="down")):
+        assert stds(plan(rules), *shapes) == expected[spelling]
+        assert stds(plan(rules), "down") == ups
 
 
 def test_llama_takes_the_depth_that_a_user_gives():
