@@ -355,3 +355,22 @@ def test_a_file_that_was_saved_earlier_gives_its_values():
     drawn = jinit.reinit(jax.random.key(7), shapes, rules)
     for path, values in pinned.items():
         np.testing.assert_allclose(drawn[path], values, atol=2e-6, err_msg=path)
+
+
+def test_mup_needs_no_base_model_once_it_is_saved(file):
+    base, _ = linen(Mlp(2, 4), X)
+    shapes, layers = linen(Mlp(2, 16), X)
+    plan = jinit.plan(shapes, recipes.mup(base, check_readout=False), layers=layers)
+    assert_same_draws(plan, jinit.plan(shapes, reloaded(plan, file)))
+
+
+def test_the_statistics_of_masked_units_restart_as_they_did(key, file):
+    half = np.full(2, 0.5, "f4")
+    variables = {
+        "params": {"norm": {"scale": half, "bias": half}},
+        "batch_stats": {"norm": {"mean": half, "var": half}},
+    }
+    rules = {"norm/*": jinit.masked(jinit.ones, np.array([True, False]))}
+    plan = jinit.plan(variables, rules, statistics="reset")
+    redrawn = jinit.reinit(key, variables, reloaded(plan, file))
+    assert_same_values(redrawn, plan.apply(key, variables))
