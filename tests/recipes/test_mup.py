@@ -360,8 +360,9 @@ def test_a_bare_input_kernel_may_be_stored_either_way(name):
     assert recipes.mup_multipliers(model, base, layers=layers).learning_rate[name] == 1
 
 
-def test_a_bias_tells_which_axis_has_the_outputs():
-    def tree(width, is_transposed=False):
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_bias_tells_which_axis_has_the_outputs(is_transposed):
+    def tree(width):
         sizes = {
             "first": (5, width),
             "hidden": (width, 2 * width),
@@ -376,9 +377,6 @@ def test_a_bias_tells_which_axis_has_the_outputs():
     scales = recipes.mup_multipliers(tree(16), tree(4), readout="last/w")
     rates = [scales.learning_rate[name]["w"] for name in ("first", "hidden", "last")]
     assert (rates, scales.readout) == ([1, 1 / 4, 1], 1 / 4)
-    transposed = tree(16, True), tree(4, True)
-    with pytest.raises(ValueError, match="first/w"):
-        recipes.mup_multipliers(*transposed, readout="last/w")
 
 
 def test_a_matrix_that_the_base_lacks_has_no_rate():
