@@ -161,7 +161,7 @@ def _side_by_side(draws: Sequence[Draw], cuts: Sequence[Section]) -> Draw:
 
 
 def assemble(leaf: Param, draws: Sequence[Draw]) -> Draw:
-    """Joins one draw for each of `parts(leaf)`.
+    """Joins one draw for each of `leaf.parts`.
 
     A part's key depends only on its place, so a rule for one part changes no other.
     """

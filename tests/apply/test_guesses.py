@@ -241,3 +241,28 @@ def test_an_untraceable_init_lets_go_of_its_input(key):
     del x
     gc.collect()
     assert reference() is None
+
+
+def test_a_magnitude_behind_a_function_needs_its_own_rule(key):
+    def forward(params, x):
+        direction = params["v"] / jnp.linalg.norm(params["v"], axis=0)
+        return x @ (jnp.exp(params["log_g"]) * direction)
+
+    def plan(rules):
+        tree, x = shapes(v=(8, 4), log_g=(4,)), np.ones((1, 8), "f4")
+        return jinit.plan(tree, rules, inputs=(x,), forward=forward)
+
+    for rules in ({"v": jinit.normal(0.01)}, {"*": jinit.normal()}, recipes.bert()):
+        with pytest.raises(ValueError, match=r"only its direction.*'log_g'"):
+            plan(rules)
+    with pytest.raises(ValueError, match="NaN"):
+        plan({"v": jinit.zeros, "log_g": jinit.ones})
+    both = plan({"v": jinit.normal(), "log_g": jinit.constant(-3.0)})
+    params = both.apply(key, shapes(v=(8, 4), log_g=(4,)))
+    norms = np.linalg.norm(forward(params, np.eye(8, dtype="f4")), axis=0)
+    np.testing.assert_allclose(norms, np.exp(-3), rtol=1e-5)
+
+
+def test_a_forward_pass_that_fails_is_an_error():
+    with pytest.raises(ValueError, match="KeyError: 'kernel'"):
+        jinit.plan(shapes(w=(2, 2)), [], forward=lambda params: params["kernel"])
