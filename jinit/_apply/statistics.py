@@ -28,6 +28,7 @@ from jinit._random.precision import kind_of
 from jinit._rules.actions import PerParam, actions_in, blend, initializers_in, keep
 from jinit._rules.matching import Claim, Matcher
 from jinit._rules.rules import origin_of
+from jinit._rules.saved import is_saved
 from jinit._rules.selectors import UserFunctionError
 from jinit._schemes.basic import ones, zeros
 
@@ -225,6 +226,8 @@ def statistics_targets(
                 # A recipe redraws all that feeds a norm, also one without parameters.
                 leaders = [Claim(part, recipe, zeros)]
             causes = _causes_of_restart(leaders, leaf_policy)
+            if leaf_policy is None:  # a saved plan lists every statistic that restarts
+                causes = [cause for cause in causes if not is_saved(cause.rule)]
             claim = _follow(part, leaders, causes, restart)
             if causes and claim.winner is None:
                 unknown_starts.append(leaf.path)

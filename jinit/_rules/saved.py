@@ -63,6 +63,11 @@ class SavedPaths(Selector):
         return f"<saved for {', '.join(folded(self.paths))}>"
 
 
+def is_saved(rule: Rule | None) -> bool:
+    """Whether a rule comes from a saved plan."""
+    return rule is not None and isinstance(rule.selector, SavedPaths)
+
+
 def _kernel_norm() -> None:
     """Has a weight norm's magnitude follow its kernel, and stay if the kernel does."""
 

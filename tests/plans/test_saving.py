@@ -289,6 +289,19 @@ def test_statistics_restart_where_they_did(key, file):
     assert jinit.reinit(key, variables["params"], rules)["a"]["bias"][0] == 1
 
 
+@pytest.mark.parametrize("statistics", [None, "keep", "reset"])
+@pytest.mark.parametrize("recipe", [{"a/*": jinit.ones}, recipes.torch_default()])
+def test_a_file_needs_no_word_on_statistics(recipe, statistics, key, file):
+    half = np.full(2, 0.5, "f4")
+    variables = {
+        "params": {"a": {"scale": half, "bias": half}},
+        "batch_stats": {name: {"mean": half, "var": half} for name in "ab"},
+    }
+    plan = jinit.plan(variables, recipe, statistics=statistics)
+    redrawn = jinit.reinit(key, variables, reloaded(plan, file))
+    assert_same_values(redrawn, plan.apply(key, variables))
+
+
 def test_loaded_rules_can_be_overridden_and_saved_again(file):
     shapes, layers = model("haiku lstm")
     saved = reloaded(jinit.plan(shapes, recipes.keras_default(), layers=layers), file)
