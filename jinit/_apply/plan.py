@@ -13,7 +13,7 @@ from jinit._apply.statistics import Statistics
 from jinit._core.errors import bullets
 from jinit._display.table import Table, Tabular
 from jinit._frameworks.registry import is_definition
-from jinit._frameworks.walk import OTHER, PARAMETER, STATISTIC
+from jinit._frameworks.walk import PARAMETER, STATISTIC
 from jinit._model.built import read_built
 from jinit._model.reading import read_params, with_corrections
 from jinit._model.tree import Tree
@@ -137,7 +137,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
         unseen = {(plan.param.path, plan.is_statistic): plan for plan in self._plans}
         aligned, problems = {}, []
         for number, leaf in enumerate(tree.leaves):
-            if leaf.purpose == OTHER and not leaf.is_quantized:
+            if leaf.is_transient:
                 continue
             planned = unseen.pop((leaf.path, leaf.purpose != PARAMETER), None)
             if planned is not None:

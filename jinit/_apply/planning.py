@@ -16,11 +16,11 @@ from typing import Literal, TypeAlias, get_args
 from jinit._apply.assembly import assemble
 from jinit._apply.guesses import check_guesses
 from jinit._apply.starts import meant_zeros
-from jinit._apply.statistics import Statistics, statistics_targets
+from jinit._apply.statistics import Statistics, buffer_targets, statistics_targets
 from jinit._apply.weight_norm import follow_kernel
+from jinit._checkpoints.ambiguities import needs_computation
 from jinit._checkpoints.copier import Copier
 from jinit._checkpoints.copying import CopyFrom, contains_copy
-from jinit._checkpoints.doubts import needs_computation
 from jinit._checkpoints.targets import Target
 from jinit._core.draws import Draw
 from jinit._core.errors import bullets, check_choice, in_context
@@ -189,7 +189,8 @@ def plan_leaves(
     followers = statistics_targets(
         tree, parameters.values(), matcher, statistics, saved_restarts(rules)
     )
-    targets = parameters | followers
+    buffers = buffer_targets(tree, parameters.values(), matcher)
+    targets = parameters | followers | buffers
 
     copier = Copier(list(targets.values()))
     zero_paths = meant_zeros(tree, layers) if any(map(origin_of, rules)) else set()

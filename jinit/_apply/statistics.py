@@ -1,7 +1,7 @@
 """Running statistics are no parameters, but follow the parameters of their norm.
 
 If a norm's parameters are copied, its statistics come along. If they are redrawn, the
-statistics restart. Integer kernels come along with a copy likewise.
+statistics restart. Integer kernels and buffers come along with a copy likewise.
 """
 
 import dataclasses
@@ -16,11 +16,11 @@ from jinit._core.errors import Scalar, bullets
 from jinit._core.geometry import Geometry, without_axes
 from jinit._core.scheme import Action, Scheme, arguments_of, definition_of
 from jinit._frameworks.conventions import running_statistic, statistic_start
-from jinit._frameworks.walk import STATISTIC
+from jinit._frameworks.walk import OTHER, STATISTIC
 from jinit._jax.tracers import is_traced
 from jinit._model.tree import Leaf, Tree
 from jinit._params import aliases
-from jinit._params.param import Param, spec_of, stack_sizes
+from jinit._params.param import Param, context_of, spec_of, stack_sizes
 from jinit._params.paths import ancestors
 from jinit._params.spec import Spec
 from jinit._params.stock import by_name, plain
@@ -35,6 +35,14 @@ from jinit._schemes.basic import ones, zeros
 Statistics: TypeAlias = Literal["keep", "reset"]
 _ClaimsByModule: TypeAlias = Mapping[str, Sequence[Claim]]
 _BATCH_NORM = re.compile(r"batch_?norm|(^|[/_])bn", re.IGNORECASE)
+
+
+def _claims_by_module(parameters: Iterable[Target]) -> _ClaimsByModule:
+    by_module: dict[str, list[Claim]] = defaultdict(list)
+    for target in parameters:
+        for path in target.paths:
+            by_module[path.rpartition("/")[0]] += target.claims
+    return by_module
 
 
 def _claims_beside(leaf: Leaf, by_module: _ClaimsByModule) -> Sequence[Claim]:
@@ -55,6 +63,13 @@ def _as_param(leaf: Leaf, beside: Sequence[Claim], matcher: Matcher) -> Param:
         if axes and sizes == stack_sizes(beside[0].part):
             weight = Geometry(without_axes(leaf.shape, axes), stack_axes=axes)
     spec = Spec("norm", "other", weight)
+    # It has its norm's place in the model, and so the same order of entries.
+    of_one_leaf = [
+        claim.part for claim in beside if claim.part.path == beside[0].part.path
+    ]
+    if leaf.purpose == STATISTIC and beside and beside[0].part.shape == weight.shape:
+        contexts = tuple(filter(None, map(context_of, of_one_leaf)))
+        spec = dataclasses.replace(spec, contexts=contexts)
     name = leaf.path.rpartition("/")[2]
     is_kernel = name in aliases.KERNEL and len(weight.shape) >= 2
     if leaf.is_quantized and is_kernel:
@@ -200,11 +215,7 @@ def statistics_targets(
     saved_restarts: Mapping[str, Scheme],
 ) -> dict[int, Target]:
     """The running statistics and integer kernels with their claims, by leaf number."""
-    by_module: dict[str, list[Claim]] = defaultdict(list)
-    for target in parameters:
-        for path in target.paths:
-            by_module[path.rpartition("/")[0]] += target.claims
-
+    by_module = _claims_by_module(parameters)
     recipe = matcher.whole_recipe()
     targets, unknown_starts = {}, []
     for number, leaf in enumerate(tree.leaves):
@@ -247,4 +258,44 @@ def statistics_targets(
             "holds those too: all the variables, or (params, state). If they have "
             "none, leave statistics= out:",
         )
+    return targets
+
+
+def _claim_on_buffer(part: Param, beside: Sequence[Claim], matcher: Matcher) -> Claim:
+    """A copy, if the buffer's own rule is one or its layer's parameters are copied."""
+    try:
+        leaders = _leaders(part, (), matcher)
+    except UserFunctionError:  # The user's selector is written for parameters.
+        leaders = []
+    if leaders and leaders[0].winner and leaders[0].action == keep:
+        leaders[0].winner.has_won = True
+        return leaders[0]
+    leaders += [claim for claim in beside if part.index in (None, claim.part.index)]
+    for leader in leaders:
+        action = _copy_along(leader, part)
+        if leader.winner and action is not None:
+            leader.winner.has_won = True
+            # A table or a permutation means nothing once it is cut or padded.
+            if isinstance(action, CopyFrom):
+                action = dataclasses.replace(action, grow=None, resize=None)
+            return Claim(part, leader.winner, action)
+    return Claim(part)
+
+
+def buffer_targets(
+    tree: Tree, parameters: Iterable[Target], matcher: Matcher
+) -> dict[int, Target]:
+    """In a plan that copies, the buffers with their claims, by leaf number."""
+    by_module, copies = _claims_by_module(parameters), False
+    for claims in by_module.values():
+        copies = copies or any(actions_in(claim.action, CopyFrom) for claim in claims)
+
+    targets = {}
+    for number, leaf in enumerate(tree.leaves if copies else ()):
+        if leaf.purpose == OTHER and not (leaf.is_transient or leaf.is_quantized):
+            beside = _claims_beside(leaf, by_module)
+            param = _as_param(leaf, beside, matcher)
+            claims = [_claim_on_buffer(part, beside, matcher) for part in param.parts]
+            views = [dataclasses.replace(param, path=path) for path in leaf.paths]
+            targets[number] = Target(views, claims, is_parameter=False)
     return targets

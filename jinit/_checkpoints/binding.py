@@ -1,226 +1,305 @@
-"""A checkpoint beside one model: the values for each leaf, and what is left over."""
+"""A source beside one model: the values for each leaf, with that leaf's axes.
 
+The matcher has said which tensors belong to a leaf. Here each layer is converted on its
+own, and the layers are stacked as ours are. Their sizes may still differ from ours.
+"""
+
+import dataclasses
+import functools
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from jinit._checkpoints import converting
-from jinit._checkpoints.adapting import Found
-from jinit._checkpoints.checkpoint import Checkpoint, Layout
-from jinit._checkpoints.converting import MisfitError
-from jinit._checkpoints.files import Unreadable
-from jinit._checkpoints.finding import Finder, Match
-from jinit._checkpoints.lazy import Computed, Lazy, filled, stacked
-from jinit._checkpoints.names import Offer, Place, run_of
+from jinit._checkpoints.ambiguities import check_is_unambiguous, is_packed
+from jinit._checkpoints.checkpoint import Checkpoint, TensorLayout
+from jinit._checkpoints.converting import MisfitError, is_matrix, is_transposed
+from jinit._checkpoints.flattening import ChannelOrder, flat_images
+from jinit._checkpoints.heads import head_size_of, shared_head_size, with_heads_last
+from jinit._checkpoints.lazy import (
+    Held,
+    Lazy,
+    Unreadable,
+    filled,
+    overflows,
+    stacked_along,
+)
+from jinit._checkpoints.matching import NameMatcher, TensorMatch
+from jinit._checkpoints.names import StackPlace, TensorPiece, leaf_name
 from jinit._checkpoints.targets import Target
-from jinit._core.geometry import Shape, without_axes
+from jinit._checkpoints.ties import agreeing, with_copies_checked
+from jinit._checkpoints.trees import from_tree, is_named_alike
+from jinit._checkpoints.unstacking import SourceStacks
+from jinit._core.geometry import Shape
+from jinit._display.folding import split_numbers
 from jinit._frameworks.conventions import running_statistic
 from jinit._jax.tracers import is_traced
+from jinit._params.param import Param
 from jinit._params.spec import Spec
-from jinit._random.precision import kind_of
 
 # A trained norm has seen so many batches that no correction for its start remains.
-TRAINED = {"counter": 10**8, "first_time": False}
+_WHEN_TRAINED = {"counter": 10**8, "first_time": False}
 
 
-def _agreeing(values: Lazy, copy: Lazy, others: Sequence[Lazy], complaint: str) -> Lazy:
-    """`values`, which raise when read unless `copy` equals them or one of `others`."""
+@dataclasses.dataclass(frozen=True)
+class SourceValues:
+    """A source's values with the axes of a leaf. Their sizes may still differ."""
 
-    def check(own: Any, twin: Any, *rest: Any) -> Any:
-        if is_traced(own, twin) or any(np.array_equal(twin, x) for x in (own, *rest)):
-            return own
-        raise ValueError(complaint)
-
-    return Computed(values.shape, values.dtype, (values, copy, *others), check, True)
+    values: Lazy
+    absent: frozenset[int] = frozenset()  # the layers of a stack that it lacks
+    head_size: int | None = None  # of its attention heads, if its layers tell
+    has_our_rank: bool = False  # as stored, so that its heads lie apart if ours do
 
 
-class Binding:
+class SourceBinding:
+    """A source whose root sits at `root` in a model.
+
+    Attributes:
+        matcher: The tensors for each leaf, by their names.
+        head_size: That of our model's attention heads, if they all have one.
+        tied_copies: The tensors that nothing uses, but that repeat a used table.
+    """
+
     def __init__(
         self, source: Checkpoint, targets: Sequence[Target], root: str
     ) -> None:
-        self.source, self.finder = source, Finder(source, targets, root)
-        self._tensors = dict(source.tensors)
-        self._takers: dict[Offer, Spec] = {}
-        for match in (m for own in self.finder.matches.values() for m in own):
+        self.source, self.matcher = source, NameMatcher(source, targets, root)
+        self._takers: dict[TensorPiece, TensorMatch] = {}
+        self._specs: dict[TensorPiece, Spec] = {}  # of the layer that each piece fills
+        self._used: set[TensorPiece] = set()
+        for match in self.matcher.all_matches:
+            self._used.update(match.pieces)
             for layers, spec in zip(match.inputs, match.specs, strict=True):
-                self._takers |= dict.fromkeys(layers.values(), spec)
-        self.used: set[Offer] = set()
-        self.unclaimed: dict[str, str] = {}  # tensors, and targets that have no rule
-        for target, matches in self.finder.matches.items():
-            self._note_uses(target, matches)
-        self.copies = set(self._tied_copies())
+                self._takers |= dict.fromkeys(layers.values(), match)
+                self._specs |= dict.fromkeys(layers.values(), spec)
 
-    def _note_uses(self, target: Target, matches: Sequence[Match]) -> None:
-        claimed = {claim.part.index for claim in target.claims if claim.rule}
-        path = target.leaf.path
-        follows = not target.is_parameter and self.finder.names.has_parameters(path)
-        for match in matches:
-            for place in match.places:
-                index, offers = match.index_of(place), [x[place] for x in match.inputs]
-                if follows or index in claimed or (claimed and index is None):
-                    self.used.update(offers)
-                else:
-                    self.unclaimed |= {each.name: path for each in offers}
+        leaves = [target.leaf for target in targets if target.is_parameter]
+        self.head_size = shared_head_size(leaves)
+        self._stacks = SourceStacks(source, self._takers)
+        self._channels = ChannelOrder(source, self._takers, leaves)
 
-    def uses(self, name: str) -> bool:
-        offers = self.finder.offers[name]
-        return any(self.used.issuperset(each.siblings) for each in offers)
+        # An 8-bit weight stays as it is if the model has a place for its scale.
+        matched = {piece.name for piece in self._takers}
+        self._folded = {
+            name: weight
+            for name, weight in source.folded.items()
+            if name not in source.tensors or weight.pieces[-1] not in matched
+        }
+        self._tensors = dict(source.plain_tensors)
+        self._tensors |= {name: weight.values for name, weight in self._folded.items()}
 
-    def _tied_copies(self) -> Iterator[str]:
-        """What nothing uses and looks like a used table. Reading it will tell."""
-        tables: dict[tuple[Shape, Any], list[str]] = defaultdict(list)
-        for offer, spec in self._takers.items():
-            tensor = self._tensors[offer.name]
-            if spec.layer == "embed" and offer in self.used:
-                tables[tensor.shape, tensor.dtype].append(offer.name)
-        for name, copy in self.source.tensors.items():
-            alike = tables.get((copy.shape, copy.dtype))
-            is_in_block = any(segment.isdecimal() for segment in run_of(name)[1:])
-            if alike and not (is_in_block or name in self.unclaimed or self.uses(name)):
-                table, *others = (self._tensors[each] for each in alike)
-                complaint = (
-                    f"Nothing uses {name}. It has the shape of {alike[0]}, but other "
-                    "values, so it is no copy of a tied weight. Give the model a "
-                    f"parameter for it, or leave it out with ignore=[{name!r}]."
-                )
-                self._tensors[alike[0]] = _agreeing(table, copy, others, complaint)
-                yield name
+        tables = {p.name for p in self._used if self._specs[p].layer == "embed"}
+        unused = source.tensors.keys() - self.used_names
+        checked, self.tied_copies = with_copies_checked(source, tables, unused)
+        self._tensors |= checked
+
+    @functools.cached_property
+    def used_names(self) -> set[str]:
+        """The tensors that have a place for all their pieces and layers."""
+        layers: dict[str, set[StackPlace]] = defaultdict(set)
+        for piece in filter(self._stacks.has_layer, self._used):
+            if self._used.issuperset(piece.siblings):
+                layers[piece.name].add(piece.layer)
+        names = set()
+        for piece in self._used:
+            if len(layers[piece.name]) >= math.prod(self._stacks.layer_counts(piece)):
+                names.add(piece.name)
+        for name in names & self._folded.keys():
+            names.update(self._folded[name].pieces)
+        # The paths of a tie in a tree share their tensor.
+        tensors = self.source.tensors
+        used = {tensors[name] for name in names & tensors.keys()}
+        return {name for name, tensor in tensors.items() if tensor in used}
 
     def names_of(self, target: Target) -> dict[int | None, list[str]]:
         """The tensors that go into each layer of a stack, or under None into all."""
         names: dict[int | None, list[str]] = defaultdict(list)
-        for match in self.finder.matches[target][:1]:
+        for match in self.matcher.matches[target][:1]:
             for place in match.places:
-                own = dict.fromkeys(layers[place].name for layers in match.inputs)
-                names[match.index_of(place)] += own
+                in_layer = dict.fromkeys(layers[place].name for layers in match.inputs)
+                names[match.index_of(place)] += in_layer
         return dict(names)
 
-    def find(self, target: Target, layout: Layout | None = None) -> Found | None:
-        """`layout` is tried in place of the checkpoint's own."""
-        leaf, matches = (
-            target.leaf,
-            [m for m in self.finder.matches[target] if m.places],
-        )
-        if not matches:
-            statistic = not target.is_parameter and running_statistic(leaf.path)
-            if statistic and statistic[1] in TRAINED:
-                return Found(filled(leaf.shape, leaf.dtype, TRAINED[statistic[1]]))
-            return None
-        first, *twins = (self._found(match, layout) for match in matches)
-        names = sorted({each.name for match in matches for each in match.offers})
-        complaint = (
-            f"{' = '.join(target.paths)}: tied here, but {' and '.join(names)} differ "
-            "in the source. Choose one, and name the other in ignore=."
-        )
-        values = first.values
-        for twin in twins:
-            if twin.values.shape != values.shape:
-                raise MisfitError("tied here, but of several shapes in the source")
-            values = _agreeing(values, twin.values, (), complaint)
-        return Found(values, first.absent)
+    def values_for(
+        self, target: Target, layout: TensorLayout | None = None
+    ) -> SourceValues | None:
+        """None if the source has none. `layout` is tried in place of its own."""
+        leaf, matches = target.leaf, []
+        for match in self.matcher.matches[target]:
+            if match.problem:
+                raise MisfitError(match.problem)
+            if match.places and all(map(self._stacks.has_layer, match.pieces)):
+                matches.append(match)
+        if matches:
+            first, *twins = (self._values_of(match, layout) for match in matches)
+            twin_values = [twin.values for twin in twins]
+            values = agreeing(self.source, first.values, twin_values, target.paths)
+            return dataclasses.replace(first, values=values)
+        _, kind = running_statistic(leaf.path) or ("", "")
+        if kind in _WHEN_TRAINED and not target.is_parameter:
+            return SourceValues(filled(leaf.shape, leaf.dtype, _WHEN_TRAINED[kind]))
+        return None
 
-    def _found(self, match: Match, layout: Layout | None) -> Found:
-        axes, places = match.stacking.axes, match.places
-        if places == [()] and not axes:
-            return Found(self._layer(match, (), (), layout))
-        if places == [()]:  # the source is stacked too
-            offer = match.inputs[0][()]
-            tensor, own = self._tensors[offer.name], self._stack_axes(match, offer)
-            if tensor.ndim <= max(own):
+    def _values_of(
+        self, match: TensorMatch, layout: TensorLayout | None
+    ) -> SourceValues:
+        view, axes, places = match.view, match.stacking.axes, match.places
+        piece = match.inputs[0][places[0]]
+        tensor, param = self._tensor(piece), self.source.params.get(piece.name)
+        self._check_range(match)
+        if piece.name in self.source.exact:
+            if math.prod(tensor.shape) != math.prod(view.shape):
                 raise MisfitError
-            sizes = tuple(tensor.shape[axis] for axis in own)
-            layers = {p: self._layer(match, (), p, layout) for p in np.ndindex(sizes)}
+            return SourceValues(tensor.reshaped(view.shape))
+
+        absent: frozenset[int] = frozenset()
+        rank = len(view.shape)
+        if places != [()]:  # the source's layers are numbered
+            layers = {place: self._layer(match, place, (), layout) for place in places}
+            values, absent = _stack(match, layers, tuple(view.shape[n] for n in axes))
+            rank -= len(axes)
+        elif not axes:
+            values = self._layer(match, (), (), layout)
+        elif self._is_stacked_as_ours(match, piece, tensor):
+            values = tensor
         else:
-            sizes = tuple(match.view.shape[axis] for axis in axes)
-            layers = {p: self._layer(match, p, (), layout) for p in places}
-        if len({each.shape for each in layers.values()}) != 1:
-            raise MisfitError("the source's layers differ in their shapes")
-        one, every = next(iter(layers.values())), list(np.ndindex(sizes))
-        absent = {match.index_of(place) for place in every if place not in layers}
-        if absent and absent & {match.index_of(place) for place in layers}:
-            raise MisfitError(f"the source has only {len(layers)} of its {len(every)}")
-        blank = filled(one.shape, one.dtype, 0)
-        stack = stacked([layers.get(place, blank) for place in every])
-        stack = stack.reshaped((*sizes, *one.shape))
-        order = [*axes, *without_axes(tuple(range(stack.ndim)), axes)]
-        if max(axes) >= stack.ndim:
-            raise MisfitError
-        indices = frozenset(index for index in absent if index is not None)
-        return Found(stack.transposed(np.argsort(order).tolist()), indices)
+            their_axes = self._stacks.axes(piece, axes)
+            if max(their_axes) >= tensor.ndim:
+                raise MisfitError
+            sizes = tuple(tensor.shape[axis] for axis in their_axes)
+            layers = {n: self._layer(match, (), n, layout) for n in np.ndindex(sizes)}
+            values, absent = _stack(match, layers, sizes)
+        head_size = head_size_of(param) if param else None
+        return SourceValues(values, absent, head_size, tensor.ndim == rank)
 
-    def _stack_axes(self, match: Match, offer: Offer) -> Shape:
-        axes = match.stacking.axes
-        is_like_ours = self.source.layout_of(offer.name) == "flax"
-        return axes if is_like_ours else tuple(range(len(axes)))
+    def _check_range(self, match: TensorMatch) -> None:
+        """Raises if values that are at hand don't fit in the leaf's dtype."""
+        dtype = match.view.dtype
+        for piece in match.pieces:
+            tensor = self._tensors[piece.name]
+            # A stack is checked once, with its first layer.
+            if not isinstance(tensor, Held) or any(piece.layer):
+                continue
+            if not is_traced(tensor.array) and overflows(tensor.array, dtype):
+                raise MisfitError(f"it has values beyond the range of {dtype}")
 
-    def _tensor(self, match: Match, offer: Offer, within: Place) -> Lazy:
-        tensor = self._tensors[offer.name]
+    def _is_stacked_as_ours(
+        self, match: TensorMatch, piece: TensorPiece, tensor: Lazy
+    ) -> bool:
+        """Whether a tree's stack can be taken whole, and not layer by layer."""
+        view, axes = match.view, match.stacking.axes
+        is_whole = len(match.inputs) == len(piece.paths) == 1
+        is_alike = tensor.ndim == len(view.shape) and is_named_alike(piece.name, view)
+        if not (self.source.is_tree and is_whole and is_alike) or flat_images(view):
+            return False
+        # A guess at our axes is no reason to move any.
+        return view.guessed or self._stacks.axes(piece, axes) == axes
+
+    def _tensor(self, piece: TensorPiece) -> Lazy:
+        """The tensor that a piece is cut from, or its layer if that is a stack."""
+        tensor = self._tensors[piece.name]
         if isinstance(tensor, Unreadable):
-            raise MisfitError(
-                f"safetensors can't hand {tensor.format} to NumPy. Load the file with "
-                "safetensors.torch.load_file, and pass that mapping"
-            )
-        if not within:
-            return tensor
-        axes = self._stack_axes(match, offer)
-        for axis, position in zip(axes, within, strict=True):
-            tensor = tensor.cut(axis, position, position + 1)
-        return tensor.reshaped(without_axes(tensor.shape, axes))
+            raise MisfitError(tensor.reason)
+        if piece.name in self._folded and is_transposed(self._specs[piece].weight):
+            tensor = self._folded[piece.name].in_transposed_conv
+        return self._stacks.layer(piece, tensor)
 
     def _layer(
-        self, match: Match, place: Place, within: Place, layout: Layout | None
+        self,
+        match: TensorMatch,
+        place: StackPlace,
+        within: StackPlace,
+        layout: TensorLayout | None,
     ) -> Lazy:
         """From the tensors numbered `place`, the layer `within` their own stack."""
-        offers = [layers[place] for layers in match.inputs]
-        tensors = [self._tensor(match, offer, within) for offer in offers]
-        if match.cell is not None:
-            return match.cell.values(
-                dict(zip(match.cell.tensors, tensors, strict=True))
-            )
-        layer = match.stacking.layer
-        if self._is_packed(offers[0], layout) and converting.holds_qkv(layer):
-            return converting.from_packed(tensors[0], layer)
-        each = zip(offers, tensors, match.specs, strict=True)
-        shares = [self._converted(*one, layout) for one in each]
-        if len(shares) == 1:
-            return shares[0]
-        assert layer.fused
-        return converting.fused_from(shares, layer.fused)
+        view, layer = match.view, match.stacking.layer
+        pieces = [layers[place] for layers in match.inputs]
+        tensors = []
+        for piece in pieces:
+            axes = self._stacks.axes(piece, match.stacking.axes) if within else ()
+            tensors.append(self._tensor(piece).layer(axes, within))
 
-    def _is_packed(self, offer: Offer, layout: Layout | None) -> bool:
-        """Whether it is all of nn.MultiheadAttention's q, k and v, in that order."""
-        return (
-            offer.spelling[-1] in ("in_proj_weight", "in_proj_bias")
-            and len(offer.pieces) == 1
-            and (layout or self.source.layout_of(offer.name)) == "torch"
-            and not self.source.is_converted(offer.name)
-        )
+        if match.cell is not None:
+            values = match.cell.values(tensors)
+        elif is_packed(self.source, pieces[0]) and converting.holds_qkv(layer):
+            values = converting.from_packed(tensors[0], layer)
+        elif layer.fused and len(pieces) > 1:
+            inputs = zip(pieces, tensors, match.specs, strict=True)
+            shares = [self._converted(*share, view, layout) for share in inputs]
+            values = converting.fused_from(shares, layer.fused)
+        else:
+            values = self._converted(pieces[0], tensors[0], layer, view, layout)
+            if tensors[0].ndim < values.ndim:
+                values = with_heads_last(values, view, self.head_size)
+        return self._channels.as_ours(values, match, pieces[0].name)
 
     def _converted(
-        self, offer: Offer, tensor: Lazy, spec: Spec, layout: Layout | None
+        self,
+        piece: TensorPiece,
+        tensor: Lazy,
+        spec: Spec,
+        view: Param,
+        layout: TensorLayout | None,
     ) -> Lazy:
-        layout = layout or self.source.layout_of(offer.name)
-        if layout is None and converting.is_matrix(spec):
+        """A piece with the axes of `spec`. Of a fused tensor, it is cut out first."""
+        name, source = piece.name, self.source
+        layout = layout or source.layout_of(name)
+        takers = [self._specs.get(sibling, spec) for sibling in piece.siblings]
+        if len(takers) > 1 and any(taker.role == "embedding" for taker in takers):
+            # A table that serves as the head too lies as PyTorch's kernels do.
+            return converting.converted(tensor, spec, "torch")
+        if len(takers) > 1 and not _is_repeated(piece, tensor, takers):
+            if source.is_tree and leaf_name(name) == "weight":
+                layout = "torch"
+            widths = list(map(converting.width_of, takers))
+            tensor = converting.share_of(tensor, spec, layout, widths, piece.number)
+        if source.is_tree:
+            return from_tree(source, name, tensor, view, spec)
+
+        if layout is None and is_matrix(spec):
             raise MisfitError("no glob of layout= matches it. End with '**'")
-        takers = [self._takers.get(each) for each in offer.siblings]
-        if len(takers) > 1 and any(
-            each and each.role == "embedding" for each in takers
-        ):
-            layout = "torch"  # a table that serves as the head too is not split
-        elif len(takers) > 1:
-            widths = [converting.width_of(each or spec) for each in takers]
-            tensor = converting.piece_of(tensor, spec, layout, widths, offer.piece)
-        is_unknown = spec.role == "other" and not converting.is_matrix(spec)
-        is_layers = layout == "torch" and offer.spelling[-1] == "weight"
-        if is_unknown and is_layers and tensor.ndim == len(spec.weight.shape) == 2:
-            return converting.of_unknown_kind(tensor, spec.weight.shape)
-        return converting.converted(tensor, spec, layout or "flax")
+        values = converting.converted(tensor, spec, layout or "flax")
+        # For a matrix of unknown use, only the shape can show that it is a kernel.
+        is_layers = layout == "torch" and leaf_name(name) == "weight"
+        is_reversed = values.ndim == 2 and values.shape == spec.weight.shape[::-1]
+        if spec.role == "other" and not is_matrix(spec) and is_layers and is_reversed:
+            values = values.transposed((1, 0))
+        check_is_unambiguous(source, piece, view, spec)
+        return values
 
 
-def is_buffer(name: str, tensors: Mapping[str, Lazy]) -> bool:
-    """Counters, masks and position ids are no weights, but a quantized kernel is."""
-    tensor = tensors[name]
-    is_kernel = tensor.ndim > 1 and name.endswith(("weight", "kernel"))
-    return kind_of(tensor.dtype) == "i" and not is_kernel
+def _is_repeated(piece: TensorPiece, tensor: Lazy, takers: Sequence[Spec]) -> bool:
+    """Whether a tuple of names repeats a tensor, and doesn't split it.
+
+    It does if each layer takes all of it, or if "layers.0" becomes other such layers.
+    """
+    sizes = {math.prod(taker.weight.shape) for taker in takers}
+    if sizes == {math.prod(tensor.shape)}:
+        return True
+    old = split_numbers(piece.name)
+    first, second = (split_numbers("/".join(path)) for path in piece.paths[:2])
+    if first.texts != second.texts or len(first.numbers) != len(old.numbers):
+        return False
+    # In "w12", the digits are a part of the word.
+    numbers = zip(first.texts, first.numbers, second.numbers, strict=False)
+    return any(text[-1:] in "/_" for text, one, other in numbers if one != other)
+
+
+def _stack(
+    match: TensorMatch, layers: dict[StackPlace, Lazy], sizes: Shape
+) -> tuple[Lazy, frozenset[int]]:
+    """The layers as one stack of these sizes, and the indices of those it lacks."""
+    if len({layer.shape for layer in layers.values()}) > 1:
+        raise MisfitError("the source's layers differ in their shapes")
+    axes, places = match.stacking.axes, list(np.ndindex(sizes))
+    first = next(iter(layers.values()), None)
+    if first is None or max(axes) >= first.ndim + len(axes):
+        raise MisfitError
+    absent = {match.index_of(place) for place in places if place not in layers}
+    if absent and absent & {match.index_of(place) for place in layers}:
+        raise MisfitError(f"the source has only {len(layers)} of its {len(places)}")
+    blank = filled(first.shape, first.dtype, 0)
+    stack = stacked_along([layers.get(place, blank) for place in places], axes, sizes)
+    return stack, frozenset(index for index in absent if index is not None)

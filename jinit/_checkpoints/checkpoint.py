@@ -9,18 +9,26 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from jinit._checkpoints.files import Unreadable, as_lazy, in_mapping, in_path
-from jinit._checkpoints.lazy import Computed, Lazy
-from jinit._checkpoints.names import Renames, Run, run_of
+from jinit._checkpoints.files import as_lazy, in_mapping, in_path
+from jinit._checkpoints.lazy import Computed, Lazy, Unreadable
+from jinit._checkpoints.names import (
+    Renames,
+    Segments,
+    segments_of,
+    with_numbered_forms,
+)
+from jinit._checkpoints.parametrizations import FoldedWeight, folded_weights
 from jinit._core.errors import check_choice, in_context
 from jinit._core.geometry import Shape
+from jinit._params.param import Param
 from jinit._random.precision import DType
 from jinit._rules.advice import nearest_paths
 from jinit._rules.globs import compile_glob
 
-Layout: TypeAlias = Literal["torch", "flax"]
+TensorLayout: TypeAlias = Literal["torch", "flax"]
 Converter: TypeAlias = Callable[[np.ndarray], Any]
-LAYOUTS: tuple[Layout, Layout] = ("torch", "flax")
+RenameLike: TypeAlias = Mapping[str, str | Sequence[str]]
+LAYOUTS: tuple[TensorLayout, TensorLayout] = ("torch", "flax")
 
 _T = TypeVar("_T")
 
@@ -30,146 +38,246 @@ def matches(glob: str, name: str) -> bool:
     return compile_glob(glob.replace(".", "/"))(name.replace(".", "/"))
 
 
-def _first(by_glob: Mapping[str, _T], name: str) -> _T | None:
-    return next((each for glob, each in by_glob.items() if matches(glob, name)), None)
+def _first_match(by_glob: Mapping[str, _T], name: str) -> _T | None:
+    """The value of the first glob that matches the name."""
+    for glob, value in by_glob.items():
+        if matches(glob, name):
+            return value
+    return None
+
+
+def _singles_out(globs: Iterable[str], name: str) -> bool:
+    """Whether a glob matches the name, and says more than "**" or "**.weight" do."""
+    for glob in globs:
+        is_blanket = set(segments_of(glob)) <= {"*", "**", "weight", "bias"}
+        if matches(glob, name) and (glob == name or not is_blanket):
+            return True
+    return False
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint:
-    """What `checkpoint` returns."""
+    """A source of named tensors: what `checkpoint` returns, or a tree.
+
+    Attributes:
+        label: What messages call it.
+        tensors: After `convert`, and without the ignored ones.
+        layouts: By glob. A tree has none: its leaves lie as they did in their model.
+        params: For a tree, what each of its parameters is.
+        folded: The weights that `tensors` hold in pieces.
+        converted: The globs of `convert`.
+        renames: From runs of its segments to ours.
+        ignored: The globs of `ignore`.
+        exact: The tensors that are named by a leaf's path, and lie as that leaf does.
+    """
 
     label: str
-    tensors: Mapping[str, Lazy]  # converted, and without the ignored ones
-    layouts: Mapping[str, Layout]
-    renames: Renames
-    ignored: tuple[str, ...]
+    tensors: Mapping[str, Lazy]
+    layouts: Mapping[str, TensorLayout] = dataclasses.field(default_factory=dict)
+    params: Mapping[str, Param] = dataclasses.field(default_factory=dict)
+    folded: Mapping[str, FoldedWeight] = dataclasses.field(default_factory=dict)
+    converted: tuple[str, ...] = ()
+    renames: Renames = dataclasses.field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
+    exact: frozenset[str] = frozenset()
 
-    def layout_of(self, name: str) -> Layout | None:
-        return _first(self.layouts, name)
+    @property
+    def is_tree(self) -> bool:
+        return not self.layouts
+
+    @functools.cached_property
+    def is_from_pytorch(self) -> bool:
+        """Whether its layout or, as with GPT-2, its names are PyTorch's."""
+        has_weights = any(name.endswith(".weight") for name in self.tensors)
+        return not self.is_tree and (has_weights or "torch" in self.layouts.values())
+
+    @functools.cached_property
+    def plain_tensors(self) -> dict[str, Lazy]:
+        """The tensors, and after them the folded weights that have new names."""
+        tensors = dict(self.tensors)
+        for name, weight in self.folded.items():
+            tensors.setdefault(name, weight.values)
+        return tensors
+
+    def layout_of(self, name: str) -> TensorLayout | None:
+        return _first_match(self.layouts, name)
 
     def has_own_layout(self, name: str) -> bool:
-        return any(matches(glob, name) for glob in self.layouts if glob != "**")
+        """Whether `layout` speaks of this tensor in particular."""
+        return _singles_out(self.layouts, name)
 
-    def is_converted(self, name: str) -> bool:
-        return isinstance(self.tensors[name], Computed)
+    def has_own_converter(self, name: str) -> bool:
+        """Whether `convert` does, so that the user has settled the entries' order."""
+        return _singles_out(self.converted, name)
 
     def ignores(self, name: str) -> bool:
         return any(matches(glob, name) for glob in self.ignored)
+
+    def with_options(self, rename: object, ignore: object) -> "Checkpoint":
+        """This source with more renames and ignored tensors, as the user gave them."""
+        ignored = _as_globs("ignore", ignore)
+        if not rename and not ignored:
+            return self
+
+        def is_kept(name: str) -> bool:
+            return not any(matches(glob, name) for glob in ignored)
+
+        tensors = {name: self.tensors[name] for name in filter(is_kept, self.tensors)}
+        # Ignoring a scale or a mask only silences it. The weight itself comes first.
+        folded = {
+            name: weight
+            for name, weight in self.folded.items()
+            if is_kept(name) and is_kept(weight.pieces[0])
+        }
+        renames = with_numbered_forms(as_renames(rename or {}), self.tensors)
+        return dataclasses.replace(
+            self,
+            tensors=tensors,
+            folded=folded,
+            renames={**self.renames, **renames},
+            ignored=self.ignored + ignored,
+        )
 
     def __repr__(self) -> str:
         return f"checkpoint({self.label}, {len(self.tensors):,} tensors)"
 
 
-def _layouts(layout: object) -> dict[str, Layout]:
-    by_glob: dict[Any, Any] = {"**": layout}
-    if isinstance(layout, Mapping):
-        by_glob = dict(layout)
-    _globs("layout", by_glob)
-    for each in by_glob.values():
-        check_choice("layout", each, LAYOUTS)
-    return by_glob
-
-
-def _globs(argument: str, globs: Any) -> tuple[str, ...]:
-    is_one = isinstance(globs, str) or not isinstance(globs, Iterable)
-    found = (globs,) if is_one else tuple(globs)
-    for glob in found:
+def _as_globs(argument: str, given: Any) -> tuple[str, ...]:
+    """One glob or several, checked. `argument` is the keyword that they came by."""
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    globs = (given,) if is_one else tuple(given)
+    for glob in globs:
         if not isinstance(glob, str):
             raise TypeError(
                 f"{argument}= takes globs over the source's names, such as "
                 f"'pooler.**', but got {glob!r}."
             )
-        matches(glob, "")
-    return found
+        matches(glob, "")  # raises if it is malformed
+    return globs
 
 
-def _renames(rename: object) -> dict[Run, tuple[Run, ...]]:
+def _as_layouts(layout: Any) -> dict[str, TensorLayout]:
+    """The argument `layout`, checked, as a dict from globs."""
+    layouts = {"**": layout}
+    if isinstance(layout, Mapping) and layout:
+        layouts = dict(layout)
+    for glob in _as_globs("layout", layouts):
+        check_choice("layout", layouts[glob], LAYOUTS)
+    return layouts
+
+
+def as_renames(rename: object) -> dict[Segments, tuple[Segments, ...]]:
+    """The argument `rename`, checked, with each name cut into its segments."""
     example = "as in {'encoder.layer': 'blocks', 'qkv': ('query', 'key', 'value')}"
     if not isinstance(rename, Mapping):
         raise TypeError(f"rename= must be a dict, {example}.")
     renames = {}
     for old, new in rename.items():
-        pieces = tuple(new) if isinstance(new, tuple | list) else (new,)
-        if not pieces or not all(isinstance(each, str) for each in (old, *pieces)):
+        new_names = tuple(new) if isinstance(new, tuple | list) else (new,)
+        names = (old, *new_names)
+        if not new_names or not all(isinstance(name, str) for name in names):
             raise TypeError(f"rename= maps {old!r} to {new!r}. Write names, {example}.")
-        if not run_of(old):
+        if not segments_of(old):
             raise ValueError(
                 "rename= has an empty name. To put the whole source under a path, "
                 "write copy_from(source, at=path)."
             )
-        if any(sign in each for each in (old, *pieces) for sign in "*{\\"):
+        if not set("".join(names)).isdisjoint("*{\\"):
             raise ValueError(
                 f"rename= maps {old!r} to {new!r}, but takes no patterns. It replaces "
                 f"whole segments wherever they occur, and numbers stay, {example}."
             )
-        renames[run_of(old)] = tuple(map(run_of, pieces))
+        renames[segments_of(old)] = tuple(map(segments_of, new_names))
     return renames
 
 
-def _call(function: Converter, name: str, values: Any) -> Lazy:
-    try:
-        return as_lazy(function(values), "Its result")
-    except Exception as error:
-        raise in_context(error, f"convert= failed on {name!r}") from error
+class _Conversions:
+    """Puts tensors through the functions of `convert`, when they are read."""
 
-
-def _run(function: Converter, name: str, shape: Shape, values: Any) -> Any:
-    result = _call(function, name, values)
-    if result.shape != shape:
-        raise ValueError(
-            f"convert= gave {name!r} the shape {result.shape}, but {shape} for zeros. "
-            "The shape may not depend on the values."
-        )
-    return result.in_jax()
-
-
-def _converted(tensors: Mapping[str, Lazy], convert: object) -> dict[str, Lazy]:
-    if not isinstance(convert, Mapping) or not all(map(callable, convert.values())):
-        raise TypeError("convert= must be a dict from globs to functions of an array.")
-    for glob in _globs("convert", convert):
-        if not any(matches(glob, name) for name in tensors):
-            nearest = nearest_paths(glob.replace("*", ""), tensors, 3)
-            raise ValueError(
-                f"convert= has {glob!r}, which matches no tensor. It sees names before "
-                f"any renaming, such as {', '.join(map(repr, nearest))}."
+    def __init__(self, convert: Any, names: Sequence[str]) -> None:
+        if not isinstance(convert, Mapping) or not all(map(callable, convert.values())):
+            raise TypeError(
+                "convert= must be a dict from globs to functions of an array."
             )
-    results: dict[tuple[int, Shape, DType], tuple[Shape, DType]] = {}
-    found = dict(tensors)
-    for name, tensor in tensors.items():
-        function = _first(convert, name)
+        for glob in _as_globs("convert", convert):
+            if not any(matches(glob, name) for name in names):
+                nearest = nearest_paths(glob.replace("*", ""), names, 3)
+                raise ValueError(
+                    f"convert= has {glob!r}, which matches no tensor. It sees names "
+                    f"before any renaming, such as {', '.join(map(repr, nearest))}."
+                )
+        self._functions: Mapping[str, Converter] = convert
+        self._results: dict[tuple[int, Shape, DType], tuple[Shape, DType]] = {}
+
+    def apply(self, name: str, tensor: Lazy) -> Lazy:
+        """The tensor after its function, if any. A call on zeros tells the shape."""
+        function = _first_match(self._functions, name)
         if function is None or isinstance(tensor, Unreadable):
-            continue
+            return tensor
         kind = (id(function), tensor.shape, tensor.dtype)
-        if kind not in results:
+        if kind not in self._results:
             with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
                 trial = _call(function, name, np.zeros(tensor.shape, tensor.dtype))
-            results[kind] = trial.shape, trial.dtype
-        run = functools.partial(_run, function, name, results[kind][0])
-        found[name] = Computed(*results[kind], (tensor,), run)
-    return found
+            self._results[kind] = trial.shape, trial.dtype
+        shape, dtype = self._results[kind]
+
+        def convert(values: Any) -> Any:
+            result = _call(function, name, values)
+            if result.shape != shape:
+                raise ValueError(
+                    f"convert= gave {name!r} the shape {result.shape}, but {shape} for "
+                    "zeros. The shape may not depend on the values."
+                )
+            return result.in_jax()
+
+        return Computed(shape, dtype, (tensor,), convert)
+
+
+def _call(function: Converter, name: str, values: Any) -> Lazy:
+    """Calls the user's function on the values of the tensor `name`."""
+    try:
+        result = as_lazy(function(values))
+    except Exception as error:  # The user's code may fail in any way.
+        raise in_context(error, f"convert= failed on {name!r}") from error
+    if isinstance(result, Unreadable):
+        raise TypeError(f"convert= gave {name!r} no values: {result.reason}.")
+    return result
+
+
+def _open(source: object) -> tuple[str, dict[str, Lazy]]:
+    """A label for messages, and the tensors by their names."""
+    if isinstance(source, Mapping):
+        return "a mapping", in_mapping(source)
+    if isinstance(source, str | os.PathLike):
+        return repr(os.fspath(source)), in_path(source)
+    raise TypeError(
+        f"The source, a {type(source).__name__}, is no path and no mapping. For a "
+        "PyTorch module, pass its state_dict(). A JAX model goes to copy_from as it is."
+    )
 
 
 def checkpoint(
     source: str | os.PathLike[str] | Mapping[str, Any],
     *,
-    layout: Layout | Mapping[str, Layout],
-    rename: Mapping[str, str | Sequence[str]] | None = None,
+    layout: TensorLayout | Mapping[str, TensorLayout],
+    rename: RenameLike | None = None,
     ignore: str | Iterable[str] = (),
     convert: Mapping[str, Converter] | None = None,
 ) -> Checkpoint:
     """Pretrained tensors, such as PyTorch's, as a source for `copy_from`.
 
     This reads only headers. Each tensor is read when it is needed, and converted by
-    what its target is. Whatever is left over on either side is one error, which ends
-    with a `rename=` to check and paste.
+    what its target is. Weight norm, spectral norm, pruning masks and the scales of
+    8-bit floats are folded into their weights.
 
     Args:
-        source: A `.safetensors` file, an index of shards, a folder with either, or a
-            mapping of names to arrays or PyTorch tensors.
+        source: A `.safetensors` file, a file of `torch.save`, an index of shards, a
+            folder with one of those, or a mapping of names to arrays or PyTorch
+            tensors.
         layout: "torch" if matrices are (outputs, inputs), "flax" if they are (inputs,
             outputs), or a dict from globs over the source's names to those.
         rename: Maps runs of whole segments to ours, left to right and the longest
-            first. "" drops a run, and a tuple splits a fused tensor.
+            first. "" drops a run. A tuple splits a fused tensor, or repeats a layer.
         ignore: Globs for tensors to leave out, such as "pooler.**".
         convert: Maps globs to functions that a tensor goes through first, as a NumPy
             array. Each is also called on zeros, to learn the shape of its result.
@@ -185,23 +293,21 @@ def checkpoint(
         >>> variables["params"]["kernel"].tolist()
         [[1.0], [2.0]]
     """
-    layouts, ignored = _layouts(layout), _globs("ignore", ignore)
-    renames = _renames({} if rename is None else rename)
-    if isinstance(source, Mapping):
-        label, tensors = "a mapping", in_mapping(source)
-    elif isinstance(source, str | os.PathLike):
-        label, tensors = repr(os.fspath(source)), in_path(source)
-    else:
-        raise TypeError(
-            f"The source, a {type(source).__name__}, is no path and no mapping. For a "
-            "PyTorch module, pass its state_dict(). A JAX model goes to copy_from as "
-            "it is."
-        )
-    if not tensors:
-        raise ValueError(f"The source, {label}, holds no tensors.")
-    kept = {
-        name: tensor
-        for name, tensor in _converted(tensors, convert or {}).items()
-        if not any(matches(glob, name) for glob in ignored)
-    }
-    return Checkpoint(label, kept, layouts, renames, ignored)
+    layouts, ignored = _as_layouts(layout), _as_globs("ignore", ignore)
+    label, stored = _open(source)
+    if all(isinstance(tensor, Unreadable) for tensor in stored.values()):
+        raise ValueError(f"The source, {label}, holds no tensors with values.")
+
+    convert = convert or {}
+    weights = folded_weights(stored)
+    conversions = _Conversions(convert, [*stored, *weights])
+    tensors = {name: conversions.apply(name, stored[name]) for name in stored}
+    folded = {}
+    for name, (pieces, *values) in weights.items():
+        # Whoever converts an 8-bit weight and ignores its scale has scaled it already.
+        is_by_hand = name in stored and tensors[name] is not stored[name]
+        if not (is_by_hand and any(matches(glob, pieces[-1]) for glob in ignored)):
+            values = [conversions.apply(name, way) for way in values]
+            folded[name] = FoldedWeight(pieces, *values)
+    opened = Checkpoint(label, tensors, layouts, {}, folded, tuple(convert))
+    return opened.with_options(rename, ignored)

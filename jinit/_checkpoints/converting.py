@@ -1,4 +1,8 @@
-"""One layer's tensor, from a checkpoint's layout into its target's."""
+"""One layer's tensor, from its source's layout into its target's.
+
+A kernel is first brought into Flax's order, (*batch, *window, inputs, outputs). Then
+its inputs and outputs are split into heads if ours are, and its axes go where ours lie.
+"""
 
 import dataclasses
 import math
@@ -7,26 +11,31 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jinit._checkpoints.checkpoint import Layout
+from jinit._checkpoints.checkpoint import TensorLayout
 from jinit._checkpoints.lazy import Computed, Lazy, joined
+from jinit._checkpoints.names import leaf_name
 from jinit._core.geometry import Geometry, Shape, without_axes
 from jinit._params.param import Param, spec_of
 from jinit._params.spec import Fused, Spec, split
-from jinit._params.stock import by_name
+from jinit._params.stock import QUERY_KEY_VALUE, by_name
+
+ASK_COMPUTATION = "Pass inputs=, so that the computation tells"
 
 _TABLE = re.compile(r"(.*_)?(pos|positions?|cls|tokens?)")
-_QKV = ("query", "key", "value")
 
 
 class MisfitError(Exception):
     """A tensor can't fill its target. Without a message, its shape says why."""
 
 
-def layer_of(view: Param) -> Spec:
-    """Where only names are known: a position table is no kernel, and a kernel of
-    unknown axes lies as a convolution of its name would."""
+def layer_spec(view: Param) -> Spec:
+    """The leaf's spec, completed by custom where only its name and shape are known.
+
+    A position table is no kernel, and a kernel of unknown axes lies as a convolution of
+    its name would.
+    """
     spec = spec_of(view)
-    if spec.inferred and _TABLE.fullmatch(view.path.rpartition("/")[2]):
+    if spec.inferred and _TABLE.fullmatch(leaf_name(view.path)):
         return dataclasses.replace(spec, role="embedding")
     if spec.role != "kernel" or spec.weight.has_axes or len(spec.weight.shape) < 2:
         return spec
@@ -39,8 +48,22 @@ def is_matrix(spec: Spec) -> bool:
     return is_kernel and spec.weight.has_axes
 
 
+def is_square(spec: Spec) -> bool:
+    """Whether a weight has as many inputs as outputs, and so fits either way."""
+    weight = spec.weight
+    if is_matrix(spec):
+        return weight.size_of(weight.in_axes) == weight.size_of(weight.out_axes) > 1
+    return len(weight.shape) == 2 and weight.shape[0] == weight.shape[1] > 1
+
+
+def has_heads(weight: Geometry) -> bool:
+    """Whether a kernel's inputs or outputs lie along several axes."""
+    return len(weight.in_axes or ()) > 1 or len(weight.out_axes or ()) > 1
+
+
 def is_transposed(weight: Geometry) -> bool:
-    # PyTorch dilates an input only in its transposed convolutions.
+    """Whether PyTorch has this layer as a transposed convolution."""
+    # Only those dilate their input there.
     return weight.transposed_stride is not None or weight.input_dilation > 1
 
 
@@ -52,41 +75,47 @@ def width_of(spec: Spec) -> int:
     return math.prod(weight.shape)
 
 
-def piece_of(
-    tensor: Lazy, spec: Spec, layout: Layout | None, widths: Sequence[int], piece: int
+def share_of(
+    tensor: Lazy,
+    spec: Spec,
+    layout: TensorLayout | None,
+    widths: Sequence[int],
+    number: int,
 ) -> Lazy:
-    """One piece of a fused tensor, whose pieces are as `widths` to each other."""
+    """One share of a fused tensor, whose shares are as `widths` to each other."""
     axis = tensor.ndim - 1
     if is_matrix(spec) and layout == "torch":
-        axis = len(spec.weight.batch_axes) + is_transposed(spec.weight)
+        axis = len(spec.weight.batch_axes)
+        if is_transposed(spec.weight):
+            axis += 1
     if not 0 <= axis < tensor.ndim:
         raise MisfitError
     ends = np.cumsum([0, *widths]) * tensor.shape[axis]
     if (ends % sum(widths)).any():
         raise MisfitError
-    start, stop = (ends[piece : piece + 2] // sum(widths)).tolist()
+    start, stop = (ends[number : number + 2] // sum(widths)).tolist()
     return tensor.cut(axis, start, stop)
 
 
 def fused_from(shares: Sequence[Lazy], fused: Fused) -> Lazy:
     """Projections in one weight, where they may take turns head by head."""
     axis = fused.axis
-    rests = {without_axes(each.shape, (axis,)) for each in shares}
-    if len(rests) > 1 or any(each.shape[axis] % fused.repeats for each in shares):
+    rests = {without_axes(share.shape, (axis,)) for share in shares}
+    if len(rests) > 1 or any(share.shape[axis] % fused.repeats for share in shares):
         raise MisfitError
     before, after = shares[0].shape[:axis], shares[0].shape[axis + 1 :]
-    sizes = [each.shape[axis] // fused.repeats for each in shares]
-    turns = [
-        each.reshaped((*before, fused.repeats, size, *after))
-        for each, size in zip(shares, sizes, strict=True)
-    ]
-    whole = (*before, fused.repeats * sum(sizes), *after)
-    return joined(turns, axis + 1).reshaped(whole)
+    turns = []
+    for share in shares:
+        size = share.shape[axis] // fused.repeats
+        turns.append(share.reshaped((*before, fused.repeats, size, *after)))
+    total = sum(share.shape[axis] for share in shares)
+    return joined(turns, axis + 1).reshaped((*before, total, *after))
 
 
 def holds_qkv(spec: Spec) -> bool:
+    """Whether a weight is a query, a key and a value projection in one."""
     labels = spec.fused.labels if spec.fused else ()
-    return len(labels) == len(_QKV) and set(labels) == set(_QKV)
+    return sorted(map(str, labels)) == sorted(QUERY_KEY_VALUE)
 
 
 def from_packed(tensor: Lazy, spec: Spec) -> Lazy:
@@ -94,39 +123,40 @@ def from_packed(tensor: Lazy, spec: Spec) -> Lazy:
     assert spec.fused
     shares = []
     for label, share in zip(spec.fused.labels, split(spec), strict=True):
-        third = piece_of(tensor, share, "torch", (1, 1, 1), _QKV.index(str(label)))
+        number = QUERY_KEY_VALUE.index(str(label))
+        third = share_of(tensor, share, "torch", (1, 1, 1), number)
         shares.append(converted(third, share, "torch"))
     return fused_from(shares, spec.fused)
 
 
-def _unflattened(size: int, like: Shape) -> Shape:
-    """Heads are the slow part of an axis. At another size, their count differs."""
+def _into_heads(size: int, like: Shape) -> Shape:
+    """An axis of this size as the axes `like`. At another size, their first differs."""
     if size == math.prod(like):
         return like
-    slow = next((n for n, each in enumerate(like) if each > 1), 0)
+    slow = next((axis for axis, length in enumerate(like) if length > 1), 0)
     count, remainder = divmod(size, max(math.prod(like[slow + 1 :]), 1))
     if remainder or not like:
         raise MisfitError
     return (*like[:slow], count, *like[slow + 1 :])
 
 
-def _long(shape: Shape) -> Shape:
+def _without_ones(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-def _with_rank_of(tensor: Lazy, shape: Shape) -> Lazy:
+def with_rank_of(tensor: Lazy, shape: Shape) -> Lazy:
     """A vector or a table, which differs at most in axes of size 1, and in heads."""
-    sizes = _long(tensor.shape)
-    if sizes == _long(shape):
+    sizes = _without_ones(tensor.shape)
+    if sizes == _without_ones(shape):
         return tensor.reshaped(shape)
     if tensor.ndim == len(shape):
         return tensor
-    if len(sizes) == len(_long(shape)):
+    if len(sizes) == len(_without_ones(shape)):
         remaining = iter(sizes)
         return tensor.reshaped(tuple(n if n == 1 else next(remaining) for n in shape))
     if tensor.ndim != 1:
         raise MisfitError
-    return tensor.reshaped(_unflattened(tensor.shape[0], shape))
+    return tensor.reshaped(_into_heads(tensor.shape[0], shape))
 
 
 def _from_transposed(tensor: Lazy, weight: Geometry) -> Lazy:
@@ -141,64 +171,80 @@ def _from_transposed(tensor: Lazy, weight: Geometry) -> Lazy:
     if weight.flipped:
         return kernel
     mirror = (..., *[slice(None, None, -1)] * len(window))
-    return Computed(kernel.shape, kernel.dtype, (kernel,), lambda each: each[mirror])
+    return Computed(kernel.shape, kernel.dtype, (kernel,), lambda array: array[mirror])
 
 
-def _in_flax_order(tensor: Lazy, weight: Geometry, layout: Layout) -> Lazy:
-    """(*batch, *window, inputs, outputs), with whatever window the tensor has."""
-    batch = len(weight.batch_axes)
-    if tensor.ndim < batch + 2:
+def merged_in_flax_order(tensor: Lazy, weight: Geometry) -> Lazy:
+    """A kernel with the axes of `weight`, as (*batch, *window, inputs, outputs)."""
+    others = [weight.shape[axis] for axis in weight.batch_axes + weight.spatial_axes]
+    inputs, outputs = weight.size_of(weight.in_axes), weight.size_of(weight.out_axes)
+    return tensor.transposed(weight.flax_order).reshaped((*others, inputs, outputs))
+
+
+def from_flax_order(kernel: Lazy, weight: Geometry) -> Lazy:
+    """A kernel (*batch, *window, inputs, outputs), with the axes of `weight`."""
+    batch, spatial = weight.batch_axes, weight.spatial_axes
+    if kernel.ndim < len(batch) + 2:
         raise MisfitError
-    if layout == "flax":
-        return tensor
-    if is_transposed(weight) and not batch:
-        tensor = _from_transposed(tensor, weight)
-    window = range(batch + 2, tensor.ndim)
-    return tensor.transposed((*range(batch), *window, batch + 1, batch))
-
-
-def _kernel(tensor: Lazy, weight: Geometry, layout: Layout) -> Lazy:
-    assert weight.in_axes is not None
-    assert weight.out_axes is not None
-    batch, inputs, outputs = weight.batch_axes, weight.in_axes, weight.out_axes
-    has_heads = (len(inputs), len(outputs)) != (1, 1)
-    if tensor.ndim == len(weight.shape):
-        if layout == "flax" and (has_heads or weight.flipped):
-            return tensor
-        if has_heads and not weight.spatial_axes:
-            return tensor.transposed(np.argsort((*batch, *outputs, *inputs)).tolist())
-
-    ordered = _in_flax_order(tensor, weight, layout)
-    window, spatial = ordered.shape[len(batch) : -2], weight.spatial_axes
+    window = kernel.shape[len(batch) : -2]
     our_window = tuple(weight.shape[axis] for axis in spatial)
-    if not _long(window + our_window):  # a dense layer, as a 1×1 convolution
+    if not _without_ones(window + our_window):  # a dense layer, as a 1×1 convolution
         window = our_window
     elif window and len(window) == len(spatial) - 1:  # for resize="inflate"
         spatial = spatial[1:]
     elif len(window) != len(spatial):
         raise MisfitError
-    features = (
-        _unflattened(size, tuple(weight.shape[axis] for axis in axes))
-        for size, axes in zip(ordered.shape[-2:], (inputs, outputs), strict=True)
-    )
-    shape = sum(features, (*ordered.shape[: len(batch)], *window))
-    order = (*batch, *spatial, *inputs, *outputs)
-    return ordered.reshaped(shape).transposed(np.argsort(order).tolist())
+
+    shape, order = (*kernel.shape[: len(batch)], *window), (*batch, *spatial)
+    sides = (weight.in_axes or (), weight.out_axes or ())
+    for size, axes in zip(kernel.shape[-2:], sides, strict=True):
+        shape += _into_heads(size, tuple(weight.shape[axis] for axis in axes))
+        order += axes
+    return kernel.reshaped(shape).transposed(np.argsort(order).tolist())
 
 
-def converted(tensor: Lazy, spec: Spec, layout: Layout) -> Lazy:
+def _from_many_axes(tensor: Lazy, spec: Spec) -> Lazy:
+    """A PyTorch parameter that has each of our axes, its outputs before its inputs.
+
+    Experts that our layer sums over are inputs here, yet PyTorch has them first.
+    """
+    weight = spec.weight
+    batch, inputs, outputs = weight.batch_axes, weight.in_axes, weight.out_axes
+    assert inputs is not None
+    assert outputs is not None
+    orders = [(*batch, *outputs, *inputs)]
+    for experts in reversed(inputs if len(inputs) > 1 else ()):
+        rest = [axis for axis in inputs if axis != experts]
+        position = len(orders) if spec.layer == "attention" else 0
+        orders.insert(position, (*batch, experts, *outputs, *rest))
+    options = [tensor.transposed(np.argsort(order).tolist()) for order in orders]
+    fitting = [option for option in options if option.shape == weight.shape]
+    return (fitting or options)[0]
+
+
+def _kernel(tensor: Lazy, spec: Spec, layout: TensorLayout) -> Lazy:
+    weight = spec.weight
+    batch = len(weight.batch_axes)
+    has_our_rank = tensor.ndim == len(weight.shape)
+    if layout == "flax":
+        is_as_ours = has_our_rank and (has_heads(weight) or weight.flipped)
+        return tensor if is_as_ours else from_flax_order(tensor, weight)
+    if has_our_rank and has_heads(weight) and not weight.spatial_axes:
+        return _from_many_axes(tensor, spec)
+    if tensor.ndim < batch + 2:
+        raise MisfitError
+    if is_transposed(weight) and not batch:
+        tensor = _from_transposed(tensor, weight)
+    order = (*range(batch), *range(batch + 2, tensor.ndim), batch + 1, batch)
+    return from_flax_order(tensor.transposed(order), weight)
+
+
+def converted(tensor: Lazy, spec: Spec, layout: TensorLayout) -> Lazy:
     """The tensor with its target's axes. Their sizes are still the tensor's own."""
     if is_matrix(spec):
-        return _kernel(tensor, spec.weight, layout)
-    return _with_rank_of(tensor, spec.weight.shape)
-
-
-def of_unknown_kind(tensor: Lazy, shape: Shape) -> Lazy:
-    """A PyTorch layer's `weight` for a matrix that may be a kernel, or a table."""
-    if tensor.shape == shape == shape[::-1] and shape[0] > 1:
-        raise MisfitError(
-            "it is square, and jinit can't tell whether to transpose it. Pass example "
-            "inputs, so that the computation tells, or give it the layout 'flax' to "
-            "copy it as it is"
-        )
-    return tensor.transposed((1, 0)) if tensor.shape == shape[::-1] else tensor
+        return _kernel(tensor, spec, layout)
+    shape = spec.weight.shape
+    has_heads_apart = spec.role == "bias" and tensor.ndim == 2
+    if has_heads_apart and shape == (math.prod(tensor.shape),):
+        return tensor.reshaped(shape)
+    return with_rank_of(tensor, shape)

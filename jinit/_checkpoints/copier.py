@@ -1,24 +1,32 @@
-"""The draws for all the copies of one plan."""
+"""The draws for all the copies of one plan.
 
+Rules claim a leaf part by part, but a source is fitted to the whole leaf, once. Each
+part's draw is then a cut of that. If plain copies remain when the parts are joined,
+they are laid over the other draws as a whole, so that each is read right where it
+lands.
+"""
+
+import dataclasses
 import functools
+import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
-from jinit._checkpoints.accounts import CheckpointAccount, TreeAccount
-from jinit._checkpoints.adapting import Adapted, adapted
-from jinit._checkpoints.checkpoint import Checkpoint
+from jinit._checkpoints.adapting import AdaptedValues, adapted
+from jinit._checkpoints.binding import SourceBinding
+from jinit._checkpoints.checkpoint import LAYOUTS, Checkpoint
 from jinit._checkpoints.converting import MisfitError
 from jinit._checkpoints.copying import Copy, CopyFrom
-from jinit._checkpoints.lazy import Computed, Lazy, stacked
-from jinit._checkpoints.resizing import looks_like_a_grid
+from jinit._checkpoints.lazy import Computed, Lazy, stacked_along
+from jinit._checkpoints.leftovers import Leftovers
+from jinit._checkpoints.resizing import check_is_no_grid
 from jinit._checkpoints.targets import Target
 from jinit._core.distributions import Constant, Keep
 from jinit._core.draws import Draw
-from jinit._display.warnings import warn
-from jinit._params.param import Param, spec_of, stack_axes_of, stack_sizes
+from jinit._params.param import Param, spec_of, stack_sizes
 from jinit._params.spec import positions
 from jinit._random.precision import kind_of
 from jinit._rules.matching import Claim
@@ -27,16 +35,15 @@ _UNSEEN = Constant(0)  # under a copied part
 
 
 def _part_of(values: Lazy, leaf: Param, part: Param) -> Lazy:
+    """The entries of a leaf's values that belong to one of its parts."""
     if part.index is not None:
         place = np.unravel_index(part.index, stack_sizes(leaf))
-        for axis, position in zip(stack_axes_of(leaf), place, strict=True):
-            values = values.cut(axis, int(position), int(position) + 1)
-        values = values.reshaped(spec_of(leaf).weight.shape)
+        values = values.layer(leaf.stack_axis, list(map(int, place)))
     if values.shape == part.shape:
         return values
     index = positions(spec_of(part))
-    if not all(isinstance(each, slice) for each in index):
-        return Computed(part.shape, values.dtype, (values,), lambda each: each[index])
+    if not all(isinstance(span, slice) for span in index):
+        return Computed(part.shape, values.dtype, (values,), operator.itemgetter(index))
     for axis, span in enumerate(index):
         assert isinstance(span, slice)
         values = values.cut(axis, span.start, span.stop)
@@ -45,13 +52,9 @@ def _part_of(values: Lazy, leaf: Param, part: Param) -> Lazy:
 
 def _mask_of(leaf: Param, parts: Sequence[Param]) -> Lazy:
     """True within these parts of the leaf."""
-    shape, sizes, axes = (
-        spec_of(leaf).weight.shape,
-        stack_sizes(leaf),
-        stack_axes_of(leaf),
-    )
+    shape, sizes = spec_of(leaf).weight.shape, stack_sizes(leaf)
 
-    def layer(index: int) -> np.ndarray:
+    def mask_of_layer(index: int) -> np.ndarray:
         mask = np.zeros(shape, bool)
         for part in parts:
             if part.index in (None, index):
@@ -59,12 +62,10 @@ def _mask_of(leaf: Param, parts: Sequence[Param]) -> Lazy:
         return mask
 
     layers = [
-        Computed(shape, np.dtype(bool), (), functools.partial(layer, index))
+        Computed(shape, np.dtype(bool), (), functools.partial(mask_of_layer, index))
         for index in range(int(np.prod(sizes)))
     ]
-    order = [*axes, *(n for n in range(len(leaf.shape)) if n not in axes)]
-    stack = stacked(layers).reshaped((*sizes, *shape))
-    return stack.transposed(np.argsort(order).tolist())
+    return stacked_along(layers, leaf.stack_axis, sizes)
 
 
 def _both(first: Lazy | None, second: Lazy) -> Lazy:
@@ -74,12 +75,16 @@ def _both(first: Lazy | None, second: Lazy) -> Lazy:
     return Computed(first.shape, first.dtype, (first, second), operator.and_, True)
 
 
-def _warn_of_a_grid(values: Lazy, leaf: Param) -> None:
-    if looks_like_a_grid(values, leaf):
-        warn(
-            f"{leaf.path} looks like a grid of positions, which growing or slicing "
-            "scrambles. Give it a rule with copy_from(source, resize='grid')."
-        )
+def _fitting_layout(binding: SourceBinding, target: Target) -> str | None:
+    """A layout in which the target's tensors would have its very shape."""
+    for layout in () if binding.source.is_tree else LAYOUTS:
+        try:
+            source = binding.values_for(target, layout)
+        except MisfitError:
+            continue
+        if source is not None and source.values.shape == target.leaf.shape:
+            return layout
+    return None
 
 
 class Copier:
@@ -87,47 +92,66 @@ class Copier:
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self._targets = targets
-        self._accounts: dict[object, CheckpointAccount | TreeAccount] = {}
-        self._fitted: dict[object, Adapted | None] = {}
-        self._origins: dict[Draw, Adapted] = {}  # of each part's copy
-        self._sources: dict[Claim, tuple[str, ...]] = {}  # a checkpoint's names
+        self._leftovers: dict[Checkpoint, Leftovers] = {}
+        self._fitted: dict[object, AdaptedValues | None] = {}
+        self._origins: dict[Draw, AdaptedValues] = {}  # of each part's copy
+        self._names: dict[object, dict[int | None, list[str]]] = {}
+        self._claimed_names: dict[Claim, tuple[str, ...]] = {}
 
-    def _account(self, action: CopyFrom) -> CheckpointAccount | TreeAccount:
-        source = action.source
-        if source not in self._accounts:
-            if isinstance(source, Checkpoint):
-                self._accounts[source] = CheckpointAccount(source, self._targets)
-            else:
-                self._accounts[source] = TreeAccount(source, self._targets)
-        return self._accounts[source]
+    def _leftovers_of(self, source: Checkpoint) -> Leftovers:
+        if source not in self._leftovers:
+            self._leftovers[source] = Leftovers(source, self._targets)
+        return self._leftovers[source]
 
-    def _fit(self, action: CopyFrom, target: Target, root: str) -> Adapted | None:
-        account, leaf = self._account(action), target.leaf
-        if (found := account.find(target, root, action)) is None:
+    def _fit(
+        self, action: CopyFrom, target: Target, binding: SourceBinding
+    ) -> AdaptedValues | None:
+        """The source's values at the leaf's sizes, or None if it has none for it."""
+        leaf, source = target.leaf, binding.values_for(target)
+        if source is None:
             return None
-        values = found.values
+        values = source.values
         if kind_of(values.dtype) != kind_of(leaf.dtype):
-            problem = f"{leaf.dtype} here, {values.dtype} in the source"
-            account.refuse(target, root, problem)
-            return None
+            raise MisfitError(f"it is {values.dtype}, and ours is {leaf.dtype}")
+        if values.shape != leaf.shape:
+            # No growing or slicing may hide a wrong layout.
+            if _fitting_layout(binding, target):
+                raise MisfitError
+            if action.resize != "grid":
+                check_is_no_grid(values, leaf, (one.leaf for one in self._targets))
+        if source.head_size is None:
+            source = dataclasses.replace(source, head_size=action.head_size)
+        return adapted(source, leaf, action.grow, action.resize, binding.head_size)
+
+    def _fit_or_note(
+        self, action: CopyFrom, target: Target, root: str
+    ) -> AdaptedValues | None:
+        """As `_fit`, but what is missing or doesn't fit is noted for the error."""
+        leftovers = self._leftovers_of(action.source)
+        leftovers.may_be_deeper |= action.resize == "slice"
+        binding = leftovers.binding(root)
+        names_by_layer = binding.names_of(target)
+        self._names[target, action.source, root] = names_by_layer
         try:
-            result = adapted(found, leaf, action.grow, action.resize)
-        except MisfitError:
-            account.refuse_shape(target, root, values)
+            fitted = self._fit(action, target, binding)
+        except MisfitError as error:
+            names = list(itertools.chain(*names_by_layer.values()))
+            problem = str(error) or _shapes_differ(binding, target, names)
+            leftovers.note_misfit(target, names, problem)
             return None
-        if values.shape != leaf.shape and action.resize != "grid":
-            _warn_of_a_grid(values, leaf)
-        return result
+        if fitted is None:
+            leftovers.note_missing(target, root)
+        return fitted
 
     def _fitted_to(
         self, action: CopyFrom, claim: Claim, target: Target
-    ) -> Adapted | None:
+    ) -> AdaptedValues | None:
         """The source's values for the whole leaf, or None if it has none that fit."""
         root = action.root(claim)
         growth = action.grow if isinstance(action.grow, str) else bool(action.grow)
-        key = (target, action.source, root, growth, action.resize)
+        key = (target, action.source, root, growth, action.resize, action.head_size)
         if key not in self._fitted:
-            self._fitted[key] = self._fit(action, target, root)
+            self._fitted[key] = self._fit_or_note(action, target, root)
         return self._fitted[key]
 
     def lacks(self, action: CopyFrom, claim: Claim, target: Target) -> bool:
@@ -144,18 +168,21 @@ class Copier:
 
         A part that can't be copied stays, and `check` reports it.
         """
-        root, leaf, part = action.root(claim), target.leaf, claim.part
+        leaf, part = target.leaf, claim.part
+        leftovers = self._leftovers_of(action.source)
+        leftovers.note_copy(claim)
         fitted = self._fitted_to(action, claim, target)
         if fitted is None:
             return Keep()
-        account = self._account(action)
-        is_absent = part.index in fitted.absent
-        if isinstance(account, CheckpointAccount):
-            self._sources[claim] = account.names_of(target, root, part.index)
-            if is_absent and growth is None:
-                account.miss_layer(target, root, part)
-        if is_absent:
+        if part.index is not None and part.index in fitted.absent:
+            if growth is None:
+                leftovers.note_missing_layer(target, part.index)
             return growth or Keep()
+
+        names = self._names[target, action.source, action.root(claim)]
+        in_part = tuple(names.get(part.index) or names.get(None, ()))
+        if not action.source.is_tree or in_part != (part.path,):
+            self._claimed_names[claim] = in_part
         mask = None if fitted.mask is None else _part_of(fitted.mask, leaf, part)
         draw = Copy(_part_of(fitted.values, leaf, part), mask, growth)
         self._origins[draw] = fitted
@@ -185,12 +212,20 @@ class Copier:
         return drawn
 
     def tensor_names(self, claim: Claim) -> tuple[str, ...]:
-        """The names in a checkpoint from which the claimed part is copied."""
-        return self._sources.get(claim, ())
+        """The tensors that a part is copied from. Empty for its own path in a tree."""
+        return self._claimed_names.get(claim, ())
 
     def check(self) -> None:
-        accounts = self._accounts.values()
-        if errors := list(dict.fromkeys(filter(None, (a.error() for a in accounts)))):
-            raise ValueError("\n\n".join(errors))
-        for warning in dict.fromkeys(filter(None, (a.warning() for a in accounts))):
-            warn(warning)
+        """Raises one error for all that the sources lack, or have left over."""
+        errors = dict.fromkeys(one.error() for one in self._leftovers.values())
+        if any(errors):
+            raise ValueError("\n\n".join(filter(None, errors)))
+
+
+def _shapes_differ(binding: SourceBinding, target: Target, names: Sequence[str]) -> str:
+    """The problem of a target that the tensors with these names have no shape for."""
+    shapes = dict.fromkeys(binding.source.plain_tensors[name].shape for name in names)
+    theirs = " and ".join(map(str, shapes))
+    problem = f"{target.leaf.shape} here, {theirs} in the source"
+    layout = _fitting_layout(binding, target)
+    return f"{problem}. It fits only as layout={layout!r}" if layout else problem

@@ -1,14 +1,16 @@
 """`copy_from`: parameters taken from another tree, or from a checkpoint."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 
-from jinit._checkpoints.adapting import Resize
-from jinit._checkpoints.checkpoint import Checkpoint
-from jinit._checkpoints.trees import TreeSource, tree_source
+from jinit._checkpoints.checkpoint import Checkpoint, RenameLike
+from jinit._checkpoints.names import idle_renames
+from jinit._checkpoints.resizing import Resize
+from jinit._checkpoints.trees import tree_as_checkpoint
 from jinit._core.draws import DETERMINISTIC, Draw, Slot, draw_type
 from jinit._core.errors import check_choice
 from jinit._core.scheme import Action, InitializerLike
@@ -31,11 +33,10 @@ class Copy(Draw):
     rest: Draw | None = None
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
+        values = slot.finish(self.values)
         if self.rest is None:
-            return slot.finish(self.values)
-        return jnp.where(
-            self.mask, slot.finish(self.values), self.rest.sample(key, slot)
-        )
+            return values
+        return jnp.where(self.mask, values, self.rest.sample(key, slot))
 
 
 def contains_copy(draw: Draw) -> bool:
@@ -43,31 +44,29 @@ def contains_copy(draw: Draw) -> bool:
     return isinstance(draw, Copy) or any(map(contains_copy, draw.children()))
 
 
-def _root_of(at: str) -> str:
-    return f"{path_of([at])}/".removeprefix("params/").rstrip("/")
-
-
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class CopyFrom(Action):
-    source: TreeSource | Checkpoint
+    """What `copy_from` returns."""
+
+    source: Checkpoint
     at: str
     grow: Action | Literal["mean"] | None
     resize: Resize | None = None
+    head_size: int | None = None
 
     def root(self, claim: Claim) -> str:
-        """The part of our paths that the source's names leave out."""
+        """The start of our paths that the source's names leave out."""
         module = claim.winner.root if claim.winner else ""
-        # A tree's paths have `at` in them already.
-        if isinstance(self.source, TreeSource):
-            return module
-        return module + _root_of(self.at)
+        return module + f"{path_of([self.at])}/".removeprefix("params/").rstrip("/")
 
     def brings(self, claim: Claim, path: str) -> bool:
-        """Whether a leaf that is no parameter comes along with the claimed one."""
-        if isinstance(self.source, TreeSource):
-            return bool(self.source.paths_for([path], self.root(claim), False))
-        statistic = running_statistic(path)
-        return not (statistic and self.source.ignores(f"{statistic[0]}.running_mean"))
+        """False for a statistic or a buffer that `ignore` says to leave as it is."""
+        names = [path.removeprefix(self.root(claim)).lstrip("/")]
+        statistic = running_statistic(names[0])
+        if statistic:
+            norm, kind = statistic
+            names += [f"{norm}.{kind}".lstrip("."), f"{norm}.running_mean".lstrip(".")]
+        return not any(map(self.source.ignores, names))
 
     def __repr__(self) -> str:
         given = {"at": self.at, "grow": self.grow, "resize": self.resize}
@@ -79,22 +78,30 @@ def copy_from(
     source: object,
     *,
     at: str = "",
+    rename: RenameLike | None = None,
+    ignore: str | Iterable[str] = (),
     grow: InitializerLike | None = None,
     resize: Resize | None = None,
+    head_size: int | None = None,
 ) -> Action:
-    """Takes parameters, and their layers' batch statistics, from another model.
+    """Takes parameters from another model, with their statistics and buffers.
 
-    A missing path or a wrong shape is an error that lists every mismatch.
+    The copy computes what its source did, or it raises. One error lists the leaves that
+    have no source, the tensors that have no place, and those that don't fit.
 
     Args:
         source: A `checkpoint`, or any tree of arrays, such as a model or what Orbax
             restores.
         at: The path in the target tree at which the source's root sits.
+        rename: Maps runs of the source's segments to ours, as for `checkpoint`.
+        ignore: Globs for what to leave out of the source, such as "head/**".
         grow: An initializer for what a smaller source lacks, or "mean" for the mean of
             the old rows, as suits new tokens. A window grows around its centre.
         resize: "slice" takes the first layers and the leading entries of a larger
             source. "channels" adapts a convolution to other inputs, "inflate" gives its
             window a leading axis, and "grid" interpolates a square position table.
+        head_size: The size of the source's attention heads. Growing or slicing an
+            attention needs it if the source's shapes don't show it.
 
     Returns:
         An action for a rule, or for `blend`, `scaled` or `with_rows`.
@@ -108,12 +115,21 @@ def copy_from(
         raise TypeError(f"at={at!r} must be a plain path, such as 'encoder'.")
     if resize is not None:
         check_choice("resize", resize, get_args(Resize))
+    if head_size is not None and (not isinstance(head_size, int) or head_size < 1):
+        raise ValueError(f"head_size={head_size!r} must be a positive integer.")
     if not isinstance(source, Checkpoint):
-        source = tree_source(
-            source, _root_of(at), adapts=bool(resize) or grow is not None
+        source = tree_as_checkpoint(source)
+
+    narrowed = source.with_options(rename, ignore)
+    new_renames = narrowed.renames.keys() - source.renames.keys()
+    idle = idle_renames(new_renames, source.plain_tensors)
+    if idle:
+        raise ValueError(
+            f"rename= has {sorted(idle)}, but no name in the source has these whole "
+            f"segments. Its names are like {next(iter(source.tensors), '')!r}."
         )
     if isinstance(grow, str) and grow == "mean":
-        return CopyFrom(source, at, "mean", resize)
-    if grow is None or isinstance(grow, Action):
-        return CopyFrom(source, at, grow, resize)
-    return CopyFrom(source, at, as_scheme(grow), resize)
+        return CopyFrom(narrowed, at, "mean", resize, head_size)
+    if grow is not None and not isinstance(grow, Action):
+        grow = as_scheme(grow)
+    return CopyFrom(narrowed, at, grow, resize, head_size)

@@ -1,21 +1,26 @@
-"""Tensors by name, from safetensors files or a mapping. Only headers are read here."""
+"""Tensors by name: from safetensors files, PyTorch's files, or a mapping.
+
+Of a safetensors file only the header is read here. PyTorch maps its own into memory.
+"""
 
 import dataclasses
+import importlib
 import json
 import math
 import os
 import pathlib
+import pickle
 import re
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jinit._checkpoints.lazy import Box, Lazy, chunks, held, store
+from jinit._checkpoints.lazy import Box, Lazy, chunks, held, store, unreadable
 
 _DTYPES = {
     "BOOL": "bool",
@@ -25,15 +30,32 @@ _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+_EIGHT_BIT_FLOATS = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
-_INDEX = ".index.json"
 _SHARD = re.compile(r"-\d+-of-\d+")
+# What to load from a folder, the best first. transformers has the same order.
+_MAIN_FILES = {"model.safetensors", "diffusion_pytorch_model.safetensors"}
+_IN_FOLDER = (
+    r".*\.safetensors\.index\.json",
+    r".*\.safetensors\.index\.\w+\.json",
+    r".*\.safetensors",
+    r"(diffusion_)?pytorch_model\.bin",
+    r".*\.bin\.index(\.\w+)?\.json",
+    rf".*({'|'.join(map(re.escape, _PICKLES))})",
+)
 _LARGEST_INDEX = 2**27
 # Pages that were read count as this process's memory until their file is closed.
 _BYTES_UNTIL_REOPENING = 2**23
 
 
 def _open(path: pathlib.Path) -> Any:
+    """Opens a safetensors file, which parses its header."""
     try:
         import safetensors
     except ImportError:
@@ -47,23 +69,8 @@ def _open(path: pathlib.Path) -> Any:
         raise ValueError(_why_unreadable(path, error)) from None
 
 
-def _pickle_advice(paths: Sequence[pathlib.Path]) -> str:
-    """For one pickle, or for all the shards of one."""
-    target = paths[0].with_name(f"{_SHARD.sub('', paths[0].stem)}.safetensors")
-    if target in paths:
-        target = target.with_name(f"converted.{target.name}")
-    # Given a path, torch.load would go by its suffix.
-    return (
-        f"{paths[0]} is a pickle, which could run code, so jinit does not read it. "
-        "Where PyTorch is installed, this line converts it:\n"
-        "import io, pathlib, torch, safetensors.torch; safetensors.torch.save_file("
-        f"{{name: tensor.contiguous().clone() for path in {list(map(str, paths))} "
-        "for name, tensor in torch.load(io.BytesIO(pathlib.Path(path).read_bytes()), "
-        f"'cpu', weights_only=True).items()}}, {str(target)!r})"
-    )
-
-
 def _start_of(path: pathlib.Path) -> bytes:
+    """A file's first bytes. Raises if it only stands in for another."""
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
@@ -74,26 +81,32 @@ def _start_of(path: pathlib.Path) -> bytes:
     return start
 
 
+def _has_header(start: bytes) -> bool:
+    """Whether a file starts as safetensors do: with a length, and then JSON."""
+    return start[8:9] == b"{" and not any(start[4:8])
+
+
 def _why_unreadable(path: pathlib.Path, error: Exception) -> str:
     start = _start_of(path)
-    if len(start) <= 8 or (start[8:9] == b"{" and not any(start[4:8])):
+    if len(start) <= 8 or _has_header(start):
         return (
             f"{path} is truncated or damaged: its {path.stat().st_size:,} bytes are "
             f"not what a header describes. Download it again. ({error})"
         )
-    if start.startswith((b"PK\3\4", b"\x80")) or path.suffix in _PICKLES:
-        if path.suffix != ".npz":
-            return _pickle_advice([path])
+    if path.suffix == ".npz":
         return f"{path} is NumPy's format. Pass its arrays: numpy.load({str(path)!r})."
+    if start.startswith((b"PK\3\4", b"\x80")):
+        return f"{path} is a pickle. If PyTorch wrote it, give it the suffix .pt."
     return f"{path} is not a safetensors file. It starts with {start[:24]!r}."
 
 
 def _stamp(path: pathlib.Path) -> tuple[int, int]:
+    """What changes when a file is written again."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
 
-class _Opened(threading.local):
+class _OpenFile(threading.local):
     """The file that this thread read last. Opening one parses its whole header."""
 
     identity: object = None
@@ -101,7 +114,7 @@ class _Opened(threading.local):
     bytes_read = 0
 
 
-_opened = _Opened()
+_opened = _OpenFile()
 
 
 def close_files() -> None:
@@ -110,9 +123,13 @@ def close_files() -> None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _InFile(Lazy):
+    """A tensor in a safetensors file."""
+
     path: pathlib.Path
     stamp: tuple[int, int]
     name: str
+    # Where its bytes start, for the 8-bit floats that safetensors can't hand to NumPy.
+    offset: int | None = None
 
     def fill(self, out: np.ndarray, box: Box) -> None:
         if _stamp(self.path) != self.stamp:
@@ -121,25 +138,35 @@ class _InFile(Lazy):
                 "Call that again."
             )
         for piece, rows in chunks(self, out, box):
-            is_open = _opened.identity == (self.path, self.stamp)
-            if not is_open or _opened.bytes_read > _BYTES_UNTIL_REOPENING:
-                close_files()
-                _opened.file, _opened.bytes_read = _open(self.path), 0
-                _opened.identity = (self.path, self.stamp)
-            store(piece, np.asarray(_opened.file.get_slice(self.name)[rows]))
+            store(piece, np.asarray(self._mapped()[rows]))
             _opened.bytes_read += piece.size * self.dtype.itemsize
 
+    def _mapped(self) -> Any:
+        """The tensor, as something that reads only what is sliced from it."""
+        if self.offset is not None:
+            raw = np.memmap(self.path, np.uint8, "r", self.offset, self.shape)
+            return raw.view(self.dtype)
+        is_open = _opened.identity == (self.path, self.stamp)
+        if not is_open or _opened.bytes_read > _BYTES_UNTIL_REOPENING:
+            close_files()
+            _opened.file, _opened.bytes_read = _open(self.path), 0
+            _opened.identity = (self.path, self.stamp)
+        return _opened.file.get_slice(self.name)
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Unreadable(Lazy):
-    """A tensor in a number format that safetensors can't hand to NumPy."""
 
-    format: str
+def _offsets(path: pathlib.Path) -> dict[str, int]:
+    """Where each tensor starts, in a file whose header safetensors has accepted."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    return {name: 8 + length + header[name]["data_offsets"][0] for name in header}
 
 
-def _in_file(path: pathlib.Path) -> dict[str, Lazy]:
+def _in_safetensors(path: pathlib.Path) -> dict[str, Lazy]:
     tensors: dict[str, Lazy] = {}
     stamp = _stamp(path)
+    offsets: dict[str, int] = {}
     with _open(path) as file:
         for name in file.offset_keys():
             header = file.get_slice(name)
@@ -147,12 +174,45 @@ def _in_file(path: pathlib.Path) -> dict[str, Lazy]:
             if code in _DTYPES:
                 dtype = jnp.dtype(_DTYPES[code])
                 tensors[name] = _InFile(shape, dtype, (), path, stamp, name)
+            elif code in _EIGHT_BIT_FLOATS:
+                offsets = offsets or _offsets(path)
+                dtype, offset = jnp.dtype(_EIGHT_BIT_FLOATS[code]), offsets[name]
+                tensors[name] = _InFile(shape, dtype, (), path, stamp, name, offset)
             else:
-                tensors[name] = Unreadable(shape, np.dtype(np.float32), (), code)
+                tensors[name] = unreadable(shape, f"jinit can't read the format {code}")
     return tensors
 
 
+def _in_pickle(path: pathlib.Path) -> dict[str, Lazy]:
+    """What `torch.save` wrote. With `weights_only`, nothing in it runs as code."""
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError:
+        raise ValueError(
+            f"{path} is a pickle, which only PyTorch can read safely: pip install "
+            "torch. Or pass a .safetensors file of the same weights."
+        ) from None
+    is_zip = _start_of(path).startswith(b"PK")  # the older format can't be mapped
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=is_zip)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        raise ValueError(
+            f"{path} is damaged, or is a pickle of more than tensors, which could run "
+            "code. If you trust it, load it yourself, and pass its state_dict()."
+        ) from error
+    if not isinstance(content, Mapping):
+        raise ValueError(f"{path} holds a {type(content).__name__}, not a state_dict.")
+    return in_mapping(content)
+
+
+def _in_file(path: pathlib.Path) -> dict[str, Lazy]:
+    if path.suffix in _PICKLES and not _has_header(_start_of(path)):
+        return _in_pickle(path)
+    return _in_safetensors(path)
+
+
 def _shard_names(index: pathlib.Path) -> dict[str, str]:
+    """The file of each tensor, as an index of shards lists them."""
     _start_of(index)
     if index.stat().st_size > _LARGEST_INDEX:
         raise ValueError(f"{index} has over 128 MiB, so it is no index of shards.")
@@ -161,9 +221,7 @@ def _shard_names(index: pathlib.Path) -> dict[str, str]:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{index} is truncated, or is not JSON: {error}") from None
     shards = content.get("weight_map") if isinstance(content, dict) else None
-    if not isinstance(shards, dict) or {type(each) for each in shards.values()} != {
-        str
-    }:
+    if not isinstance(shards, dict) or set(map(type, shards.values())) != {str}:
         raise ValueError(
             f'{index} is no index of shards: it needs a "weight_map" from the names of '
             "tensors to those of files. Pass the folder, or the .safetensors file."
@@ -182,9 +240,8 @@ def _in_shards(index: pathlib.Path) -> dict[str, Lazy]:
                 f"{index} names {name!r}, which is outside its folder. An index may "
                 "name only files beside it."
             )
-    if pickles := [index.parent / name for name in files if name.endswith(_PICKLES)]:
-        raise ValueError(_pickle_advice(pickles))
-    if missing := [name for name in files if not (index.parent / name).is_file()]:
+    missing = [name for name in files if not (index.parent / name).is_file()]
+    if missing:
         raise FileNotFoundError(
             f"{index} names {len(files)} shards, of which these are missing: "
             f"{', '.join(missing)}. Download them into the same folder."
@@ -196,37 +253,48 @@ def _in_shards(index: pathlib.Path) -> dict[str, Lazy]:
                 f"{index} says that {name} holds {tensor!r}, but it does not. They may "
                 "be from different revisions: download both again."
             )
-    unlisted = {name: t for each in contents.values() for name, t in each.items()}
-    return unlisted | {name: contents[file][name] for name, file in shards.items()}
+    tensors: dict[str, Lazy] = {}
+    for content in contents.values():
+        tensors |= content
+    # If two shards hold a name, the index decides.
+    return tensors | {name: contents[file][name] for name, file in shards.items()}
 
 
 def is_shard(name: str) -> bool:
+    """Whether a file is named like model-00001-of-00002.safetensors."""
     return bool(_SHARD.search(os.path.basename(name)))
 
 
-def _only_checkpoint(folder: pathlib.Path) -> pathlib.Path:
+def _checkpoint_in(folder: pathlib.Path) -> pathlib.Path:
+    """The one file, or index of shards, that a folder stands for."""
     # Hidden files include the "._" twins that macOS leaves in archives.
-    files = sorted(each for each in folder.iterdir() if not each.name.startswith("."))
-    for suffix in (f".safetensors{_INDEX}", ".safetensors", f".bin{_INDEX}", _PICKLES):
-        found = [each for each in files if each.name.endswith(suffix)]
-        if any(is_shard(each.name) for each in found):
-            raise FileNotFoundError(
-                f"{folder} has shards, such as {found[0].name}, but their index is "
-                f"missing. Download the file that ends in {_INDEX}."
+    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    whole = [name for name in names if not is_shard(name)]
+    for pattern in _IN_FOLDER:
+        choices = [name for name in whole if re.fullmatch(pattern, name)]
+        # Shards and their index may be left from an earlier save.
+        if "index" in pattern and not _MAIN_FILES.isdisjoint(names):
+            continue
+        if len(choices) > 1:
+            raise ValueError(
+                f"{folder} has several checkpoints. Pass one: {', '.join(choices)}."
             )
-        if len(found) > 1:
-            names = ", ".join(each.name for each in found)
-            kind = "pickles" if suffix == _PICKLES else "checkpoints"
-            raise ValueError(f"{folder} has several {kind}. Pass one: {names}.")
-        if found:
-            return found[0]
+        shards = [name for name in names if re.fullmatch(pattern, name)]
+        if choices:
+            return folder / choices[0]
+        if shards:
+            raise FileNotFoundError(
+                f"{folder} has shards, such as {shards[0]}, but their index is "
+                "missing. Download the file that ends in .index.json."
+            )
     raise FileNotFoundError(f"{folder} has no .safetensors file, and no index of them.")
 
 
 def in_path(source: str | os.PathLike[str]) -> dict[str, Lazy]:
+    """The tensors of a file, of an index of shards, or of a folder with either."""
     path = pathlib.Path(source).expanduser().absolute()
     if path.is_dir():
-        path = _only_checkpoint(path)
+        path = _checkpoint_in(path)
     if not path.is_file():
         raise FileNotFoundError(
             f"There is no file or folder {path}. jinit downloads nothing: for a model "
@@ -237,6 +305,8 @@ def in_path(source: str | os.PathLike[str]) -> dict[str, Lazy]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _InTorch(Lazy):
+    """A tensor of PyTorch, on any of its devices."""
+
     tensor: Any
 
     def fill(self, out: np.ndarray, box: Box) -> None:
@@ -248,29 +318,31 @@ class _InTorch(Lazy):
             store(piece, raw.view(self.dtype).reshape(piece.shape))
 
 
-def as_lazy(tensor: Any, name: str) -> Lazy:
+def as_lazy(tensor: Any) -> Lazy:
+    """An array or a PyTorch tensor. Anything else is `Unreadable`."""
     if isinstance(tensor, jax.Array | np.ndarray | np.generic):
         return held(tensor)
+    if isinstance(tensor, jax.ShapeDtypeStruct):
+        return unreadable(tensor.shape, "the source has only its shape, and no values")
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
-        raise TypeError(
-            f"{name} is a {type(tensor).__name__}, not an array or a tensor. Pass a "
-            "mapping of tensors alone, such as a module's state_dict()."
-        )
-    if tensor.is_meta or tensor.is_quantized:
-        raise TypeError(f"{name} is a meta or quantized tensor, with no plain values.")
+        return unreadable((), f"it is a {type(tensor).__name__}, and no array")
+    shape = tuple(tensor.shape)
+    if tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
+        return unreadable(shape, "it is a meta, quantized or sparse tensor")
     dtype = jnp.dtype(str(tensor.dtype).removeprefix("torch."))
-    return _InTorch(tuple(tensor.shape), dtype, (), tensor.detach())
+    return _InTorch(shape, dtype, (), tensor.detach())
 
 
 def in_mapping(source: Mapping[Any, Any], prefix: str = "") -> dict[str, Lazy]:
+    """The entries of a mapping. Nested keys are joined with dots."""
     tensors: dict[str, Lazy] = {}
     for key, value in source.items():
-        name = prefix + (
-            ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
-        )
-        if isinstance(value, Mapping):
+        keys = key if isinstance(key, tuple) else (key,)
+        name = prefix + ".".join(map(str, keys))
+        # A module's extra state may be any object, and counts as one entry.
+        if isinstance(value, Mapping) and not name.endswith("_extra_state"):
             tensors |= in_mapping(value, f"{name}.")
         else:
-            tensors[name] = as_lazy(value, repr(name))
+            tensors[name] = as_lazy(value)
     return tensors

@@ -1,4 +1,9 @@
-"""Arrays that are described first, and read later: all of one, or one device's box."""
+"""Arrays that are described first, and read later: all of one, or one device's box.
+
+A `Lazy` has a shape, a dtype, and a way to write any box of itself into a buffer. Cuts,
+transposes, reshapes and joins only translate that box and pass it on. So a tensor goes
+from its file straight to its place in a shard, with no copy in between.
+"""
 
 import dataclasses
 import itertools
@@ -10,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jinit._core.geometry import Shape, with_size
+from jinit._core.geometry import Shape, with_size, without_axes
+from jinit._jax.tracers import is_traced
 from jinit._random.precision import DType, float_info, kind_of
 
 Box: TypeAlias = tuple[slice, ...]  # with a start and a stop on every axis
@@ -19,14 +25,17 @@ _CHUNK_BYTES = 2**20  # so that a chunk is transposed within the processor's cac
 
 
 def everything(shape: Shape) -> Box:
+    """The box that covers a whole array."""
     return tuple(slice(0, size) for size in shape)
 
 
 def extent(box: Box) -> Shape:
+    """The shape of what a box covers."""
     return tuple(span.stop - span.start for span in box)
 
 
 def with_span(box: Box, axis: int, start: int, stop: int) -> Box:
+    """`box` with another start and stop on one axis."""
     return (*box[:axis], slice(start, stop), *box[axis + 1 :])
 
 
@@ -47,22 +56,34 @@ def chunks(
 
 
 def overflows(values: Any, dtype: DType) -> bool:
-    if kind_of(dtype) != "f" or kind_of(values.dtype) != "f" or not values.size:
+    """Whether any finite value lies beyond the range of `dtype`."""
+    if values.dtype == dtype or not values.size:
+        return False
+    if kind_of(values.dtype) == kind_of(dtype) == "i" and dtype != np.bool_:
+        limits = jnp.iinfo(dtype)  # type: ignore[no-untyped-call]
+        return int(values.min()) < limits.min or int(values.max()) > limits.max
+    if kind_of(dtype) != "f" or kind_of(values.dtype) != "f":
         return False
     largest = float(float_info(dtype).max)
     # bfloat16 has float32's range, to rounding.
-    may_overflow = largest < min(float(float_info(values.dtype).max), 1e38)
-    return may_overflow and largest < float(abs(values).max()) < math.inf
+    if float(float_info(values.dtype).max) / 2 < largest:
+        return False
+    sizes = abs(values)
+    with np.errstate(invalid="ignore"):
+        return bool(((sizes > largest) & (sizes < math.inf)).any())
 
 
 def store(out: np.ndarray, values: np.ndarray) -> None:
-    if out.dtype != values.dtype and overflows(values, out.dtype):
+    """Writes `values` into `out`, rounded to its dtype."""
+    if overflows(values, out.dtype):
         raise ValueError(f"The source has values beyond the range of {out.dtype}.")
     np.copyto(out, values, casting="unsafe")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lazy:
+    """An array that has not been read yet, and the ones that it is made from."""
+
     shape: Shape
     dtype: DType
     inputs: tuple["Lazy", ...]
@@ -74,7 +95,7 @@ class Lazy:
     @property
     def is_on_host(self) -> bool:
         """False if it comes from a JAX array, which may be traced or on many hosts."""
-        return all(each.is_on_host for each in self.inputs)
+        return all(operand.is_on_host for operand in self.inputs)
 
     def fill(self, out: np.ndarray, box: Box) -> None:
         """Writes one box of the values into `out`, which may be a view."""
@@ -85,6 +106,7 @@ class Lazy:
         return self.read()
 
     def read(self, box: Box | None = None) -> np.ndarray:
+        """One box of the values, or all of them, in a new array."""
         box = everything(self.shape) if box is None else box
         out = np.empty(extent(box), self.dtype)
         if out.size:
@@ -92,10 +114,18 @@ class Lazy:
         return out
 
     def cut(self, axis: int, start: int, stop: int) -> "Lazy":
+        """The entries from `start` to `stop` along one axis."""
         if (start, stop) == (0, self.shape[axis]):
             return self
         shape = with_size(self.shape, axis, stop - start)
         return _Cut(shape, self.dtype, (self,), axis, start)
+
+    def layer(self, axes: Shape, place: Sequence[int]) -> "Lazy":
+        """One layer of a stack, without the stack's `axes`."""
+        values = self
+        for axis, position in zip(axes, place, strict=True):
+            values = values.cut(axis, position, position + 1)
+        return values.reshaped(without_axes(self.shape, axes))
 
     def transposed(self, axes: Sequence[int]) -> "Lazy":
         if list(axes) == list(range(self.ndim)):
@@ -110,6 +140,8 @@ class Lazy:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Held(Lazy):
+    """An array of NumPy or JAX."""
+
     array: Any
 
     @property
@@ -129,6 +161,7 @@ def held(array: Any) -> Held:
 
 
 def filled(shape: Shape, dtype: Any, value: float) -> Lazy:
+    """A constant, which takes no memory."""
     return held(np.broadcast_to(np.array(value, dtype), shape))
 
 
@@ -138,10 +171,8 @@ class _Cut(Lazy):
     start: int
 
     def fill(self, out: np.ndarray, box: Box) -> None:
-        start, stop = (
-            self.start + box[self.axis].start,
-            self.start + box[self.axis].stop,
-        )
+        span = box[self.axis]
+        start, stop = self.start + span.start, self.start + span.stop
         self.inputs[0].fill(out, with_span(box, self.axis, start, stop))
 
     def in_jax(self) -> Any:
@@ -164,8 +195,11 @@ class _Transposed(Lazy):
         return self.inputs[0].in_jax().transpose(self.axes)
 
 
-def _runs(shape: Shape, ends: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """For the axes between two running products: the first, and its stride."""
+def _axis_groups(shape: Shape, ends: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """For each group of axes, its first axis and how many entries one step on it spans.
+
+    A group ends where the product of the sizes so far reaches one of `ends`.
+    """
     before = [math.prod(shape[:axis]) for axis in range(len(shape))]
     for start, end in itertools.pairwise(ends):
         axis = next(n for n, size in enumerate(shape) if before[n] * size > start)
@@ -190,11 +224,12 @@ class _Reshaped(Lazy):
     def _cover(self, box: Box) -> tuple[Box, Box]:
         """A box around `box` that is also a box of the input, in both their shapes."""
         shapes = (self.shape, self.inputs[0].shape)
+        # A reshape mixes axes only within groups that have equal sizes on both sides.
         products = [{1, *np.cumprod(shape).tolist()} for shape in shapes]
         ends = sorted(products[0] & products[1])
         ours, theirs = map(everything, shapes)
-        runs = zip(*(_runs(shape, ends) for shape in shapes), strict=True)
-        for (axis, stride), (their_axis, their_stride) in runs:
+        groups = zip(*(_axis_groups(shape, ends) for shape in shapes), strict=True)
+        for (axis, stride), (their_axis, their_stride) in groups:
             unit = math.lcm(stride, their_stride)
             start = box[axis].start * stride // unit * unit
             stop = -(-box[axis].stop * stride // unit) * unit
@@ -214,32 +249,40 @@ class _Joined(Lazy):
 
     def fill(self, out: np.ndarray, box: Box) -> None:
         axis, span, first = self.axis, box[self.axis], 0
-        for each in self.inputs:
-            start, stop = (
-                max(span.start, first),
-                min(span.stop, first + each.shape[axis]),
-            )
+        for operand in self.inputs:
+            start = max(span.start, first)
+            stop = min(span.stop, first + operand.shape[axis])
             if start < stop:
                 place = (start - span.start, stop - span.start)
                 piece = out[with_span(everything(out.shape), axis, *place)]
-                each.fill(piece, with_span(box, axis, start - first, stop - first))
-            first += each.shape[axis]
+                operand.fill(piece, with_span(box, axis, start - first, stop - first))
+            first += operand.shape[axis]
 
     def in_jax(self) -> Any:
-        pieces = [each.in_jax().astype(self.dtype) for each in self.inputs]
+        pieces = [piece.in_jax().astype(self.dtype) for piece in self.inputs]
         return jnp.concatenate(pieces, self.axis)
 
 
 def joined(pieces: Sequence[Lazy], axis: int) -> Lazy:
+    """The pieces side by side along an axis, in the widest of their dtypes."""
     if len(pieces) == 1:
         return pieces[0]
-    shape = with_size(pieces[0].shape, axis, sum(each.shape[axis] for each in pieces))
-    dtype = max((each.dtype for each in pieces), key=lambda each: each.itemsize)
+    size = sum(piece.shape[axis] for piece in pieces)
+    shape = with_size(pieces[0].shape, axis, size)
+    dtype = max((piece.dtype for piece in pieces), key=lambda dtype: dtype.itemsize)
     return _Joined(shape, dtype, tuple(pieces), axis)
 
 
 def stacked(layers: Sequence[Lazy]) -> Lazy:
-    return joined([each.reshaped((1, *each.shape)) for each in layers], 0)
+    """The layers along a new first axis."""
+    return joined([layer.reshaped((1, *layer.shape)) for layer in layers], 0)
+
+
+def stacked_along(layers: Sequence[Lazy], axes: Shape, sizes: Shape) -> Lazy:
+    """The layers, given in row-major order, as a stack with these axes and sizes."""
+    stack = stacked(layers).reshaped((*sizes, *layers[0].shape))
+    order = (*axes, *without_axes(tuple(range(stack.ndim)), axes))
+    return stack.transposed(np.argsort(order).tolist())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -251,24 +294,35 @@ class Computed(Lazy):
 
     def fill(self, out: np.ndarray, box: Box) -> None:
         if not self.is_elementwise:
-            result = self.function(*(each.read() for each in self.inputs))
+            result = self.function(*(operand.read() for operand in self.inputs))
             return store(out, np.asarray(result)[box])
         for piece, rows in chunks(self, out, box):
-            result = self.function(*(each.read(rows) for each in self.inputs))
+            result = self.function(*(operand.read(rows) for operand in self.inputs))
             store(piece, np.asarray(result))
 
     def in_jax(self) -> Any:
-        return self.function(*(each.in_jax() for each in self.inputs))
+        return self.function(*(operand.in_jax() for operand in self.inputs))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unreadable(Lazy):
+    """An entry of a source that has no values to give. It matters only if it's used."""
+
+    reason: str
+
+
+def unreadable(shape: Shape, reason: str) -> Lazy:
+    return Unreadable(shape, np.dtype(np.float32), (), reason)
 
 
 def checked(
-    values: Lazy, witness: Lazy, holds: Callable[[Any, Any], object], complaint: str
+    values: Lazy, others: Sequence[Lazy], holds: Callable[..., object], complaint: str
 ) -> Lazy:
-    """`values`, which raise as they are read unless `holds(values, witness)`."""
+    """`values`, which raise as they are read unless `holds(values, *others)`."""
 
-    def check(ours: Any, theirs: Any) -> Any:
-        if not holds(ours, theirs):
+    def check(*arrays: Any) -> Any:
+        if not is_traced(*arrays) and not holds(*arrays):
             raise ValueError(complaint)
-        return ours
+        return arrays[0]
 
-    return Computed(values.shape, values.dtype, (values, witness), check, True)
+    return Computed(values.shape, values.dtype, (values, *others), check, True)

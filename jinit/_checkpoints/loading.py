@@ -17,6 +17,7 @@ from jinit._random.precision import DType
 
 
 def _read(values: Lazy, box: Box, dtype: DType) -> np.ndarray:
+    """One box of the values, in a buffer that JAX can take over without a copy."""
     shape = extent(box)
     out = aligned(int(np.prod(shape)), dtype).reshape(shape)
     if out.size:
@@ -38,7 +39,7 @@ def load(values: Lazy, dtype: DType, sharding: Sharding | None) -> jax.Array:
         holders[bounds].append(device)
     shards = []
     for bounds, devices in holders.items():
-        host = _read(values, tuple(slice(*each) for each in bounds), dtype)
+        host = _read(values, tuple(slice(*span) for span in bounds), dtype)
         for device in devices:
             # A CPU adopts the buffer, so each needs its own: one may be donated.
             is_shared = device.platform == "cpu" and device is not devices[-1]
@@ -53,10 +54,13 @@ def load(values: Lazy, dtype: DType, sharding: Sharding | None) -> jax.Array:
 
 
 def is_lazy(draw: Draw) -> bool:
-    return any(isinstance(each, Lazy) for each in jax.tree.leaves(draw))
+    """Whether a draw holds values that are still to be read."""
+    return any(isinstance(leaf, Lazy) for leaf in jax.tree.leaves(draw))
 
 
 def _with_arrays(draw: Draw, on_host: Callable[[Lazy], Any]) -> Draw:
+    """The draw with an array for each `Lazy`. `on_host` reads those not in JAX."""
+
     def array_of(values: Any) -> Any:
         if not isinstance(values, Lazy):
             return values

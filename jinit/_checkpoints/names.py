@@ -1,138 +1,249 @@
-"""Source names: how they are renamed, and the spellings in which they are offered."""
+"""The names of a source's tensors: renamed, respelled, and looked up.
+
+Names are compared by their keys, in which `blocks/3`, `blocks_3` and `blocks3` are
+equal. A stack of ours lacks a number that the source's layers have, so an index also
+finds the names that have one or more numbers beyond a key.
+"""
 
 import dataclasses
 import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
-Run: TypeAlias = tuple[str, ...]  # whole segments of a name
-Renames: TypeAlias = Mapping[Run, tuple[Run, ...]]  # to several runs: a split
-Key: TypeAlias = tuple[str | int, ...]  # equal for blocks/3, blocks_3 and blocks3
-Place: TypeAlias = tuple[int, ...]  # in a stack
+from jinit._display.folding import split_numbers
 
-# Stand for the layers that nn.MultiheadAttention holds in one tensor.
-IN_PROJECTIONS = ("<query>", "<key>", "<value>")
-CELL_TENSORS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+Segments: TypeAlias = tuple[str, ...]  # a name, cut at its dots and slashes
+Renames: TypeAlias = Mapping[Segments, tuple[Segments, ...]]
+NameKey: TypeAlias = tuple[str | int, ...]
+StackPlace: TypeAlias = tuple[int, ...]  # an index for each axis of a stack
 
-_IN_RNN = re.compile(rf"({'|'.join(CELL_TENSORS)})_l(\d+)(_reverse)?")
-_SUFFIX = re.compile(r"(.*?)_?(\d+|(?<=_)reverse)")
+# These stand for the layers that nn.MultiheadAttention holds in one tensor.
+_IN_PROJECTIONS = {"q": "<query>", "k": "<key>", "v": "<value>"}
+_IN_PYTORCH_RNN = re.compile(r"((?:weight|bias)_[ih]h)_l(\d+)(_reverse)?")
+# What Linen calls a scanned `Block`, and the module that Haiku puts around a stack.
+_STACK_WRAPPER = re.compile(r"(?:Scan|Vmap)(?:Checkpoint)?(\w+)_0|__layer_stack\w+")
 
 
-def run_of(name: str) -> Run:
+def segments_of(name: str) -> Segments:
     return tuple(filter(None, re.split(r"[./]", name)))
 
 
-def glob_of(name: str) -> str:
-    """Matches the name in each of the numbered blocks."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+def leaf_name(name: str) -> str:
+    """The last segment of a tensor's name or a leaf's path."""
+    return re.split(r"[./]", name)[-1]
 
 
 @functools.lru_cache(maxsize=4096)
-def _key_of_segment(segment: str) -> Key:
-    found = _SUFFIX.fullmatch(segment)
-    if found is None:
-        return (segment,) if segment else ()
-    last = int(found[2]) if found[2].isdecimal() else found[2]
-    return (*_key_of_segment(found[1]), last)
+def _key_of_segment(segment: str) -> NameKey:
+    texts, numbers = split_numbers(segment.replace("_reverse", "/reverse"))
+    key: list[str | int] = []
+    for text, number in itertools.zip_longest(texts, numbers):
+        key += segments_of(text.strip("_"))
+        if number is not None:
+            key.append(number)
+    return tuple(key)
 
 
-def key_of(run: Run) -> Key:
-    return tuple(token for segment in run for token in _key_of_segment(segment))
+def key_of(path: Segments) -> NameKey:
+    """The words and the numbers of a name, however they are separated."""
+    return tuple(itertools.chain.from_iterable(map(_key_of_segment, path)))
 
 
-def renamed(run: Run, renames: Renames) -> list[Run]:
-    """Left to right, the longest run first. A split gives several names."""
-    options: list[tuple[Run, ...]] = []
+def without_numbers(
+    key: NameKey, count: int
+) -> Iterator[tuple[NameKey, StackPlace, NameKey]]:
+    """Each way to take `count` numbers out of a key: the rest, they, their positions.
+
+    Later numbers go first: in stages.1.0, a stack named stages/1 takes the 0.
+    """
+    positions = [n for n, token in enumerate(key) if isinstance(token, int)]
+    for taken in reversed(list(itertools.combinations(positions, count))):
+        rest = tuple(token for n, token in enumerate(key) if n not in taken)
+        yield rest, tuple(int(key[n]) for n in taken), taken
+
+
+class Spellings:
+    """How another library would write the paths of one model.
+
+    Args:
+        paths: All of the model's paths.
+        may_have_title: Whether a first segment that they all share may be the model's
+            own name, as in Haiku. The 0 of `(model, state)` is always one.
+    """
+
+    def __init__(self, paths: Collection[Segments], may_have_title: bool) -> None:
+        self._modules = {path[:n] for path in paths for n in range(len(path))}
+        # The slots of Equinox's `State` have only numbers.
+        named = [path for path in paths if not "".join(path).isdecimal()]
+        starts = {path[:1] for path in named}
+        is_title = may_have_title and all(len(path) > 2 for path in named)
+        self.title: Segments = ()
+        if len(starts) == 1 and (is_title or starts == {("0",)}):
+            self.title = starts.pop()
+
+    def of(self, path: Segments) -> list[Segments]:
+        """The path's spellings. The first is itself, with Haiku's missing zeros."""
+        options = [self._of_segment(path[:n], name) for n, name in enumerate(path)]
+        spellings = [tuple(filter(None, way)) for way in itertools.product(*options)]
+        if self.title and path[:1] == self.title:
+            spellings += [spelling[1:] for spelling in spellings]
+        return spellings
+
+    def _of_segment(self, parent: Segments, segment: str) -> list[str]:
+        wrapper = _STACK_WRAPPER.fullmatch(segment)
+        if wrapper:
+            return [segment, wrapper[1] or ""]
+        # Haiku numbers all of its like modules but the first.
+        first, second = (*parent, f"{segment}_0"), (*parent, f"{segment}_1")
+        if second in self._modules and first not in self._modules:
+            return [first[-1], segment]
+        return [segment]
+
+
+def _runs_in(names: Iterable[str]) -> set[Segments]:
+    """Every run of neighbouring segments in these names."""
+    runs = set()
+    for path in map(segments_of, names):
+        for start, stop in itertools.combinations(range(len(path) + 1), 2):
+            runs.add(path[start:stop])
+    return runs
+
+
+def with_numbered_forms(renames: Renames, names: Iterable[str]) -> Renames:
+    """Lets {"Block": "layers"} rename Block_3, if no segment is just "Block"."""
+    if not renames:
+        return renames
+    runs, extended = _runs_in(names), dict(renames)
+    for run in runs:
+        stem, _, number = run[-1].rpartition("_")
+        old = (*run[:-1], stem)
+        if number.isdecimal() and old in renames and old not in runs:
+            extended.setdefault(run, tuple((*new, number) for new in renames[old]))
+            extended.pop(old, None)
+    return extended
+
+
+def idle_renames(renames: Collection[Segments], names: Iterable[str]) -> list[str]:
+    """The renames that change none of these names."""
+    runs = _runs_in(names) if renames else set()
+    return [".".join(old) for old in renames if old not in runs]
+
+
+def renamed(path: Segments, renames: Renames) -> list[Segments]:
+    """Renames left to right, the longest run first. A tuple gives several names."""
+    options: list[tuple[Segments, ...]] = []
     start = 0
-    while start < len(run):
-        stops = range(len(run), start, -1)
-        stop = next((n for n in stops if run[start:n] in renames), start + 1)
-        options.append(renames.get(run[start:stop], (run[start:stop],)))
+    while start < len(path):
+        stops = range(len(path), start, -1)
+        stop = next((n for n in stops if path[start:n] in renames), start + 1)
+        options.append(renames.get(path[start:stop], (path[start:stop],)))
         start = stop
     return [sum(runs, ()) for runs in itertools.product(*options)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Offer:
-    """A tensor, or one piece of a fused one, under one spelling of its name."""
+class TensorPiece:
+    """A tensor under one spelling of its name, or a piece of it.
+
+    Attributes:
+        name: The tensor's name in the source.
+        paths: What it is renamed to. Several paths split it, or repeat it.
+        number: Which of those this piece goes by.
+        layer: Its place in the tensor, if that is a stack and our layers are looped.
+    """
 
     name: str
-    spelling: Run  # before renaming
-    pieces: tuple[Run, ...]  # after it
-    piece: int = 0
+    paths: tuple[Segments, ...]
+    number: int = 0
+    layer: StackPlace = ()
 
     @property
-    def run(self) -> Run:
-        return self.pieces[self.piece]
+    def path(self) -> Segments:
+        return self.paths[self.number]
 
     @property
-    def siblings(self) -> list["Offer"]:
-        return [dataclasses.replace(self, piece=n) for n in range(len(self.pieces))]
+    def siblings(self) -> list["TensorPiece"]:
+        """All the pieces that the same renaming makes, this one included."""
+        return [dataclasses.replace(self, number=n) for n in range(len(self.paths))]
 
 
-def _spellings(name: str, deep_rnns: set[Run]) -> list[Run]:
-    """`rnn.bias_ih_l1_reverse` is also `rnn.1.reverse.bias_ih`."""
-    *module, leaf = run = run_of(name) or ("",)
-    if not (found := _IN_RNN.fullmatch(leaf)):
-        return [run]
-    rest = ("reverse", found[1]) if found[3] else (found[1],)
-    numbered = [(*module, found[2], *rest), run]
-    return numbered if run[:-1] in deep_rnns else [(*module, *rest), *numbered]
+def _rnn_spellings(path: Segments, deep_rnns: Collection[Segments]) -> list[Segments]:
+    """PyTorch's `rnn.bias_ih_l1_reverse` is also `rnn.1.reverse.bias_ih`."""
+    in_rnn = _IN_PYTORCH_RNN.fullmatch("".join(path[-1:]))
+    if in_rnn is None:
+        return [path]
+    module, (tensor, number, reverse) = path[:-1], in_rnn.groups()
+    rest = ("reverse", tensor) if reverse else (tensor,)
+    spellings = [(*module, number, *rest), path]
+    if module in deep_rnns:
+        return spellings
+    return [(*module, *rest), *spellings]
 
 
-def _unpacked(run: Run) -> Iterator[tuple[Run, ...]]:
-    """The layers that a tensor of nn.MultiheadAttention stands for."""
-    module, leaf = run[:-1], "".join(run[-1:])
-    if found := re.fullmatch("in_proj_(weight|bias)", leaf):
-        yield tuple((*module, each, found[1]) for each in IN_PROJECTIONS)
-        yield ((*module, "in_proj", found[1]),)
-    elif found := re.fullmatch("([qkv])_proj_weight", leaf):
-        yield ((*module, IN_PROJECTIONS["qkv".index(found[1])], "weight"),)
-    yield (run,)
+def _meanings(path: Segments) -> Iterator[tuple[Segments, ...]]:
+    """The plain layers' leaves that a library's special name stands for."""
+    module, leaf = path[:-1], "".join(path[-1:])
+    if leaf in ("in_proj_weight", "in_proj_bias"):
+        leaf = leaf.removeprefix("in_proj_")
+        yield tuple((*module, layer, leaf) for layer in _IN_PROJECTIONS.values())
+        yield ((*module, "in_proj", leaf),)
+    elif re.fullmatch("[qkv]_proj_weight", leaf):
+        yield ((*module, _IN_PROJECTIONS[leaf[0]], "weight"),)
+    elif path[-2:] in (("mean_ema", "average"), ("var_ema", "average")):
+        yield ((*path[:-2], path[-2].removesuffix("_ema")),)
 
 
-def offers_of(names: Iterable[str], renames: Renames) -> dict[str, list[Offer]]:
-    """Each tensor's offers. The first is the one that messages speak of."""
-    runs = {name: run_of(name) for name in names}
-    deep_rnns = {
-        run[:-1]
-        for run in runs.values()
-        if run and (found := _IN_RNN.fullmatch(run[-1])) and int(found[2])
-    }
-    offers: dict[str, list[Offer]] = {name: [] for name in runs}
-    for name, own in offers.items():
-        for spelling in _spellings(name, deep_rnns):
-            results = renamed(spelling, renames)
-            ways = _unpacked(results[0]) if len(results) == 1 else [tuple(results)]
-            for pieces in ways:
-                own += Offer(name, spelling, pieces).siblings
-    return offers
+def pieces_of(names: Iterable[str], renames: Renames) -> dict[str, list[TensorPiece]]:
+    """For each tensor, its pieces under each spelling of its new name."""
+    paths = {name: segments_of(name) for name in names}
+    deep_rnns = set()
+    for name, path in paths.items():
+        if name.endswith(("_ih_l1", "_hh_l1")):
+            deep_rnns.add(path[:-1])
+
+    new_names: list[tuple[str, list[Segments]]] = []
+    for name, path in paths.items():
+        for spelling in _rnn_spellings(path, deep_rnns):
+            new_names.append((name, renamed(spelling, renames)))
+    spellings = Spellings([new[0] for _, new in new_names], may_have_title=False)
+
+    pieces: dict[str, list[TensorPiece]] = {name: [] for name in paths}
+    for name, new_paths in new_names:
+        if len(new_paths) > 1:
+            pieces[name] += TensorPiece(name, tuple(new_paths)).siblings
+            continue
+        for path in spellings.of(new_paths[0]):
+            pieces[name].append(TensorPiece(name, (path,)))
+            for meaning in _meanings(path):
+                pieces[name] += TensorPiece(name, meaning).siblings
+    return pieces
 
 
-class Catalogue:
-    """Finds offers by their keys, also with some numbers taken as places in a stack."""
+_PiecesByPlace: TypeAlias = dict[StackPlace, list[TensorPiece]]
 
-    def __init__(self, offers: Iterable[Offer]) -> None:
-        self._offers = [(key_of(each.run), each) for each in offers]
-        self._indices: dict[int, dict[Key, dict[Place, dict[Place, list[Offer]]]]] = {}
 
-    def find(self, key: Key, depth: int) -> dict[Place, list[Offer]]:
-        """The offers whose keys are this one with `depth` numbers more."""
-        if depth not in self._indices:
-            self._indices[depth] = self._index(depth)
-        by_position = self._indices[depth].get(key)
-        # In stages.1.0, a scanned stages/1 takes the 0: its own numbers come first.
-        return by_position[max(by_position)] if by_position else {}
+class PieceIndex:
+    """Finds pieces by their keys, also with some numbers taken as places in a stack."""
 
-    def _index(self, depth: int) -> dict[Key, dict[Place, dict[Place, list[Offer]]]]:
-        index: dict[Key, dict[Place, dict[Place, list[Offer]]]] = defaultdict(dict)
-        for key, offer in self._offers:
-            numbers = [n for n, token in enumerate(key) if isinstance(token, int)]
-            for taken in itertools.combinations(numbers, depth):
-                rest = tuple(token for n, token in enumerate(key) if n not in taken)
-                place = tuple(int(key[n]) for n in taken)
-                index[rest].setdefault(taken, {}).setdefault(place, []).append(offer)
+    def __init__(self, pieces: Iterable[TensorPiece]) -> None:
+        self._pieces = [(key_of(piece.path), piece) for piece in pieces]
+        self._by_depth: dict[int, dict[NameKey, dict[NameKey, _PiecesByPlace]]] = {}
+
+    def find(self, key: NameKey, depth: int) -> _PiecesByPlace:
+        """The pieces whose keys are this one with `depth` numbers more."""
+        if depth not in self._by_depth:
+            self._by_depth[depth] = self._index(depth)
+        by_positions = self._by_depth[depth].get(key)
+        # If the extra numbers could stand in several positions, the last ones count.
+        return by_positions[max(by_positions)] if by_positions else {}
+
+    def _index(self, depth: int) -> dict[NameKey, dict[NameKey, _PiecesByPlace]]:
+        index: dict[NameKey, dict[NameKey, _PiecesByPlace]] = defaultdict(dict)
+        for key, piece in self._pieces:
+            for rest, place, positions in without_numbers(key, depth):
+                by_place = index[rest].setdefault(positions, {})
+                by_place.setdefault(place, []).append(piece)
         return index

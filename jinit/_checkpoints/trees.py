@@ -1,113 +1,99 @@
-"""A tree of arrays as a source: each leaf comes from the same path there."""
+"""A tree of arrays as a checkpoint: its paths are the names, and its layout is ours.
 
-import dataclasses
-import functools
+A leaf is copied as it is, unless it is a kernel under another library's name. Then the
+two libraries' layers say how its axes map.
+"""
+
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections import Counter
 
-import jax
-import numpy as np
-
-from jinit._checkpoints.adapting import Found
-from jinit._checkpoints.converting import MisfitError
-from jinit._checkpoints.lazy import held, overflows
-from jinit._checkpoints.targets import Target
-from jinit._frameworks.conventions import running_statistic
-from jinit._frameworks.walk import OTHER, STATISTIC
-from jinit._jax.tracers import is_traced
+from jinit._checkpoints import converting
+from jinit._checkpoints.checkpoint import Checkpoint
+from jinit._checkpoints.converting import MisfitError, is_matrix, is_square
+from jinit._checkpoints.files import as_lazy
+from jinit._checkpoints.lazy import Lazy
+from jinit._checkpoints.names import leaf_name
 from jinit._model.reading import read_params
 from jinit._model.tree import Tree
-from jinit._params.param import spec_of
-from jinit._params.paths import join
+from jinit._params import aliases, stock
+from jinit._params.param import Param, spec_of
+from jinit._params.spec import Spec
 
 # A flattened dict of variables has the collection in each of its keys.
-_COLLECTION = re.compile("^(params|batch_stats)/")
+_COLLECTION = re.compile("^(params|batch_stats|constants)/")
 
 
-def _below(root: str, paths: Sequence[str]) -> list[str]:
-    return [path.removeprefix(root) for path in paths if path.startswith(root)]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class TreeSource:
-    arrays: Mapping[str, Any]  # by their paths in the target tree
-    weights: Collection[Sequence[str]] = ()  # for each: the paths that stand for it
-    statistics: Collection[str] = ()
-    heads: Mapping[str, int | None] = dataclasses.field(
-        default_factory=dict
-    )  # as in `Spec`
-
-    @functools.cached_property
-    def _running(self) -> dict[tuple[str, str], str]:
-        named = ((running_statistic(path), path) for path in self.arrays)
-        return {
-            kind: path for kind, path in named if kind and kind[1] in ("mean", "var")
-        }
-
-    def paths_for(
-        self, paths: Sequence[str], root: str, is_parameter: bool
-    ) -> list[str]:
-        """Its paths for a leaf, under a rule whose own paths start at `root`."""
-        own = _below(root, paths)
-        found = [path for path in own if path in self.arrays]
-        if found or is_parameter:
-            return found
-        kinds = filter(None, map(running_statistic, own))
-        return [self._running[kind] for kind in kinds if kind in self._running]
-
-    def find(self, target: Target, root: str) -> Found | None:
-        paths = self.paths_for(target.paths, root, target.is_parameter)
-        if not paths:
-            return None
-        first, *rest = arrays = [self.arrays[path] for path in paths]
-        if isinstance(first, jax.ShapeDtypeStruct):
-            raise MisfitError("the source has only its shape, and no values")
-        if not is_traced(*arrays):
-            if overflows(first, dtype := target.leaf.dtype):
-                raise MisfitError(f"the source has values beyond the range of {dtype}")
-            if not all(each is first or np.array_equal(each, first) for each in rest):
-                raise MisfitError(
-                    "tied here, but different in the source (drop one there)"
-                )
-        return Found(held(first), heads=self.heads.get(paths[0]))
-
-    def left_over(self, targets: Sequence[Target], roots: Collection[str]) -> list[str]:
-        """The paths of weights and statistics for which the model has no place."""
-        places = {
-            path
-            for root in roots
-            for each in targets
-            for path in self.paths_for(each.paths, root, each.is_parameter)
-        }
-        return [paths[0] for paths in self.weights if places.isdisjoint(paths)]
-
-
-def tree_source(source: object, root: str, adapts: bool) -> TreeSource:
+def tree_as_checkpoint(source: object) -> Checkpoint:
+    """All arrays of the tree but random streams, caches and an optimizer's state."""
     tree = Tree(source)
-    leaves = tree.leaves
+    leaves = [leaf for leaf in tree.leaves if not leaf.is_transient]
     if not leaves:
         raise TypeError(
             f"The source, a {type(source).__name__}, holds no arrays. Pass a tree of "
             "arrays. For a file or PyTorch's tensors, pass "
             "jinit.checkpoint(source, layout='torch')."
         )
-    arrays: dict[str, Any] = {}
-    weights, statistics = [], set()
-    # Parameters come last, so that they win over other state at the same path.
-    for leaf in sorted(leaves, key=lambda leaf: leaf.purpose != OTHER):
-        paths = [join(root, _COLLECTION.sub("", path)) for path in leaf.paths]
-        arrays |= dict.fromkeys(paths, leaf.value)
-        if leaf.purpose != OTHER:
-            weights.append([*map(_unboxed, paths), *paths])
-        if leaf.purpose == STATISTIC or running_statistic(_unboxed(paths[0])):
-            statistics.add(_unboxed(paths[0]))
-    unboxed = {_unboxed(path): array for path, array in arrays.items()}
-    params = read_params(tree) if adapts and tree.modules else {}
-    heads = {join(root, path): spec_of(each).heads for path, each in params.items()}
-    return TreeSource(unboxed | arrays, weights, statistics, heads)
+    leaves_per_module = Counter(leaf.path.rpartition("/")[0] for leaf in leaves)
+    paths = {leaf.path for leaf in leaves}
+    # These need their collection, to tell them from a parameter.
+    repeated = {path for path in paths if _COLLECTION.sub("", path) in paths}
+    tensors = {}
+    for leaf in leaves:
+        # The paths of a tie share one tensor, by which they are known to be equal.
+        tensor = as_lazy(leaf.value)
+        for path in leaf.paths:
+            name = path if path in repeated else _COLLECTION.sub("", path)
+            # Restored without a target, a box of Flax is a dict {"value": array}.
+            if leaves_per_module[path.rpartition("/")[0]] == 1:
+                name = name.removesuffix("/value")
+            tensors[name] = tensor
+    return Checkpoint("a tree", tensors, params=read_params(tree))
 
 
-def _unboxed(path: str) -> str:
-    """Restored without a target, a checkpoint has {"value": array} for each box."""
-    return path.removesuffix("/value")
+def is_named_alike(name: str, view: Param) -> bool:
+    """False if the tensor is a kernel or a table, by another name than our leaf has."""
+    theirs = leaf_name(name)
+    is_weight = theirs in aliases.KERNEL + aliases.EMBEDDING
+    return theirs == leaf_name(view.path.removesuffix("/value")) or not is_weight
+
+
+def _axes_are_clear(name: str, theirs: Spec, view: Param, ours: Spec) -> bool:
+    """Whether two libraries' kernels are known well enough to map one to the other."""
+    if theirs.cell or ours.cell:
+        return False
+    # A `weight` that belongs to no known layer may lie either way.
+    if theirs.inferred and leaf_name(name) == "weight":
+        return False
+    if ours.inferred and is_square(ours):
+        return leaf_name(view.path) in ("kernel", "w")
+    if converting.is_transposed(ours.weight):
+        is_mirrored = theirs.weight.flipped or ours.weight.flipped
+        return not is_mirrored and not (theirs.inferred and is_square(ours))
+    return True
+
+
+def from_tree(
+    source: Checkpoint, name: str, tensor: Lazy, view: Param, spec: Spec
+) -> Lazy:
+    """One layer of a tree's leaf `name`, with the axes of `spec`."""
+    if not is_matrix(spec) and tensor.ndim != len(spec.weight.shape):
+        return converting.converted(tensor, spec, "flax")
+    if not is_matrix(spec) or is_named_alike(name, view):
+        return tensor
+
+    theirs = Spec("other", "other", stock.plain(tensor.shape), inferred=True)
+    if name in source.params:
+        theirs = spec_of(source.params[name])
+    if not _axes_are_clear(name, theirs, view, spec):
+        raise MisfitError(
+            "it is another library's kernel, and nothing says how its axes map to "
+            "ours. Pass the arrays as jinit.checkpoint(arrays, layout=...)"
+        )
+    if theirs.role == "embedding":  # as a head
+        return converting.converted(tensor, spec, "torch")
+    if theirs.weight.has_axes and theirs.weight.shape == tensor.shape:
+        kernel = converting.merged_in_flax_order(tensor, theirs.weight)
+        return converting.from_flax_order(kernel, spec.weight)
+    if leaf_name(name) == "weight":
+        return converting.converted(tensor, spec, "torch")
+    return converting.converted(tensor, spec, "flax")

@@ -45,6 +45,7 @@ class Computation:
         branches: By their joins, in running order.
         unit_slices: The slices that take some of a kernel's units.
         carry_gates: By the uses of their biases.
+        parameters: Their nodes, by leaf.
         frozen: The leaves that reach the outputs only through `stop_gradient`.
     """
 
@@ -72,17 +73,15 @@ class Computation:
         self.carry_gates = find_carry_gates(self.uses, self.branches)
         mark_time_steps(self.uses)
 
-        self._parameters = {x.argument: x for x in self.nodes if x.kind == "parameter"}
+        self.parameters = {x.argument: x for x in self.nodes if x.kind == "parameter"}
         trained = reachable(self.outputs, _with_gradient)
-        self.frozen = {
-            x.argument for x in self._parameters.values() if x not in trained
-        }
+        self.frozen = {x.argument for x in self.parameters.values() if x not in trained}
 
     def read(self, leaf: int) -> Spec | None:
         """What a parameter is. None if it is unused, or used in no one clear way."""
-        if leaf not in self._parameters:
+        if leaf not in self.parameters:
             return None
-        uses, shape = self.uses_of[leaf], self._parameters[leaf].shape
+        uses, shape = self.uses_of[leaf], self.parameters[leaf].shape
         if uses:
             return _spec_of_uses(uses)
         if leaf in self.uses.adapters:

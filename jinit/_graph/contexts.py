@@ -10,7 +10,7 @@ import numpy as np
 from jinit._graph.activated import activated_units
 from jinit._graph.computation import Computation
 from jinit._graph.flow import FlowBuilder
-from jinit._graph.images import flattened_channels
+from jinit._graph.images import find_flat_images, grid_of
 from jinit._graph.nodes import (
     REARRANGING,
     Node,
@@ -38,6 +38,7 @@ class Contexts:
         self._flow = tuple(self._builder.flow)
         norms = computation.weight_norms.values()
         self._directions = {norm.kernel for norm in norms if norm.is_direct}
+        self._flat_images = find_flat_images(computation.nodes)
         self._levels: dict[Node, int] = {}
         for node in computation.nodes:
             level = max((self._levels[operand] for operand in node.inputs), default=0)
@@ -45,7 +46,9 @@ class Contexts:
 
     def added_to(self, spec: Spec, leaf: int, shape: Sequence[int]) -> Spec:
         """`spec` with a context for each layer that the leaf holds."""
-        unused = LayerContext(own_value=self._own_value(leaf), flow=self._flow)
+        images = tuple(self._flat_images.get(leaf, {}).items())
+        own_value = self._own_value(leaf)
+        unused = LayerContext(flat_images=images, own_value=own_value, flow=self._flow)
         axes = spec.weight.stack_axes
         by_place: dict[tuple[int | None, ...], list[Use]] = {}
         for use in self._graph.uses_of[leaf]:
@@ -78,6 +81,7 @@ class Contexts:
         carries = [graph.carry_gates[use] for use in uses if use in graph.carry_gates]
         identities = dict.fromkeys(use.identity for use in uses)
         is_exact = view.is_exact or view.leaf in self._directions
+        is_no_table = uses[0].kind == "kernel" or bool(view.place)
         window = first.node.op.window
         context = LayerContext(
             projection=labels.pop() if len(labels) == 1 else None,
@@ -89,6 +93,8 @@ class Contexts:
             turns=turns,
             head_size=first.head_size,
             is_strided=window is not None and max(window.strides, default=1) > 1,
+            flat_images=tuple(self._flat_images.get(view.leaf, {}).items()),
+            grid=() if is_no_table else grid_of(graph.parameters[view.leaf]),
             carry=carries[0] if carries else None,
             is_in_logits=not graph.logits.isdisjoint(reachable([first.node], _moved)),
             multiplier=view.multiplier if is_exact else math.nan,
@@ -132,15 +138,11 @@ def _with_surroundings(context: LayerContext, kernel: Use) -> LayerContext:
         # A mean is a sum and a division, which cancel.
         factor *= node.op.entries if node.kind == "sum" else factor_of(node)
         node = node.inputs[0]
-    is_dense = kernel.node.kind == "dot"
     return dataclasses.replace(
         context,
         activation="exponential" if exponentials else activation,
         slope=slope if math.isfinite(slope) else 1.0,
         head_factor=abs(factor) if math.isfinite(factor) else 1.0,
-        flattened_channels=flattened_channels(kernel.data)
-        if is_dense and kernel.data
-        else 0,
     )
 
 

@@ -80,6 +80,14 @@ class OwnValue(NamedTuple):
     quantiles: tuple[float, ...] = ()  # one if all entries are equal; none if unknown
 
 
+class FlatImage(NamedTuple):
+    """An image whose channels and pixels lie along one axis."""
+
+    channels: int
+    pixels: int
+    channels_first: bool | None  # else last. None if no library's custom tells
+
+
 class CarryGate(NamedTuple):
     """The entries of a bias whose sigmoid keeps a state, or a layer's input."""
 
@@ -109,8 +117,9 @@ class LayerContext:
     is_strided: bool = False
     # The units of an up projection that pass a nonlinearity, each as (axis, index).
     activated: frozenset[tuple[int, int]] = _not_compared(frozenset())
-    # The channels of the image that a dense layer reads flattened, if they come last.
-    flattened_channels: int = 0
+    # The leaf's axes that run along a flattened image, each with that image.
+    flat_images: tuple[tuple[int, FlatImage], ...] = ()
+    grid: tuple[int, ...] = ()  # of a position table: the image that it is added to
     carry: CarryGate | None = None
     is_in_logits: bool = False  # it is added to an attention's logits
 

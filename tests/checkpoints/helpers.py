@@ -1,7 +1,5 @@
-import ast
-import re
-
 import jax
+import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import save_file
 
@@ -24,17 +22,28 @@ def saved(folder, values, name="model.safetensors"):
     return folder / name
 
 
-def rules_for(source, layout="torch", *, grow=None, resize=None, **options):
+def rules_for(source, layout="torch", **options):
+    names = options.keys() & {"at", "grow", "resize", "head_size"}
+    for_copy = {name: options.pop(name) for name in names}
     checkpoint = jinit.checkpoint(source, layout=layout, **options)
-    return {"**": jinit.copy_from(checkpoint, grow=grow, resize=resize)}
+    return {"**": jinit.copy_from(checkpoint, **for_copy)}
 
 
-def pasted(error):
-    """The arguments that a message offers, as a user would copy them."""
-    patterns = {
-        "rename": r"\nrename=(\{.*\})\Z",
-        "ignore": r"pass ignore=(\[.*\])",
-        "layout": r"(?:write|suggest) layout=('\w+'|\{.*\})",
-    }
-    found = {name: re.search(each, str(error)) for name, each in patterns.items()}
-    return {name: ast.literal_eval(each[1]) for name, each in found.items() if each}
+def zeros(*shape):
+    return np.zeros(shape, "f4")
+
+
+def dense(*shape):
+    return {"kernel": zeros(*shape), "bias": zeros(shape[-1])}
+
+
+def shaken(tree, seed=0):
+    """The tree with random floats, as if trained. They are positive, for variances."""
+    rng = np.random.default_rng(seed)
+
+    def shake(leaf):
+        if not jnp.issubdtype(getattr(leaf, "dtype", int), jnp.floating):
+            return leaf
+        return rng.uniform(0.1, 0.6, leaf.shape).astype(leaf.dtype)
+
+    return jax.tree.map(shake, tree)

@@ -10,7 +10,7 @@ from flax import nnx
 
 import jinit
 from tests.checkpoints.helpers import KEY, rules_for, tensors
-from tests.checkpoints.test_finding import Scanned, X, blocks, through
+from tests.checkpoints.test_matching import Scanned, X, blocks, through
 from tests.checkpoints.torch_layers import LAYERS, conv
 
 
@@ -106,7 +106,10 @@ def test_a_slice_of_a_cell_is_the_cell_without_its_other_units():
 def test_a_slice_of_attention_has_the_first_heads():
     layer, net = LAYERS["attention"], nn.MultiHeadAttention(1, qkv_features=2)
     values = layer.tensors
-    variables = jinit.init(KEY, net, layer.x, rules=rules_for(values, resize="slice"))
+    with pytest.raises(ValueError, match="head_size="):
+        jinit.init(KEY, net, layer.x, rules=rules_for(values, resize="slice"))
+    rules = rules_for(values, resize="slice", head_size=2)
+    variables = jinit.init(KEY, net, layer.x, rules=rules)
     values["out_proj.weight"][:, 2:] = 0
     expected = layer.function(values, layer.x)
     np.testing.assert_allclose(net.apply(variables, layer.x), expected, atol=1e-5)
@@ -151,45 +154,8 @@ def test_an_inflated_window_sees_a_still_video_as_its_image():
     )
     output = layer(video.transpose(3, 0, 1, 2))
     np.testing.assert_allclose(output[:, 0].transpose(1, 2, 0), expected, atol=1e-5)
-    with pytest.raises(ValueError, match="resize='inflate' would"):
+    with pytest.raises(ValueError, match="resize= adapt other sizes"):
         jinit.init(KEY, net, video, rules=rules_for(values))
-
-
-def coordinates(side):
-    centres = (np.arange(side) + 0.5) / side
-    return np.stack(np.meshgrid(centres, centres, indexing="ij"), -1).reshape(-1, 2)
-
-
-@pytest.mark.parametrize("extra", [0, 1, 5])
-def test_a_grid_of_positions_keeps_its_geometry(extra):
-    tokens = data(extra, 2)
-    values = {"pos_embed": np.vstack([tokens, coordinates(8)], dtype="f4")[None]}
-    ours = {"pos_embed": np.zeros((1, extra + 144, 2), "f4")}
-    (table,) = jinit.reinit(KEY, ours, rules_for(values, resize="grid"))["pos_embed"]
-    np.testing.assert_array_equal(table[:extra], tokens)
-    errors = abs(table[extra:] - coordinates(12)).reshape(12, 12, 2)
-    assert errors[2:-2, 2:-2].max() < 1e-3
-    assert errors.max() < 0.02
-
-
-def test_a_grid_is_interpolated_as_timm_does():
-    torch = pytest.importorskip("torch")
-    grid = data(1, 6, 6, 2)
-    rules = {"**": jinit.copy_from({"pos": grid.reshape(36, 2)}, resize="grid")}
-    for side in (4, 9):
-        ours = jinit.reinit(KEY, {"pos": np.zeros((side**2, 2), "f4")}, rules)
-        theirs = torch.nn.functional.interpolate(
-            torch.tensor(grid).permute(0, 3, 1, 2), side, mode="bicubic", antialias=True
-        )
-        np.testing.assert_allclose(ours["pos"].T, theirs.reshape(2, -1), atol=1e-5)
-
-
-def test_growing_a_grid_is_pointed_out():
-    source, ours = {"pos_embed": data(1, 17, 2)}, {"pos_embed": data(1, 37, 2)}
-    with pytest.raises(ValueError, match="resize='grid' would"):
-        jinit.plan(ours, {"**": jinit.copy_from(source)})
-    with pytest.warns(UserWarning, match="resize='grid'"):
-        jinit.plan(ours, {"**": jinit.copy_from(source, grow="zeros")})
 
 
 def test_no_adapting_hides_a_wrong_layout():
@@ -198,3 +164,35 @@ def test_no_adapting_hides_a_wrong_layout():
         jinit.plan({"kernel": data(2, 3)}, rules)
     with pytest.raises(ValueError, match="Did you mean 'channels'"):
         jinit.copy_from({"w": data(1)}, resize="channel")
+
+
+def test_a_files_heads_are_cut_one_by_one():
+    values = LAYERS["attention"].tensors
+    rules = rules_for(values, resize="slice", head_size=2)
+    first_of_each_head = values["in_proj_weight"][:4:2]
+    narrow = nn.MultiHeadAttention(2, qkv_features=2)
+    kernel = jinit.init(KEY, narrow, data(3, 4), rules=rules)["params"]["query"][
+        "kernel"
+    ]
+    np.testing.assert_array_equal(kernel[..., 0].T, first_of_each_head)
+    biases = {f"use_{name}_bias": True for name in ("query", "key", "value", "output")}
+    flat = eqx.nn.MultiheadAttention(2, 4, qk_size=1, vo_size=1, **biases, key=KEY)
+    flat = jinit.reinit(KEY, flat, rules)
+    np.testing.assert_array_equal(flat.query_proj.weight, first_of_each_head)
+
+
+@pytest.mark.parametrize("grow", [None, jinit.zeros])
+@pytest.mark.parametrize("width", [3, 6])
+def test_a_tuple_of_layers_repeats_one(width, grow):
+    values, rename = blocks(2), {"h.0": ("h.0", "h.2")}
+    model = {
+        "h": {"fc": {"kernel": np.ones((3, 3, width)), "bias": np.ones((3, width))}}
+    }
+    rules = rules_for(values, rename=rename, grow=grow)
+    if width > 3 and grow is None:
+        with pytest.raises(ValueError, match="do not fit"):
+            jinit.plan(model, rules)
+        return
+    kernel = jinit.reinit(KEY, model, rules)["h"]["fc"]["kernel"]
+    expected = [values[f"h.{n}.fc.weight"].T for n in (0, 1, 0)]
+    np.testing.assert_array_equal(kernel[..., :3], expected)

@@ -376,11 +376,27 @@ def test_pytorchs_bfloat16_and_strided_tensors():
     np.testing.assert_array_equal(loaded["kernel"], weight.detach().float().numpy().T)
 
 
-def test_values_beyond_our_range_are_an_error():
-    with pytest.raises(ValueError, match=r"'bias'.*range of float16"):
-        jinit.reinit(
-            KEY, {"bias": np.zeros(1, "f2")}, rules_for({"bias": np.array([1e6])})
-        )
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([1e6, 0], "f2"),
+        ([1e6, np.nan], "f2"),
+        ([-1e6, np.inf], "f2"),
+        ([1e300, 0], "f4"),
+    ],
+)
+def test_values_beyond_our_range_are_an_error(values, dtype, tmp_path):
+    source, model = {"bias": np.array(values)}, {"bias": np.zeros(2, dtype)}
+    file = rules_for(saved(tmp_path, source))
+    for rules in (file, rules_for(source), {"**": jinit.copy_from(source)}):
+        with pytest.raises(ValueError, match=r"bias.*beyond the range"):
+            jinit.reinit(KEY, model, rules)
+
+
+def test_what_is_not_finite_stays_so():
+    source = {"bias": np.array([np.nan, -np.inf, 1])}
+    loaded = jinit.reinit(KEY, {"bias": np.zeros(3, "f2")}, rules_for(source))
+    np.testing.assert_array_equal(loaded["bias"], source["bias"])
 
 
 def test_a_quantized_kernel_comes_with_its_scale():

@@ -1,9 +1,6 @@
 import json
-import pickle
 import sys
-import zipfile
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -98,54 +95,6 @@ def test_a_git_lfs_pointer(name, tmp_path):
         rules_for(tmp_path)
 
 
-def test_a_pickle_is_refused_under_any_name(tmp_path):
-    (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(VALUES))
-    with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
-        archive.writestr("data.pkl", pickle.dumps(VALUES))
-    for source in tmp_path.iterdir():
-        with pytest.raises(ValueError, match="is a pickle"):
-            rules_for(source)
-    disguised = (tmp_path / "model.pt").rename(tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match="is a pickle"):
-        rules_for(disguised)
-
-
-@pytest.mark.parametrize(
-    ("files", "result"),
-    [
-        (["m.pt"] * 2, ""),
-        (["m.safetensors"] * 2, "converted.m.safetensors"),
-        (["m-00001-of-00002.bin", "m-00002-of-00002.bin"], ""),
-    ],
-)
-def test_the_line_that_converts_a_pickle_works(tmp_path, files, result):
-    torch = pytest.importorskip("torch")
-    homes = dict(zip(VALUES, files, strict=True))
-    for file in files:
-        own = {
-            name: torch.tensor(VALUES[name]) for name in homes if homes[name] == file
-        }
-        torch.save(own, tmp_path / file)
-    if len(set(files)) > 1:
-        (tmp_path / "m.bin.index.json").write_text(json.dumps({"weight_map": homes}))
-    with pytest.raises(ValueError, match="is a pickle") as caught:
-        rules_for(tmp_path)
-    exec(str(caught.value).splitlines()[-1], {})
-    assert_loads(tmp_path / result)
-
-
-def test_a_folder_of_pickles_is_not_judged_by_its_first_name(tmp_path):
-    (tmp_path / "model.bin").write_text("version https://git-lfs.github.com/spec/v1")
-    with pytest.raises(ValueError, match="Git LFS pointer"):
-        rules_for(tmp_path)
-    (tmp_path / "model.bin").write_bytes(pickle.dumps(VALUES, protocol=0))
-    with pytest.raises(ValueError, match="is a pickle"):
-        rules_for(tmp_path)
-    (tmp_path / "adam.pt").write_bytes(pickle.dumps(VALUES))
-    with pytest.raises(ValueError, match=r"several pickles.*adam.pt, model.bin"):
-        rules_for(tmp_path)
-
-
 def test_a_lone_shard_is_named_as_the_cause_of_what_is_missing(tmp_path):
     shard = saved(tmp_path, {"a.bias": VALUES["a.bias"]}, "m-001-of-002.safetensors")
     with pytest.raises(ValueError, match="one shard of several") as caught:
@@ -164,7 +113,7 @@ def test_other_mistakes(tmp_path):
     saved(tmp_path, VALUES)
     with pytest.raises(ValueError, match="several checkpoints"):
         rules_for(tmp_path)
-    with pytest.raises(TypeError, match="'epoch' is a int"):
+    with pytest.raises(ValueError, match="holds no tensors"):
         rules_for({"epoch": 3})
     with pytest.raises(TypeError, match=r"jinit\.checkpoint"):
         jinit.copy_from(tmp_path)
@@ -194,16 +143,61 @@ def test_a_file_that_changes_before_it_is_read(tmp_path):
         jinit.reinit(KEY, MODEL, rules)
 
 
-def test_a_format_that_numpy_lacks_matters_only_if_used(tmp_path):
-    file = saved(tmp_path, {**VALUES, "c.bias": np.ones(3, ml_dtypes.float8_e4m3fn)})
-    jinit.reinit(KEY, MODEL, rules_for(file, ignore="c.*"))
-    with pytest.raises(ValueError, match="F8_E4M3"):
-        jinit.plan({**MODEL, "c": MODEL["a"]}, rules_for(file))
-
-
 def test_only_files_need_the_extra(tmp_path, monkeypatch):
     file = saved(tmp_path, VALUES)
     monkeypatch.setitem(sys.modules, "safetensors", None)
     assert_loads(VALUES)
     with pytest.raises(ImportError, match="pip install safetensors"):
         rules_for(file)
+
+
+def test_the_single_file_beats_older_shards_and_their_index(sharded):
+    for shard in sharded.glob("model-*"):
+        saved(sharded, dict.fromkeys(["a.bias", "b.bias"], np.zeros(3)), shard.name)
+    saved(sharded, VALUES)
+    assert_loads(sharded)
+    (sharded / "model-00002-of-00002.safetensors").unlink()
+    assert_loads(sharded)
+    (sharded / INDEX).unlink()
+    assert_loads(sharded)
+
+
+def test_the_index_of_a_variant(sharded):
+    (sharded / INDEX).rename(sharded / "model.safetensors.index.fp16.json")
+    assert_loads(sharded)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize(
+    "files", [["m.pth"] * 2, ["m-00001-of-00002.bin", "m-00002-of-00002.bin"]]
+)
+def test_pytorchs_own_files(files, is_zip, tmp_path):
+    torch = pytest.importorskip("torch")
+    homes = dict(zip(VALUES, files, strict=True))
+    for file in files:
+        content = {n: torch.tensor(VALUES[n]) for n in homes if homes[n] == file}
+        torch.save(content, tmp_path / file, _use_new_zipfile_serialization=is_zip)
+    if len(set(files)) > 1:
+        (tmp_path / "m.bin.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert_loads(tmp_path)
+
+
+def test_a_pickle_of_more_than_tensors_or_without_pytorch(tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    torch.save(torch.nn.Linear(1, 1), tmp_path / "model.pt")
+    with pytest.raises(ValueError, match="pickle of more than tensors"):
+        rules_for(tmp_path)
+    (tmp_path / "model.pt").write_bytes((tmp_path / "model.pt").read_bytes()[:100])
+    with pytest.raises(ValueError, match="is damaged"):
+        rules_for(tmp_path)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ValueError, match="pip install torch"):
+        rules_for(tmp_path)
+
+
+@pytest.mark.parametrize("state", [None, b"bytes", {"version": 2}])
+def test_an_entry_that_is_no_tensor_matters_only_unless_ignored(state):
+    source = {**VALUES, "a._extra_state": state}
+    with pytest.raises(ValueError, match=r"Nothing uses these tensors:\n  - a\._extra"):
+        jinit.plan(MODEL, rules_for(source))
+    assert len(jinit.plan(MODEL, rules_for(source, ignore="**._extra_state"))) == 2

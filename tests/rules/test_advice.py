@@ -18,7 +18,7 @@ TREE = {f"layer_{index}": LAYER for index in range(1000)}
         ),
         (
             {"**": jinit.copy_from({f"layers_{n}": LAYER for n in range(1000)})},
-            r"layer_0/bias: not in the source \(nearest: layers_0/bias\)",
+            r"no source:\n  - layer_\{0\.\.",
         ),
     ],
     ids=["rules", "copies"],

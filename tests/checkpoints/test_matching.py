@@ -10,7 +10,7 @@ from flax import linen as nn
 from flax import nnx
 
 import jinit
-from tests.checkpoints.helpers import KEY, rules_for, saved, tensors
+from tests.checkpoints.helpers import KEY, dense, rules_for, saved, tensors
 from tests.helpers import Tied
 
 X = tensors({"x": (1, 3)}, 1)["x"]
@@ -45,10 +45,6 @@ class Scanned(nn.Module):
         options = {"split_rngs": {"params": True}, "length": self.depth}
         stack = nn.scan(Block, variable_axes={"params": self.axis}, **options)
         return stack(name="blocks")(x, None)[0]
-
-
-def dense(*shape):
-    return {"kernel": np.zeros(shape, "f4"), "bias": np.zeros(shape[-1], "f4")}
 
 
 @pytest.mark.parametrize("spelling", ["blocks/{}", "blocks_{}", "blocks{}"])
@@ -184,8 +180,10 @@ def test_at_and_a_modules_own_rule():
         def init_rules(self):
             return {"**": jinit.copy_from(source)}
 
-    model = {"a": Encoder(), "b": {"fc": dense(3, 3)}}
-    loaded = jinit.reinit(KEY, model, {"b/**": jinit.copy_from(source, at="b")})
+    def model(key):
+        return {"a": Encoder(), "b": {"fc": dense(3, 3)}}
+
+    loaded = jinit.init(KEY, model, rules={"b/**": jinit.copy_from(source, at="b")})
     for kernel in (loaded["a"].fc.kernel[...], loaded["b"]["fc"]["kernel"]):
         np.testing.assert_array_equal(kernel, values["fc.weight"].T)
 

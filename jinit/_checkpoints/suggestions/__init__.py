@@ -1,1 +1,0 @@
-"""From leftovers to a `rename=` that would place them. Nothing here is applied."""
