@@ -163,6 +163,8 @@ class GraphBuilder:
                 return self._like(node, Operation("unknown"), node.inputs)
             case "stack" | "tile":
                 return self._spelled_out(node)
+            case "reshape" if node.op.destinations:
+                return self._transposed_first(node)
             case "slice" if node.op.entries == 1 and not node.op.strides:
                 return self._slice(node.inputs[0], node.op.starts, node.shape)
             case "pick":
@@ -310,6 +312,15 @@ class GraphBuilder:
         spread = Operation("move", destinations=(tuple(range(1, pairs.size, 2)),))
         copies = self.add(spread, [first], tuple(pairs.ravel().tolist()), node.is_float)
         return self._like(node, Operation("reshape"), [copies])
+
+    def _transposed_first(self, node: Node) -> Node:
+        """A reshape that also transposes, as a move and a plain reshape."""
+        (operand,), (destinations,) = node.inputs, node.op.destinations
+        dims = map(destinations.index, range(len(destinations)))
+        shape = tuple(operand.shape[dim] for dim in dims)
+        move = Operation("move", destinations=(destinations,))
+        moved = self.add(move, [operand], shape, node.is_float)
+        return self._like(node, Operation("reshape"), [moved])
 
     def _pick(self, node: Node) -> Node:
         """An index that is known, such as a loop's counter, makes a slice."""

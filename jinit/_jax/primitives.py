@@ -56,8 +56,8 @@ class Operation(NamedTuple):
     coefficients: tuple[float, ...] = ()  # of a linear form, or a product's exponents
     shift: float = 0.0  # what a linear form adds
     entries: float = 1.0  # how many a sum or a maximum takes; NaN if unknown
-    axis: int | None = None  # of a concatenation, a stack or a split
-    sizes: Dims = ()  # of a split's pieces, a tile's repeats, or what a pick takes
+    axis: int | None = None  # of a concatenation, a stack, a split or a running sum
+    sizes: Dims = ()  # of a split's pieces, a tile's repeats, a pick, a pooling window
     starts: Dims = ()  # of a slice; for a pick, the dimensions that its index sets
     strides: Dims = ()
     flipped: Dims = ()
@@ -172,8 +172,11 @@ def _moved(destinations: Any) -> Operation:
 
 
 def _reshape(equation: Any) -> Operation:
-    # Only lax.reshape can transpose as well, and next to nobody asks it to.
-    return UNKNOWN if equation.params["dimensions"] else Operation("reshape")
+    """It has destinations if it transposes first, as for a convolution under vmap."""
+    order = equation.params["dimensions"]
+    if not order:
+        return Operation("reshape")
+    return Operation("reshape", destinations=(tuple(np.argsort(order).tolist()),))
 
 
 def _slice(equation: Any) -> Operation:
@@ -234,7 +237,8 @@ def _reduction(kind: OperationKind) -> Callable[[Any], Operation]:
 
 def _pooling(kind: OperationKind) -> Callable[[Any], Operation]:
     def rule(equation: Any) -> Operation:
-        return Operation(kind, entries=math.prod(equation.params["window_dimensions"]))
+        window = tuple(equation.params["window_dimensions"])
+        return Operation(kind, entries=math.prod(window), sizes=window)
 
     return rule
 
@@ -339,7 +343,7 @@ TABLE: dict[str, Operation | Callable[[Any], Operation]] = {
     "reduce_sum": _reduction("sum"),
     "psum": _reduction("sum"),
     "reduce_window_sum": _pooling("sum"),
-    "cumsum": Operation("sum", entries=math.nan),
+    "cumsum": lambda eq: Operation("sum", entries=math.nan, axis=eq.params["axis"]),
     "reduce_max": _reduction("max"),
     "reduce_window_max": _pooling("max"),
     "top_k": Operation("top"),
