@@ -17,6 +17,7 @@ nav:
   - layers.md
   - init.md
   - redrawing.md
+  - recycling.md
   - reading.md
   - checkpoints.md
   - recipes.md

@@ -9,6 +9,7 @@ from jinit._config.files import load_rules, save_rules
 from jinit._config.schemes import from_config, to_config
 from jinit._core.axes import fans
 from jinit._core.scheme import Action, Initializer, Scheme
+from jinit._diagnostics.activity import activity
 from jinit._diagnostics.coord_check import coord_check
 from jinit._diagnostics.criticality import critical_point
 from jinit._diagnostics.diagnose import diagnose
@@ -61,6 +62,7 @@ __all__ = [
     "Rule",
     "Scheme",
     "Selector",
+    "activity",
     "bilinear",
     "blend",
     "blocks",

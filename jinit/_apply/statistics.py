@@ -26,6 +26,7 @@ from jinit._params.spec import Spec
 from jinit._params.stock import by_name, plain
 from jinit._random.precision import kind_of
 from jinit._rules.actions import PerParam, actions_in, blend, initializers_in, keep
+from jinit._rules.masking import masked_alike
 from jinit._rules.matching import Claim, Matcher
 from jinit._rules.rules import origin_of
 from jinit._rules.saved import is_saved
@@ -172,7 +173,7 @@ def _follow(
     for leader, action in options:
         if leader.winner is not None and action is not None:
             leader.winner.has_won = True
-            return Claim(part, leader.winner, action)
+            return Claim(part, leader.winner, masked_alike(action, part, leader.action))
     return Claim(part)
 
 

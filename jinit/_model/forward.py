@@ -26,6 +26,7 @@ from jinit._jax.tracers import is_traced
 from jinit._model.calling import mesh_with_auto_axes
 from jinit._model.tracing import ObservedModel
 from jinit._model.tree import Tree
+from jinit._model.units import with_order_and_wiring
 from jinit._params.context import LayerContext, OwnValue
 from jinit._params.param import Param, spec_of, with_spec
 from jinit._params.spec import Magnitude, Spec
@@ -227,7 +228,7 @@ def read_computation(
                 spec = dataclasses.replace(spec, role="other", rows=(), inferred=False)
             spec = contexts.added_to(spec, number, leaf.shape)
             updated[path] = with_spec(params[path], spec)
-    return updated
+    return with_order_and_wiring(tree, updated, computation)
 
 
 def _choose_spec(known: Spec, computed: Spec) -> Spec:

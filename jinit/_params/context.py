@@ -6,9 +6,11 @@ It is plain data, so a recipe can follow sizes through a model without its graph
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jinit._jax.primitives import Operation, compute
+from jinit._params.wiring import Wiring
 
 FlowKind: TypeAlias = Literal[
     "input",  # or anything that is made of inputs alone
@@ -111,6 +113,8 @@ class LayerContext:
     head: bool = False
 
     order: int = _not_compared(0)  # grows in running order
+    # Its layer's number in running order, from 0 and also from -1 at the end.
+    numbers: frozenset[int] = _not_compared(frozenset())
     level: int = 0  # the most kernels on a way from the input, this one included
     turns: int = 1  # how many times the layer runs, one after the other
     head_size: int | None = None  # for queries and keys
@@ -133,6 +137,8 @@ class LayerContext:
 
     own_value: OwnValue = _not_compared(OwnValue("absent"))  # noqa: RUF009
     flow: tuple[FlowNode, ...] = _not_compared(())  # the whole model's
+    # The wiring of the whole model's hidden layers, by their kernels' paths.
+    hidden_layers: Mapping[str, Wiring] | None = _not_compared(None)
     # Places in the flow: each run of the layer's kernel, each use of this parameter if
     # it is no kernel, and each join that takes the layer's output.
     runs: tuple[int, ...] = _not_compared(())

@@ -6,6 +6,7 @@ functions at the end of this file give the rest of jinit what users don't see.
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from types import EllipsisType
 from typing import Any
 
@@ -13,6 +14,7 @@ from jinit._core.geometry import Shape, without_axes
 from jinit._params.context import LayerContext
 from jinit._params.correction import AxisOrAxes, corrected
 from jinit._params.spec import Layer, ModuleRules, Projection, Role, Spec, split
+from jinit._params.wiring import Wiring
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -112,6 +114,18 @@ class Param:
     def head(self) -> bool:
         """Whether its layer maps features to the model's output."""
         return bool(self._in_every_layer("head"))
+
+    @property
+    def order(self) -> int | None:
+        """Its layer's number in running order, from 0, or None."""
+        numbers = self._in_every_layer("numbers") or ()
+        return min((number for number in numbers if number >= 0), default=None)
+
+    @property
+    def recyclable(self) -> bool:
+        """Whether it is a hidden layer's kernel, whose units `recycle` can follow."""
+        wirings = hidden_layers_of(self) or {}
+        return self.path in wirings and not wirings[self.path].obstacle
 
     @property
     def level(self) -> int | None:
@@ -314,6 +328,12 @@ def with_spec(param: Param, spec: Spec) -> Param:
 def context_of(param: Param) -> LayerContext | None:
     """Where a part sits in the computation, or None if that was not read."""
     return next(iter(param._spec.contexts), None)
+
+
+def hidden_layers_of(param: Param) -> Mapping[str, Wiring] | None:
+    """The wiring of its model's hidden layers, or None if that was not read."""
+    context = context_of(param)
+    return context.hidden_layers if context else None
 
 
 def owners_of(param: Param) -> tuple[ModuleRules, ...]:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 from jinit._core.arguments import show
 from jinit._core.errors import check_choice, check_flag, is_integer
 from jinit._core.scheme import Scheme
-from jinit._params.param import Param, stack_sizes
+from jinit._params.param import Param, context_of, stack_sizes
 from jinit._params.spec import (
     GATES,
     LAYERS,
@@ -37,9 +37,10 @@ FLAGS = ("residual", "head")
 NUMBERS = {
     "depth": "branches' numbers, from 0",
     "index": "places in a stack, from 0 or from -1",
+    "order": "layers' numbers in running order, from 0 or from -1",
 }
 # The keywords that only the computation can answer.
-PLACES = ("residual", "depth", "head")
+PLACES = ("residual", "depth", "head", "order")
 
 
 class UserFunctionError(TypeError, ValueError):
@@ -132,6 +133,9 @@ def _values_of(param: Param, name: str) -> tuple[object, ...]:
     """What a keyword of `where` may say of a part. Some also count from the end."""
     if name == "index" and param.index is not None:
         return param.index, param.index - math.prod(stack_sizes(param))
+    if name == "order":
+        context = context_of(param)
+        return tuple(context.numbers) if context else ()
     return (getattr(param, name),)
 
 
@@ -308,6 +312,7 @@ def where(
     residual: bool | None = None,
     depth: int | _Several[int] | range | None = None,
     head: bool | None = None,
+    order: int | _Several[int] | range | None = None,
     index: int | _Several[int] | range | None = None,
 ) -> Selector:
     """Selects the parts that meet every condition given. Each may list several names.
@@ -323,6 +328,8 @@ def where(
         residual: Whether it ends a branch that is added to a stream.
         depth: The number of the branch that it is in, from 0.
         head: Whether its layer makes the model's output.
+        order: Its layer's number in running order, from 0. The last is also -1. A
+            norm is a layer, and a library's recurrent cell is one layer.
         index: Its place in a stack of layers, from 0. The last is also -1.
 
     Returns:
@@ -340,6 +347,7 @@ def where(
         "residual": residual,
         "depth": depth,
         "head": head,
+        "order": order,
         "index": index,
     }
     fields = tuple(

@@ -10,6 +10,7 @@ from jinit.recipes._methods import fixup, ppo, siren
 from jinit.recipes._models import bert, gpt2, llama, resnet, t5, vit
 from jinit.recipes._mup.multipliers import mup_multipliers
 from jinit.recipes._mup.weights import mup
+from jinit.recipes._recycle import recycle
 
 __all__ = [
     "auto",
@@ -23,6 +24,7 @@ __all__ = [
     "mup",
     "mup_multipliers",
     "ppo",
+    "recycle",
     "resnet",
     "siren",
     "t5",

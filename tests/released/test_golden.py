@@ -71,7 +71,7 @@ def test_every_preset_and_recipe_is_pinned():
     }
     sources = catalogue.RECIPES + catalogue.COMPUTED_RECIPES
     pinned = {source.partition("(")[0] for source in sources}
-    assert pinned == set(jinit.recipes.__all__) - {"mup_multipliers", "auto"}
+    assert pinned == set(jinit.recipes.__all__) - {"mup_multipliers", "auto", "recycle"}
 
 
 @pytest.mark.parametrize("source", catalogue.PRESETS)
