@@ -192,8 +192,11 @@ def trees() -> None:
 
 @section
 def reading() -> None:
-    shallow, deep = run("reading").values()
+    times = run("reading")
+    shallow, deep = times["gpt2"].values()
     row("Reading GPT-2 with 120 layers", deep, {"ten times 12 layers": 10 * shallow})
+    shallow, deep = times["unet"].values()
+    row("Reading a U-Net with 500 levels", deep, {"ten times 50 levels": 10 * shallow})
 
 
 @section

@@ -138,6 +138,14 @@ def _with_surroundings(context: LayerContext, kernel: Use) -> LayerContext:
         # A mean is a sum and a division, which cancel.
         factor *= node.op.entries if node.kind == "sum" else factor_of(node)
         node = node.inputs[0]
+    is_own = kernel.node.number == context.order  # and not a tied table's second use
+    if is_own and len(ends) == 1 and curve.kind in ("tanh", "sigmoid"):
+        # In 2 * sigmoid(2 * x) - 1, the inner 2 is part of the activation. So the
+        # factor is how much steeper the whole is than a usual tanh or sigmoid.
+        span = abs(curve.at[1e6] - curve.at[-1e6])
+        steepness = round(slope / span * (2 if curve.kind == "tanh" else 4), 6) or 1
+        context = dataclasses.replace(context, output_factor=output_factor * steepness)
+        slope /= steepness
     return dataclasses.replace(
         context,
         activation="exponential" if exponentials else activation,

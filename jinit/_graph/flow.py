@@ -295,9 +295,7 @@ class FlowBuilder:
                     _linear([node.op.entries]), [self._term(node.inputs[0])]
                 )
             case "max":
-                term = self._term(node.inputs[0])
-                is_kept = node.norm or not isinstance(term, _Expression)
-                return term if is_kept else self._add("max", [term], node.op.entries)
+                return self._extreme(node)
             case "select":
                 which, *cases = node.inputs
                 if which.from_parameter:
@@ -308,6 +306,15 @@ class FlowBuilder:
             case "insert":
                 return self._mixed(node.inputs, _replaced_sizes(node))
         return self._add("unknown")
+
+    def _extreme(self, node: Node) -> _Term:
+        """A maximum, or a minimum as the negative of the negatives' maximum."""
+        term = self._term(node.inputs[0])
+        if node.norm or not isinstance(term, _Expression):
+            return term
+        sign = _linear(node.op.coefficients or [1])
+        largest = self._add("max", [_applied(sign, [term])], node.op.entries)
+        return _applied(sign, [largest])
 
     def _mixed(self, pieces: Sequence[Node], sizes: Sequence[int]) -> _Term:
         """Arrays side by side. Padding, masked entries and a cache don't count."""

@@ -53,7 +53,8 @@ class Operation(NamedTuple):
     destinations: tuple[Destinations, ...] = ()
     # For each operand, the dimensions that are summed over, reduced or indexed.
     consumed: tuple[Dims, ...] = ()
-    coefficients: tuple[float, ...] = ()  # of a linear form, or a product's exponents
+    # Those of a linear form, or a product's exponents. A minimum is a "max" with (-1,).
+    coefficients: tuple[float, ...] = ()
     shift: float = 0.0  # what a linear form adds
     entries: float = 1.0  # how many a sum or a maximum takes; NaN if unknown
     axis: int | None = None  # of a concatenation, a stack, a split or a running sum
@@ -255,6 +256,8 @@ def _dot(equation: Any, numbers: Any = None, groups: Dims = ()) -> Operation:
         destinations.append(_destinations(rank, [*batch[side], *free], targets))
         next_dim += len(free)
     if not summed[0]:
+        if destinations == [tuple(range(next_dim))] * 2:
+            return PRODUCT
         return PRODUCT._replace(destinations=tuple(destinations))
     count = math.prod(_shape(equation)[dim] for dim in summed[0])
     consumed = (tuple(summed[0]), tuple(summed[1]))
@@ -346,6 +349,8 @@ TABLE: dict[str, Operation | Callable[[Any], Operation]] = {
     "cumsum": lambda eq: Operation("sum", entries=math.nan, axis=eq.params["axis"]),
     "reduce_max": _reduction("max"),
     "reduce_window_max": _pooling("max"),
+    "reduce_min": lambda eq: _reduction("max")(eq)._replace(coefficients=(-1,)),
+    "reduce_window_min": lambda eq: _pooling("max")(eq)._replace(coefficients=(-1,)),
     "top_k": Operation("top"),
 }
 

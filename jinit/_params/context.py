@@ -6,6 +6,7 @@ It is plain data, so a recipe can follow sizes through a model without its graph
 """
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -72,6 +73,11 @@ class FlowNode(NamedTuple):
     number: float = 1.0
     values: tuple[float, ...] = ()
     repeats: float = 1
+
+    @property
+    def sources(self) -> list[int]:
+        """The places in the flow that any of its inputs takes."""
+        return list(itertools.chain(*(part.sources for part in self.inputs)))
 
 
 class OwnValue(NamedTuple):

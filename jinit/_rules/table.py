@@ -44,7 +44,8 @@ def _treatment(part: PlannedPart) -> Hashable:
         # The rule chose a scheme for this part. Its arguments may vary with depth, so
         # only its name counts.
         action = action.partition("(")[0]
-    return action, part.fan_in, part.fan_out, part.reason
+    is_in_branch = part.param.depth is not None
+    return action, part.fan_in, part.fan_out, part.reason, is_in_branch
 
 
 def _part_labels(parts: Sequence[PlannedPart], leaf: PlannedLeaf) -> str:

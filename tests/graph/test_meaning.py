@@ -219,3 +219,18 @@ def test_diagnose_measures_the_arrays_in_an_object():
             params, x, forward=lambda p, x: Normal(x @ p["w"]), loss=loss
         )
         assert report.ok
+
+
+def test_a_row_of_the_plan_is_true_of_each_of_its_layers():
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.RMSNorm(name="norm_0")(x)
+            return x + nn.Dense(8)(nn.RMSNorm(name="norm_1")(x))
+
+    shapes, layers = jax.eval_shape(Net().init, KEY, X), jinit.describe(Net(), X)
+    rows = str(jinit.plan(shapes, jinit.recipes.auto(), layers=layers)).splitlines()
+    assert ["depth 0" in row for row in rows if row.startswith("norm_")] == [
+        False,
+        True,
+    ]

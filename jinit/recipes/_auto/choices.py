@@ -78,8 +78,8 @@ def _kernel(part: Param, model: ModelSizes) -> Explained:
     assert part.fan_in is not None
     halves = range(len(stacks.output_sizes(part)))
     targets = [model.target(part, half) for half in halves]
-    if part.projection == "query":
-        targets = [model.query_target(part)]
+    if part.projection in ("query", "key"):
+        targets = [model.attention_target(part)]
     reason = targets[0].reason
     if len(targets) > 1:
         reason = "halves of a nearly linear gated unit"

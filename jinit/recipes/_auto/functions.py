@@ -73,9 +73,10 @@ class Bound:
 
     formula: Formula
     numbers: tuple[float | None, ...]
+    divisors: tuple[float, ...] = ()  # if given, one for each argument that it takes
 
     def __call__(self, *arrays: np.ndarray) -> np.ndarray:
-        given = iter(arrays)
+        given = map(np.divide, arrays, self.divisors or [1] * len(arrays))
         arguments = [next(given) if x is None else x for x in self.numbers]
         return np.asarray(self.formula(*arguments), float)
 

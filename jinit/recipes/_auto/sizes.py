@@ -38,6 +38,15 @@ class Target(NamedTuple):
     reason: str
 
 
+class _Scores(NamedTuple):
+    """An attention's scores, with the fixed factors on its kernels' outputs."""
+
+    node: FlowNode
+    is_normed: bool  # whether its queries or keys pass a norm
+    factor: float  # that of the queries times that of the keys
+    key_factor: float  # 0 if no kernel makes the keys alone
+
+
 def tied_std(table: Param) -> float:
     """The std of a table that is also the head.
 
@@ -71,6 +80,7 @@ class ModelSizes:
             int, Param
         ] = {}  # all others, by the places that read them
         self._last_kernels: dict[int, Param] = {}  # by their joins
+        self._key_factors: dict[int, float] = {}  # by the runs that make keys
         # Of a fused kernel, what matters further on is not its queries or keys.
         for part in sorted(parts, key=lambda x: x.projection not in ("query", "key")):
             # A correction may have come from another reading of the model.
@@ -98,7 +108,7 @@ class ModelSizes:
         sizes = [tied_std(part) * abs(context(part).output_factor) for part in tied]
         self.embedding_size = min(filter(math.isfinite, sizes), default=1.0)
 
-        self._scores = self._scores_by_query()
+        self._scores = self._attention_inputs()
         self.stacks = PlainStacks(self._flow, self._kernels, biased, self._number_at)
         self._signals: dict[int, Signal | None] = {}
         self._stream_starts: dict[int, float] = {}  # by joins
@@ -113,22 +123,32 @@ class ModelSizes:
         if is_kernel(part) or part.role == "embedding":
             self._kernels |= dict.fromkeys(place.runs, part)
             self._last_kernels |= dict.fromkeys(place.joins, part)
+        if is_kernel(part) and part.projection == "key":
+            self._key_factors |= dict.fromkeys(place.runs, abs(place.output_factor))
 
-    def _scores_by_query(self) -> dict[int, tuple[int, bool]]:
-        """For each run that makes queries, its scores, and if a norm is between."""
+    def _attention_inputs(self) -> dict[int, _Scores]:
+        """For each run that makes queries or keys, the scores that they go into."""
 
         def back(place: int) -> list[int]:
             node = self._flow[place]
             is_end = node.kind in ("kernel", "join", "attention")
-            return [] if is_end else [x for part in node.inputs for x in part.sources]
+            return [] if is_end else node.sources
 
-        scores: dict[int, tuple[int, bool]] = {}
-        for place, node in enumerate(self._flow):
-            if node.kind == "scores":
-                before = reachable(node.inputs[0].sources, back)
-                is_normed = any(self._flow[x].kind == "norm" for x in before)
-                scores |= dict.fromkeys(before, (place, is_normed))
-        return scores
+        by_run: dict[int, _Scores] = {}
+        for node in self._flow:
+            if node.kind != "scores":
+                continue
+            queries, keys = (reachable(side.sources, back) for side in node.inputs)
+            runs = [place for place in (*queries, *keys) if place in self._kernels]
+            is_normed = any(self._flow[x].kind == "norm" for x in (*queries, *keys))
+            factors = [abs(context(self._kernels[run]).output_factor) for run in runs]
+            key_factors = [self._key_factors[x] for x in keys if x in self._key_factors]
+            scores = _Scores(
+                node, is_normed, math.prod(factors), max(key_factors, default=0)
+            )
+            for run in runs:
+                by_run.setdefault(run, scores)
+        return by_run
 
     # What each part should give.
 
@@ -150,43 +170,41 @@ class ModelSizes:
             size, "keeps the size" if size == 1 else f"critical at std {size:.2g}"
         )
 
-    def query_target(self, part: Param) -> Target:
-        """The size of queries. The flow has them at their `target` instead."""
-        usual = self.target(part)
-        scores, is_normed = self._scores.get(context(part).runs[0], (None, False))
+    def attention_target(self, part: Param) -> Target:
+        """The size of queries or keys. The flow has them at their `target` instead."""
+        usual, scores = self.target(part), self._scores.get(context(part).runs[0])
         if scores is None:
             return usual
-        node = self._flow[scores]
-        queries, keys = map(self._evaluate, node.inputs)
+        queries, keys = map(self._evaluate, scores.node.inputs)
         logits = (
-            node.number * queries.size * keys.size if queries and keys else math.nan
+            scores.node.number * queries.size * keys.size if queries and keys else 0
         )
-        if is_normed:
-            sized = (
-                f"logits at std {logits:.2g}"
-                if logits > 0
-                else "a norm sets the logits"
-            )
-            return Target(usual.size, f"{usual.reason}; normed, {sized}")
-        if not (logits > 0 and usual.size):
+        is_query = part.projection == "query"
+        if scores.is_normed and is_query and logits > 0:
+            return Target(usual.size, f"normed, logits at std {logits:.2g}")
+        if scores.is_normed:
+            return usual
+        if not logits > 0:
             return Target(None, "logits unknown")
-        size = usual.size * _ATTENTION_SIZE / logits
-        return Target(size, f"logits at std {_ATTENTION_SIZE}")
+        # Only the product of all factors counts, wherever the model has put them. If
+        # it shrinks the logits, queries and keys make up for it equally.
+        key_size = scores.key_factor * max(1, (logits * scores.factor) ** -0.5) or 1
+        if is_query:
+            size = _ATTENTION_SIZE / logits / key_size
+            return Target(size, f"logits at std {_ATTENTION_SIZE}")
+        return Target(key_size, usual.reason)
 
     def branch_target(self, part: Param) -> Target:
         """What a branch's last kernel, or the scale after it, adds to the stream."""
         place = context(part)
         count, turns = self._branches, part.calls
-        if part.depth not in self._normed:
+        is_normed = part.depth in self._normed
+        share, reason = count**-0.5, f"1/√{count} branches"
+        if not is_normed:
             share, reason = 1 / count, f"1/{count} branches, no norm"
-        elif turns > 1:
+        if turns > 1:
             # What one layer adds again and again doesn't average out.
-            share, reason = (
-                (count * turns) ** -0.5,
-                f"1/√{count} branches, /√{turns} runs",
-            )
-        else:
-            share, reason = count**-0.5, f"1/√{count} branches"
+            share, reason = share / math.sqrt(turns), f"{reason}; 1/√{turns} runs"
         if not place.joins:  # the user has said that it is residual
             return Target(share, reason)
         join = self._flow[place.joins[0]]
@@ -201,6 +219,8 @@ class ModelSizes:
         # Where each join shrinks the stream, as (h + y) / √2 does, the branch fills it
         # up. A small factor on a single join is one on the model's output.
         if join.number < 1 and (join.number >= 0.5 or self._shrinking_joins > 1):
+            if not is_normed and self.stacks.grows_fast(place.runs[0]):
+                return Target(None, "a stable size unknown")
             lost = math.sqrt(1 - join.number**2) if turns == 1 else 1 - join.number
             return Target(lost * start, "fills up the stream")
         return Target(size * min(join.number, 1), reason)
@@ -274,7 +294,7 @@ class ModelSizes:
         # By a later run, the kernels before it have the sizes that they should have.
         function, sources = self.stacks.input_of(run)
         feeder = self.stacks.kernels[self.stacks.feeders[run][0]]
-        std = (self.target(feeder).size or 1) / abs(context(feeder).output_factor)
+        std = self.target(feeder).size or 1
         return size_after(function, [std] * len(sources), self.stacks.input_mode(run))
 
     def _size_read_by(self, run: int) -> float | None:
@@ -286,9 +306,7 @@ class ModelSizes:
         unit = self.stacks.gated_unit(run)
         if unit:
             # Its halves differ in size, and in their biases.
-            factors = [context(self._kernels[x]).output_factor for x, _ in unit.makers]
-            stds = [size / abs(x) for size, x in zip(unit.sizes, factors, strict=True)]
-            return signal and size_after(unit.function, stds)
+            return signal and size_after(unit.function, unit.sizes)
         if signal is None or not signal.size or self._is_shut(flow_input, signal):
             return None
         # A kernel may sum over experts as well, or be only a slice of its leaf.

@@ -71,7 +71,7 @@ def _kernels_behind(flow: Sequence[FlowNode]) -> dict[int, frozenset[int]]:
     levels: dict[int, int] = {}
     behind: list[frozenset[int] | None] = []  # None: not kernels of one level alone
     for place, node in enumerate(flow):
-        sources = [behind[x] for part in node.inputs for x in part.sources]
+        sources = [behind[source] for source in node.sources]
         runs = frozenset[int]().union(*filter(None, sources))
         is_plain = None not in sources and len({levels[run] for run in runs}) <= 1
         if node.kind == "kernel":
@@ -154,7 +154,16 @@ class PlainStacks:
         formula, sources = self._flow[run].inputs[0]
         numbers = tuple(map(self._number_at, sources))
         free = [source for source, x in zip(sources, numbers, strict=True) if x is None]
-        return KernelInput(Bound(formula, numbers), tuple(free))
+        # Sizes are those after a kernel's fixed factor, so that is taken out.
+        factors = tuple(map(self._factor_at, free))
+        return KernelInput(Bound(formula, numbers, factors), tuple(free))
+
+    def _factor_at(self, place: int) -> float:
+        """The fixed factor on a kernel's output, or on some of its units. Else 1."""
+        node = self._flow[place]
+        runs = node.sources if node.kind == "units" else [place]
+        parts = [self.kernels[run] for run in runs if run in self.kernels]
+        return abs(context(parts[0]).output_factor) if parts else 1.0
 
     def _source_kinds(self, run: int) -> list[str]:
         return [self._flow[source].kind for source in self.input_of(run).sources]
@@ -274,34 +283,38 @@ class PlainStacks:
                 sizes[0] = min(sizes[0], most)
         return sizes
 
+    def _degree(self, run: int) -> float:
+        """The power of its size that a run's input grows as, if that is well over 1."""
+        kinds, unit = self._source_kinds(run), self.gated_unit(run)
+        if not set(kinds) <= {"kernel", "units"}:
+            return 1.0
+        function, sizes = self.input_of(run).function, [1.0] * len(kinds)
+        if unit:
+            function, sizes = unit.function, list(unit.sizes)
+        power = degree(function, sizes, self.input_mode(run))
+        # Activations such as GELU grow a little faster, but only on small signals.
+        return power if power > 1.4 else 1.0
+
+    def grows_fast(self, run: int) -> bool:
+        """Whether a run reads a function such as a square, or a gated unit."""
+        return run in self.kernels and self._degree(run) > 1
+
     def _unstable(self) -> set[int]:
         """The runs of the stacks for which no size is stable.
 
         Those are stacks of functions that grow faster than their inputs, and very deep
         stacks of a function that loses its input's sign, as abs does.
         """
-        totals: dict[int, float] = {}
+        degrees = dict.fromkeys(self.kernels, 1.0)  # since the last norm
         ends = []
         for run, feeders in self.feeders.items():
-            totals[run] = 1.0
             kinds = self._source_kinds(run)
-            if (
-                not feeders
-                or not set(kinds) <= {"kernel", "units"}
-                or self.lengths[run] < 3
-            ):
+            if not feeders or self.lengths[run] < 3 or "norm" in kinds:
                 continue
-            function, unit = self.input_of(run).function, self.gated_unit(run)
-            if unit:
-                power = degree(unit.function, unit.sizes, "whole")
-            else:
-                power = degree(function, [1.0] * len(kinds), self.input_mode(run))
-            # Activations such as GELU grow a little faster only on small signals.
-            power = power if power > math.sqrt(2) else 1.0
-            totals[run] = power * max(totals[feeder] for feeder in feeders)
-            is_even = len(kinds) == 1 and size_after(function, [1.0], "mirrored") == 0
-            if totals[run] >= _MOST_DEGREE or (
-                is_even and self.lengths[run] >= VERY_DEEP
-            ):
+            degrees[run] = self._degree(run) * max(degrees[x] for x in feeders)
+            if degrees[run] >= _MOST_DEGREE:
                 ends.append(run)
+            if kinds == ["kernel"] and self.lengths[run] >= VERY_DEEP:
+                odd_part = size_after(self.input_of(run).function, [1.0], "mirrored")
+                ends += [] if odd_part else [run]
         return set(reachable(ends, lambda run: self.feeders[run] + self._readers[run]))
