@@ -1,4 +1,4 @@
-"""What reading the computation costs, for GPT-2 and a U-Net, and at ten times the depth."""
+"""What reading costs, for GPT-2 and a U-Net, and at ten times the depth."""
 
 import json
 import time

@@ -45,7 +45,10 @@ class _BranchFinder:
     def visit(self, total: Node) -> None:
         form = linear_form(total)
         terms = in_order(term for term in form if term.is_data and form[term])
-        if len(terms) < 2:
+        # In h + gate * (y - h), the difference is half of an interpolation.
+        is_difference = min(form.values()) < 0 < max(form.values())
+        is_gated = bool(total.users) and all(map(is_meeting, total.users))
+        if len(terms) < 2 or (is_difference and is_gated):
             return
         # A stream is among the oldest terms, unless it has a kernel that ran last.
         for stream in dict.fromkeys([*terms[:3], terms[-1]]):

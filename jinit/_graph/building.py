@@ -6,7 +6,9 @@ a scatter of a whole array, the sum of a stack, and dropout, which counts as its
 The sum of a product becomes a "dot", and a dot with a constant becomes a "sum".
 """
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +43,8 @@ class GraphBuilder:
         self.nodes: list[Node] = []
         self._address: tuple[int, ...] = ()
         self._steps: tuple[int, ...] = ()
+        self._jaxpr: Any = None  # the one whose equation is being read
+        self._use_counts: dict[Any, Counter[int]] = {}  # of each jaxpr's variables
         self._dtype_kinds: dict[Any, str] = {}
         # How often a step of a loop has taken a slice of parameters, or of data.
         self._weight_slices = 0
@@ -117,7 +121,7 @@ class GraphBuilder:
 
         outside = self._address
         for number, equation in enumerate(self.equations(jaxpr)):
-            self._address = (*outside, number)
+            self._jaxpr, self._address = jaxpr, (*outside, number)
             results = self.apply(equation, [read(var) for var in equation.invars])
             nodes.update(zip(equation.outvars, results, strict=True))
         self._address = outside
@@ -254,6 +258,8 @@ class GraphBuilder:
         is_product = operand.kind == "product" and operand.op.coefficients == (1, 1)
         if not is_product or operand.op.destinations or not operand.from_input:
             return node
+        if not self._is_only_use(node, operand):
+            return node  # such as the mean that a norm takes of a product
         left, right = operand.inputs
         if left is right or not (_varies(left, dims) and _varies(right, dims)):
             return node
@@ -261,6 +267,17 @@ class GraphBuilder:
             kind="dot", destinations=node.op.destinations * 2, consumed=(dims, dims)
         )
         return self._contraction(self._like(node, op, [left, right]))
+
+    def _is_only_use(self, node: Node, operand: Node) -> bool:
+        """Whether nothing but `node` takes the result of its operand's equation."""
+        var = node.equation.invars[0]
+        if operand.equation is None or operand.equation.outvars[0] is not var:
+            return False
+        if self._jaxpr not in self._use_counts:
+            operands = [equation.invars for equation in self._jaxpr.eqns]
+            uses = itertools.chain(self._jaxpr.outvars, *operands)
+            self._use_counts[self._jaxpr] = Counter(map(id, uses))
+        return self._use_counts[self._jaxpr][id(var)] == 1
 
     def _sum_of_stack(
         self, node: Node, stack: Node, coefficients: Sequence[float]

@@ -15,8 +15,8 @@ from jinit._graph.nodes import (
     REARRANGING,
     Node,
     factor_of,
-    is_partial_sum,
     is_rescaling,
+    linear_form,
     reachable,
 )
 from jinit._graph.signals import activations
@@ -160,18 +160,14 @@ def _scaled_output(use: Use) -> tuple[Node, float]:
     # A norm may take in its scale before its statistics.
     if use.norm and use.norm.output.number > node.number:
         node = use.norm.output
-    while len(node.users) == 1:
+    # The coefficient of a branch in its join is such a number too.
+    form = linear_form(use.join) if use.join else {}
+    while len(node.users) == 1 and node not in form:
         (user,) = node.users
-        # The coefficient of a branch in its join is such a number too.
-        is_in_join = use.join is not None and (user is use.join or is_partial_sum(user))
-        if user.kind == "linear" and (user is use.output or is_in_join):
-            factor *= user.op.coefficients[user.inputs.index(node)] or 1
-        elif is_rescaling(user) and user.kind != "slice":
-            factor *= factor_of(user) or 1
-        else:
+        is_rescaled = is_rescaling(user) and user.kind != "slice"
+        if not is_rescaled and user is not use.output:
             break
-        node = user
+        node, factor = user, factor * (factor_of(user) or 1)
         end = max(end, node, key=lambda step: step.number)
-        if node is use.join:
-            break
+    factor *= form.get(node) or 1
     return end, factor

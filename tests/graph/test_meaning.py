@@ -87,6 +87,19 @@ def test_a_norm_ignores_its_inputs_scale(norm, kind):
     assert layers["g"].norm == kind
 
 
+def test_the_mean_that_a_norm_takes_makes_no_kernel_of_a_scale():
+    net = nn.Sequential([nn.Dense(8), nn.LayerNorm(use_bias=False), nn.LayerNorm()])
+    arrays, structure = jax.tree.flatten(jax.eval_shape(net.init, KEY, X))
+
+    def forward(arrays, x):
+        return net.apply(jax.tree.unflatten(structure, arrays), x)
+
+    roles = [
+        param.role for param in jinit.describe(arrays, X, forward=forward).values()
+    ]
+    assert roles == ["bias", "kernel", "scale", "bias", "scale"]
+
+
 @pytest.mark.parametrize("end", [nn.softmax, nn.log_softmax, nn.sigmoid])
 def test_a_head_may_end_in_a_softmax(end):
     assert read(lambda p, x: end(nn.relu(x @ p["a"]) @ p["b"]), "ab")["b"].head

@@ -6,7 +6,6 @@ place in the flow, and a kernel that several layers share has several runs.
 """
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
