@@ -79,7 +79,7 @@ class Contexts:
         repeats = {self._levels[use.node]: use.node.repeats for use in layers}
         turns = sum(int(count) if count < math.inf else 1 for count in repeats.values())
         carries = [graph.carry_gates[use] for use in uses if use in graph.carry_gates]
-        identities = dict.fromkeys(use.identity for use in uses)
+        keys = dict.fromkeys(use.view.layer for use in uses)
         is_exact = view.is_exact or view.leaf in self._directions
         is_no_table = uses[0].kind == "kernel" or bool(view.place)
         window = first.node.op.window
@@ -102,9 +102,7 @@ class Contexts:
             own_value=self._own_value(view.leaf),
             flow=self._flow,
             runs=tuple(dict.fromkeys(places[use.node] for use in kernels)),
-            reads=tuple(
-                itertools.chain(*(self._builder.reads[key] for key in identities))
-            ),
+            reads=tuple(itertools.chain(*(self._builder.reads[key] for key in keys))),
             joins=tuple(places[use.join] for use in layers if use.join in places),
         )
         if not kernels or uses[0].kind == "bias":

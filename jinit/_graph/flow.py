@@ -95,7 +95,7 @@ class FlowBuilder:
     Attributes:
         flow: The result.
         places: The place in it of each kernel's node and of each join.
-        reads: The places that read a parameter, by the identity of its view.
+        reads: The places that read a parameter, by the `layer` of its view.
     """
 
     def __init__(
@@ -171,7 +171,7 @@ class FlowBuilder:
         return weight.views[0] if weight.views[0].is_exact else None
 
     def _parameter(self, view: View) -> _Term:
-        self.reads[view.identity].append(len(self.flow))
+        self.reads[view.layer].append(len(self.flow))
         source = self._add("parameter", values=self._own_value(view.leaf).quantiles)
         return _applied(_linear([view.multiplier], view.offset), [source])
 

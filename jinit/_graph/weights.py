@@ -61,6 +61,11 @@ class View:
             if axis not in present and (size > 1 or axis in self.scanned)
         }
 
+    @property
+    def layer(self) -> tuple[int, Shape]:
+        """Equal for all views of one layer of a stack, whichever part they take."""
+        return self.leaf, tuple(self.place.values())
+
     def overlaps(self, layout: Layout) -> bool:
         """False for a slice of joined leaves that holds only this one's neighbours."""
         for axis, size in enumerate((*self.shape, 1)):

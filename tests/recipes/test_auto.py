@@ -178,6 +178,8 @@ def test_many_branches_leave_the_stream_its_size(norm, is_shared):
 
     lead = () if is_shared else (64,)
     shapes = {"up": (*lead, 32, 32), "down": (*lead, 32, 32), "scale": (*lead, 32)}
+    if norm == "none":
+        del shapes["scale"]
     tree, x = {name: jnp.ones(shape) for name, shape in shapes.items()}, noise(64, 32)
     params = planned(forward, shapes, x).apply(KEY, tree)
     assert 1 < rms(forward(params, x)) < (2.5 if is_shared else 1.6)

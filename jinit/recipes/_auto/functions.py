@@ -63,7 +63,7 @@ def samples(signal: Signal, number: int) -> np.ndarray:
     """Values of a signal, which are independent of those with another `number`."""
     if signal.quantiles:
         positions = _ranks(number) * len(signal.quantiles) // _SAMPLES
-        return np.take(signal.quantiles, positions)
+        return np.asarray(np.take(signal.quantiles, positions))
     return np.asarray(signal.mean + signal.std * _normal_quantiles()[_ranks(number)])
 
 
