@@ -110,9 +110,10 @@ def check_is_unambiguous(
 
 def needs_computation(source: Checkpoint, leaves: Collection[Param]) -> bool:
     """Whether a model may use its stock layers in a way that changes their copy."""
-    if source.is_tree:  # there, a refusal is followed by a second try
-        return False
     kernels = [leaf for leaf in leaves if leaf.role == "kernel"]
+    kernel_names = {leaf_name(leaf.path) for leaf in kernels}
+    if source.is_tree and kernel_names <= set(map(leaf_name, source.tensors)):
+        return False  # it is of our own library
     windows = {bool(spec_of(leaf).weight.spatial_axes) for leaf in kernels}
     if len(windows) > 1:  # a dense layer may read a flattened image
         return True

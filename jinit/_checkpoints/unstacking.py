@@ -37,6 +37,10 @@ class SourceStacks:
         if len(shape) != len(layer) + 1 or not is_named_alike(piece.name, match.view):
             return []
         options = [(axis,) for axis in range(min(len(shape), 2))]
+        # A source of another width may fit by chance, but then not with our depth too.
+        if match.stacking.axes:
+            depth = match.view.shape[match.stacking.axes[0]]
+            options = [axes for axes in options if shape[axes[0]] == depth]
         return [axes for axes in options if without_axes(shape, axes) == layer]
 
     def axes(self, piece: TensorPiece, expected: Shape) -> Shape:

@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import save_file
 
@@ -35,15 +34,3 @@ def zeros(*shape):
 
 def dense(*shape):
     return {"kernel": zeros(*shape), "bias": zeros(shape[-1])}
-
-
-def shaken(tree, seed=0):
-    """The tree with random floats, as if trained. They are positive, for variances."""
-    rng = np.random.default_rng(seed)
-
-    def shake(leaf):
-        if not jnp.issubdtype(getattr(leaf, "dtype", int), jnp.floating):
-            return leaf
-        return rng.uniform(0.1, 0.6, leaf.shape).astype(leaf.dtype)
-
-    return jax.tree.map(shake, tree)

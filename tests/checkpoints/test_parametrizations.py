@@ -65,7 +65,9 @@ def test_a_layer_that_pytorch_stores_in_pieces(kind, storage):
         expected = layer(x).numpy()
 
     rules = rules_for({f"layer.{name}": t for name, t in layer.state_dict().items()})
-    model = jinit.reinit(KEY, {"layer": shapes_of(in_equinox)}, rules)["layer"]
+    model = jinit.reinit(KEY, {"layer": eqx.filter_eval_shape(in_equinox)}, rules)[
+        "layer"
+    ]
     output = jax.vmap(model)(X) if kind == "Linear" else model(X.T)
     np.testing.assert_allclose(output, expected, atol=1e-5)
     variables = jinit.init(KEY, in_linen, X, rules=rules_for(layer.state_dict()))
@@ -73,10 +75,6 @@ def test_a_layer_that_pytorch_stores_in_pieces(kind, storage):
     np.testing.assert_allclose(
         output if kind == "Linear" else output.T, expected, atol=1e-5
     )
-
-
-def shapes_of(make):
-    return eqx.filter_eval_shape(make)
 
 
 def test_a_model_with_weight_norm_takes_the_pieces():

@@ -325,3 +325,13 @@ def test_a_weight_that_no_layer_explains_is_not_transposed_on_a_guess():
     copy = jinit.copy_from({"fc": {"weight": zeros(3, 3)}})
     with pytest.raises(ValueError, match="another library's kernel"):
         jinit.plan({"fc": {"kernel": zeros(3, 3)}}, {"**": copy})
+
+
+def test_a_stack_that_grows_as_wide_as_it_is_deep_keeps_its_axis():
+    def stack(inputs):
+        layers = nnx.vmap(lambda key: nnx.Linear(inputs, 2, rngs=nnx.Rngs(key)))
+        return nnx.eval_shape(lambda: layers(jax.random.split(KEY, 4)))
+
+    old = tensors({"kernel": (4, 3, 2), "bias": (4, 2)})
+    new = jinit.reinit(KEY, stack(4), {"**": jinit.copy_from(old, grow=jinit.zeros)})
+    np.testing.assert_array_equal(new.kernel[:, :3], old["kernel"])
