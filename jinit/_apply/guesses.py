@@ -123,6 +123,8 @@ def _changes_values(alternative: Alternative, target: Target, matcher: Matcher) 
         action = claim.action
         if claim.winner is None or action == keep or actions_in(action, CopyFrom):
             continue
+        if claim.reason:  # `auto` has its own, harmless answer, and the plan says so.
+            continue
         has_users_axes = any(map(names_axes, initializers_in(action)))
         if alternative.moves_axes and has_users_axes and not claim.is_by_recipe:
             continue
