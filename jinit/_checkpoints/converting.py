@@ -19,7 +19,10 @@ from jinit._params.param import Param, spec_of
 from jinit._params.spec import Fused, Spec, split
 from jinit._params.stock import QUERY_KEY_VALUE, by_name
 
-ASK_COMPUTATION = "Pass inputs=, so that the computation tells"
+ASK_COMPUTATION = (
+    "Pass inputs=, and forward= if the tree can't be called, so that the computation "
+    "tells"
+)
 
 _TABLE = re.compile(r"(.*_)?(pos|positions?|cls|tokens?)")
 

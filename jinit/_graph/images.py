@@ -72,6 +72,34 @@ def _summed_with(axis: _NodeAxis) -> Iterator[tuple[Node, _NodeAxis]]:
                 yield user, other
 
 
+def _after_grouping(axis: _NodeAxis) -> Iterator[_NodeAxis]:
+    """The same axis after a reshape and its inverse, such as a group norm makes."""
+
+    def entrywise_users(node: Node) -> list[Node]:
+        return [user for user in node.users if user.kind in ENTRYWISE]
+
+    reshapes = [user for user in axis.node.users if user.kind == "reshape"]
+    for grouped in reachable(reshapes, entrywise_users):
+        for user in grouped.users:
+            if user.kind == "reshape" and user.shape == axis.node.shape:
+                yield _NodeAxis(user, axis.dim)
+
+
+def _before_grouping(axis: _NodeAxis) -> list[_NodeAxis]:
+    """The same axis before such a pair of reshapes, if this array is their result."""
+
+    def entrywise_inputs(node: Node) -> list[Node]:
+        operands = node.inputs if node.kind in ENTRYWISE else []
+        return [operand for operand in operands if operand.shape == node.shape]
+
+    ends = axis.node.inputs if axis.node.kind == "reshape" else []
+    return [
+        _NodeAxis(grouped.inputs[0], axis.dim)
+        for grouped in reachable(ends, entrywise_inputs)
+        if grouped.kind == "reshape" and grouped.inputs[0].shape == axis.node.shape
+    ]
+
+
 def _makers(axis: _NodeAxis) -> set[str]:
     """The kinds of layer whose outputs lie along an image's axis.
 
@@ -79,7 +107,7 @@ def _makers(axis: _NodeAxis) -> set[str]:
     """
 
     def sources(step: _NodeAxis) -> Iterator[_NodeAxis]:
-        for earlier in _earlier(step):
+        for earlier in _before_grouping(step) or _earlier(step):
             # A gate or a shift with one number for each channel is no image.
             is_spread = (
                 step.node.kind in ENTRYWISE and earlier.node.size < step.node.size
@@ -92,7 +120,8 @@ def _makers(axis: _NodeAxis) -> set[str]:
         node = step.node
         if node.kind in CONTRACTIONS and not any(sources(step)):
             kinds.add(node.kind)
-        if node.kind == "reshape" and _rank(node) < _rank(node.inputs[0]):
+        merges = node.kind == "reshape" and _rank(node) < _rank(node.inputs[0])
+        if merges and not _before_grouping(step):
             kinds.add(node.kind)
     return kinds
 
@@ -100,7 +129,7 @@ def _makers(axis: _NodeAxis) -> set[str]:
 def _readers(axis: _NodeAxis) -> set[str]:
     """The kinds of layer that take an image's axis as their inputs."""
     kinds: set[str] = set()
-    for step in reachable([axis], _later):
+    for step in reachable([axis], lambda at: [*_later(at), *_after_grouping(at)]):
         kinds.update(layer.kind for layer, _ in _summed_with(step))
     return kinds
 

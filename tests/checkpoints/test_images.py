@@ -1,6 +1,7 @@
 """Weights along a flattened image or a grid of patches, against PyTorch's order."""
 
 import equinox as eqx
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ from flax import linen as nn
 from flax import nnx
 
 import jinit
+from jinit._params.param import context_of
 from tests.checkpoints.helpers import KEY, rules_for, tensors, zeros
 from tests.checkpoints.torch_layers import batch_norm, layer_norm, linear
 
@@ -52,8 +54,14 @@ def classified(values, norm=None):
     return linear(values, np.tanh(NORMS[norm][1](of_norm(values), flat)), "fc.")
 
 
+def through_groups(image, count):
+    """Leaves what a ReLU gave as it is, but reshapes it as a group norm does."""
+    return nn.relu(image.reshape(2, -1, count, 1)).reshape(image.shape)
+
+
 FLATTENS = {
     "last": lambda x: x.reshape(2, -1),
+    "in groups": lambda x: through_groups(x, 5).reshape(2, -1),
     "by vmap": jax.vmap(jnp.ravel),
     "first": lambda x: x.transpose(0, 3, 1, 2).reshape(2, -1),
 }
@@ -223,3 +231,20 @@ def test_a_table_of_text_positions_grows_and_one_stored_as_a_grid_is_resized():
     )
     table = jinit.reinit(KEY, {"pos": zeros(1, 8, 12, 2)}, {"**": copy})["pos"]
     assert abs(table.reshape(-1, 2) - coordinates(8, 12)).max() < 0.03
+
+
+def test_a_group_norm_of_haiku_hides_no_image():
+    def forward(z):
+        image = hk.GroupNorm(2)(hk.Linear(24, name="fc")(z).reshape(1, 2, 3, 4))
+        image = hk.GroupNorm(2)(hk.Conv2D(4, 1)(image))
+        return hk.Linear(2, name="head")(hk.Flatten()(image))
+
+    net, z = hk.transform(forward), zeros(1, 3)
+    shapes = jax.eval_shape(net.init, KEY, z)
+    layers = jinit.describe(shapes, z, forward=lambda tree, z: net.apply(tree, None, z))
+    images = {path: context_of(layers[path]).flat_images for path in layers}
+    assert {path: image for path, image in images.items() if image} == {
+        "fc/w": ((1, (4, 6, False)),),
+        "fc/b": ((0, (4, 6, False)),),
+        "head/w": ((0, (4, 6, False)),),
+    }
