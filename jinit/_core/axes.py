@@ -74,7 +74,8 @@ def _positions(axes: Shape | None, rank: int) -> set[int]:
 def _layout_axes(layout: str, axes: Shape) -> tuple[Shape | None, Shape | None]:
     """The input and output axes that a layout picks among `axes`.
 
-    Both are None if the layout has no reading for so few axes.
+    Flax ends with (inputs, outputs), and so does a matrix of Paddle's. The others start
+    with (outputs, inputs). Both are None if the layout has no reading for so few axes.
     """
     if len(axes) >= 2:
         if layout == "flax" or (layout == "paddle" and len(axes) == 2):
@@ -153,7 +154,11 @@ class Axes:
         return weight.fans
 
     def _from_arguments(self, weight: Geometry, batch: Shape) -> Geometry:
-        """A geometry with the axes that the user named, and defaults for the rest."""
+        """A geometry with the axes that the user named, and defaults for the rest.
+
+        A convolution's groups, stride, dilation and padding are kept only if these are
+        the layer's true axes.
+        """
         shape = weight.shape
         all_axes = tuple(range(len(shape)))
         unbatched = tuple(axis for axis in all_axes if axis not in batch)
@@ -248,7 +253,8 @@ class Axes:
 def _with_batch_axes(weight: Geometry, batch: Shape) -> Geometry:
     """A layer's weight, with these axes no longer among its inputs or outputs.
 
-    An einsum over experts has their axis as an output, or as an input if it sums them.
+    This serves a mixture of experts, where the layer's einsum makes the experts' axis
+    look like an output or an input, and the user names it as `batch_axis`.
     """
     inputs = tuple(axis for axis in weight.in_axes or () if axis not in batch)
     outputs = tuple(axis for axis in weight.out_axes or () if axis not in batch)

@@ -1,9 +1,12 @@
 """The decorators that define a scheme.
 
 A scheme is written as a *builder*: a function that checks the scheme's arguments and
-returns a resolver `(weight, dtype) -> Draw`, or another scheme. `@factory` makes the
-public function from it, such as `he_normal`. That function returns a `Scheme`, which
-remembers the call so that it can be printed, compared and pickled.
+returns another scheme or a *resolver*. That is a function `(weight, dtype) -> Draw`,
+which gives the distribution for one weight.
+
+`@factory` makes the public function from a builder, such as `he_normal`. That function
+returns a `Scheme`, which remembers the call so that it can be printed, compared and
+pickled.
 """
 
 import functools
@@ -60,6 +63,7 @@ def factory(
 
     @functools.wraps(build)
     def make_scheme(*args: Any, **kwargs: Any) -> Scheme:
+        """Brings the arguments into one form, and calls the builder with them."""
         if args and looks_like_key(args[0]) and (len(args) > 1 or "shape" in kwargs):
             raise uncalled_factory(name)
         try:
@@ -81,9 +85,11 @@ def factory(
     return make_scheme
 
 
-def factory_with(hint: str = "", **coerce: Callable[[Any], Any]) -> _FactoryDecorator:
-    """`@factory`, with its `dtype_hint` and its `converters`."""
-    return functools.partial(factory, dtype_hint=hint, converters=coerce)
+def factory_with(
+    hint: str = "", **converters: Callable[[Any], Any]
+) -> _FactoryDecorator:
+    """`@factory`, with `hint` as its `dtype_hint`, and with these `converters`."""
+    return functools.partial(factory, dtype_hint=hint, converters=converters)
 
 
 def alias_of(original: Callable[..., Scheme]) -> _FactoryDecorator:
@@ -110,9 +116,9 @@ def bare_with(resolver: Resolver) -> Callable[[Callable[..., Any]], BareScheme]:
     return define
 
 
-def definition_behind(make: object) -> Definition | None:
+def definition_behind(candidate: object) -> Definition | None:
     """The definition of a factory or a scheme, and None for anything else."""
-    definition = getattr(make, "_definition", None)
+    definition = getattr(candidate, "_definition", None)
     return definition if isinstance(definition, Definition) else None
 
 
@@ -125,9 +131,10 @@ def uncalled_factory(name: str) -> TypeError:
 
 
 def _checked_dtype(dtype: Any, hint: str) -> DType:
-    """A factory's `dtype` argument as a NumPy dtype."""
+    """A factory's `dtype` argument as a NumPy dtype. A number raises, with `hint`."""
     if isinstance(dtype, numbers.Number) or is_traced(dtype):
         raise TypeError(f"The number {dtype!r} stands where dtype goes. {hint}")
     canonical = as_dtype(dtype)
-    # float64 stays float64, in case 64-bit mode is on by the time of the call.
+    # JAX turns float64 into float32 while 64-bit mode is off. A wide type is kept as
+    # given, since that mode may be on by the time the scheme is called.
     return canonical if canonical.itemsize < 4 else np.dtype(dtype)

@@ -66,7 +66,7 @@ class Table:
 
 
 class Tabular:
-    """Makes an object show as their `_table()`, in print, Rich or a notebook."""
+    """Makes an object show as its `_table()`, in print, Rich or a notebook."""
 
     def _table(self) -> Table:
         raise NotImplementedError

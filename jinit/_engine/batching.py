@@ -23,7 +23,7 @@ from jinit._engine.jobs import BATCHED_CHUNK, MAX_BATCHED_LEAF, Job, JobTemplate
 from jinit._engine.ops import Primitive, slice_at
 from jinit._engine.pointwise import chunk_of, repeated, simplified
 from jinit._jax.primitives import Prim
-from jinit._random.keys import is_key_dtype
+from jinit._random.keys import from_host
 from jinit._random.threefry import fold_in_unrolled, is_threefry
 
 # In elements. A batch is in memory beside its leaves until they are sliced out.
@@ -39,13 +39,14 @@ class _DrawTogether(Op):
     shapes: tuple[Shape, ...]
 
     def __call__(self, *operands: Any) -> list[Any]:
+        # The leaves lie end to end in one vector, each padded to whole chunks.
         sizes = [math.prod(shape) for shape in self.shapes]
         chunk_counts = [math.ceil(size / BATCHED_CHUNK) for size in sizes]
         chunk_counts[-1] += sum(chunk_counts) % 2  # so that there are two equal halves
         leaf_of_chunk = np.repeat(np.arange(len(sizes)), chunk_counts).reshape(2, -1)
         offsets = BATCHED_CHUNK * np.cumsum([0, *chunk_counts[:-1]])
         positions = BATCHED_CHUNK * np.arange(leaf_of_chunk.size).reshape(2, -1)
-        starts = positions - offsets[leaf_of_chunk]
+        starts = positions - offsets[leaf_of_chunk]  # of each chunk, within its leaf
 
         arguments = [rows[leaf_of_chunk] for rows in operands]
         arguments[self.start_position] = starts.astype(np.uint32)
@@ -89,7 +90,7 @@ def with_draws_batched(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _joined_job(jobs: Sequence[Job]) -> Job:
-    """One job that makes the leaves of several, whose unit is the same."""
+    """One job that makes the leaves of several, which all run the same program."""
     unit, specs = jobs[0].unit, [job.outputs[0] for job in jobs]
     assert unit is not None
     columns = map(np.stack, zip(*(job.arguments for job in jobs), strict=True))
@@ -176,6 +177,7 @@ class _BatchEvaluator:
             self._run(groups[group])
 
     def _run(self, steps: Sequence[Step]) -> None:
+        """Runs steps that have the same op, and notes where each one's results are."""
         op = _quick_to_compile(steps[0].op)
         if len(steps) == 1:
             arrays = op(*map(self.array, steps[0].inputs))
@@ -193,9 +195,7 @@ class _BatchEvaluator:
             return lax.index_in_dim(results[value.output], row, keepdims=False)
         if value.data is None:
             return self._contents[value]
-        if is_key_dtype(value.dtype):
-            return jax.random.wrap_key_data(value.data, dtype=value.dtype)
-        return value.data
+        return from_host(value.data, value.dtype)
 
     def stacked(self, values: Sequence[Value]) -> Any:
         """These values' arrays as rows of one, in a single operation if possible."""
@@ -203,8 +203,7 @@ class _BatchEvaluator:
         if all(value is first for value in values):
             return lax.broadcast(self.array(first), [len(values)])
         if all(isinstance(value.data, np.ndarray) for value in values):
-            data = np.stack([value.data for value in values])
-            return self.array(Value(data.shape, first.dtype, data=data))
+            return from_host(np.stack([value.data for value in values]), first.dtype)
         if all(value.step is not None for value in values):
             results = [self._rows[value.step][0][value.output] for value in values]
             if all(array is results[0] for array in results):

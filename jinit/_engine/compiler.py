@@ -75,6 +75,7 @@ def _placement(argument: Any) -> Hashable:
 
 
 def _compile(lowered: Any, is_chunk: bool) -> Any:
+    """The executable. One that draws a chunk may use the CPU's widest vectors."""
     return compile_for_wide_vectors(lowered) if is_chunk else lowered.compile()
 
 

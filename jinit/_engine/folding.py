@@ -9,14 +9,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jinit._core.geometry import Shape
 from jinit._engine.graph import Value, to_numpy
 from jinit._engine.ops import Primitive
 from jinit._jax.primitives import Prim
-from jinit._random.keys import is_key_dtype, to_host
+from jinit._random.keys import from_host, is_key_dtype, to_host
 from jinit._random.precision import kind_of
 from jinit._random.threefry import fold_in_on_host, is_threefry
 
@@ -32,6 +31,7 @@ def _word_axis(result: Any, array: np.ndarray) -> Shape:
 
 
 def _split(op: Primitive, result: Any, keys: np.ndarray) -> Any:
+    """`jax.random.split`, whose new key number i is the old one with i folded in."""
     counters = np.arange(math.prod(op.param("shape")), dtype=np.uint32)
     return fold_in_on_host(keys[..., None, :], counters).reshape((*result.shape, 2))
 
@@ -49,6 +49,7 @@ def _reshape(op: Primitive, result: Any, array: np.ndarray) -> Any:
 
 
 def _broadcast(op: Primitive, result: Any, array: np.ndarray) -> Any:
+    """`lax.broadcast_in_dim`, which says where in the result each axis goes."""
     sizes = dict(zip(op.param("broadcast_dimensions"), array.shape, strict=False))
     aligned = [sizes.get(axis, 1) for axis in range(len(result.shape))]
     words = _word_axis(result, array)
@@ -56,6 +57,7 @@ def _broadcast(op: Primitive, result: Any, array: np.ndarray) -> Any:
 
 
 def _convert(op: Primitive, result: Any, array: np.ndarray) -> Any:
+    """A cast from integers, or within one kind of number. It declines any other."""
     # NumPy and XLA differ on floats that an integer can't hold.
     is_safe = kind_of(array.dtype) in ("i", kind_of(result.dtype))
     return array.astype(result.dtype) if is_safe else None
@@ -76,13 +78,6 @@ _THREEFRY_RULES: dict[str, Callable[..., Any]] = {
     Prim.RANDOM_FOLD_IN: lambda op, result, keys, data: fold_in_on_host(keys, data),
     Prim.RANDOM_SPLIT: _split,
 }
-
-
-def _as_operand(value: Value) -> Any:
-    """A known value as JAX takes it, with a key's raw words wrapped again."""
-    if is_key_dtype(value.dtype):
-        return jax.random.wrap_key_data(value.data, dtype=value.dtype)
-    return value.data
 
 
 def fold(op: Primitive, inputs: Sequence[Value], result: Any) -> list[Any] | None:
@@ -107,5 +102,6 @@ def fold(op: Primitive, inputs: Sequence[Value], result: Any) -> list[Any] | Non
             return list(folded) if op.primitive.multiple_results else [folded]
     # JAX derives any other key. A `shard_map` can't run here, away from its mesh.
     if is_key and op.name != Prim.SHARD_MAP:
-        return [to_host(array) for array in op(*map(_as_operand, inputs))]
+        operands = [from_host(value.data, value.dtype) for value in inputs]
+        return [to_host(array) for array in op(*operands)]
     return None

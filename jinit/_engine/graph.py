@@ -129,7 +129,7 @@ class GraphCopy:
 
 
 # Where a program finds an array: the number of a step, and which of its results.
-Address: TypeAlias = tuple[int, int]
+ResultIndex: TypeAlias = tuple[int, int]
 _INPUTS = -1  # in place of a step's number, the program's own inputs
 
 
@@ -138,8 +138,8 @@ class Program:
     """A computation without its numbers. Call it under `jit` to compile it."""
 
     inputs: tuple[tuple[Shape, Any], ...]  # shapes and dtypes
-    steps: tuple[tuple[Op, tuple[Address, ...]], ...]  # ops and their operands
-    outputs: tuple[Address, ...]
+    steps: tuple[tuple[Op, tuple[ResultIndex, ...]], ...]  # ops and their operands
+    outputs: tuple[ResultIndex, ...]
 
     @functools.cached_property
     def _hash(self) -> int:
@@ -150,6 +150,7 @@ class Program:
 
     @property
     def is_local(self) -> bool:
+        """Whether no step couples elements."""
         return all(op.is_local for op, _ in self.steps)
 
     def __call__(self, *inputs: Any) -> list[Any]:
@@ -170,12 +171,14 @@ def cut(outputs: Sequence[Value], since: int = 0) -> tuple[Program, list[Value]]
     numbers: dict[Step, int] = {}
     listing = []
 
-    def address(value: Value) -> Address:
+    def index_of(value: Value) -> ResultIndex:
+        """Where a value is found. One that no listed step makes becomes a source."""
         if value.step not in numbers:
             return _INPUTS, sources.setdefault(value, len(sources))
         return numbers[value.step], value.output
 
     def unlisted_steps(values: Sequence[Value]) -> list[Step]:
+        """The steps of these values that are yet to be listed, the last first."""
         steps = [value.step for value in reversed(values) if value.step]
         return [step for step in steps if step.serial >= since and step not in numbers]
 
@@ -186,8 +189,8 @@ def cut(outputs: Sequence[Value], since: int = 0) -> tuple[Program, list[Value]]
         if needed_first:
             stack += needed_first
         elif stack.pop() not in numbers:
-            listing.append((step.op, tuple(map(address, step.inputs))))
+            listing.append((step.op, tuple(map(index_of, step.inputs))))
             numbers[step] = len(numbers)
-    results = tuple(map(address, outputs))
+    results = tuple(map(index_of, outputs))
     inputs = tuple((value.shape, value.dtype) for value in sources)
     return Program(inputs, tuple(listing), results), list(sources)

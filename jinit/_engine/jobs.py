@@ -26,7 +26,7 @@ from jinit._engine.graph import Program, Value, cut, to_numpy
 from jinit._engine.joining import without_concatenation
 from jinit._engine.pointwise import chunk_of, repeated, simplified, with_quick_erf_inv
 from jinit._jax.primitives import Prim
-from jinit._random.keys import is_key_dtype
+from jinit._random.keys import from_host, is_key_dtype
 from jinit._random.sampling import SMALL_SIZE
 
 # Up to this size, sending an array to a device is quicker than compiling its fill.
@@ -56,8 +56,7 @@ class CompileUnit:
             for position, number in enumerate(pack):
                 inputs[number] = lax.index_in_dim(vector, position, keepdims=False)
         for number, (_, dtype) in enumerate(self.program.inputs):
-            if is_key_dtype(dtype):
-                inputs[number] = jax.random.wrap_key_data(inputs[number], dtype=dtype)
+            inputs[number] = from_host(inputs[number], dtype)
         return self.program(*(inputs[number] for number in sorted(inputs)))
 
 
@@ -77,10 +76,12 @@ class Job:
 
     @property
     def waits_for(self) -> list["JobOutput"]:
+        """Those of its arguments that earlier jobs make."""
         return [value for value in self.arguments if isinstance(value, JobOutput)]
 
     @property
     def size(self) -> int:
+        """How many elements it makes."""
         return sum(output.size for output in self.outputs)
 
 
@@ -144,9 +145,14 @@ def _joins_across_devices(program: Program, shardings: Sequence[Any]) -> bool:
 class JobTemplate:
     """How to make some values, whatever their placeholders will hold.
 
-    The quicker `erf_inv` may change a last bit, so two kinds of job do without it. A
-    tied job repeats a draw of another job, and must agree with it. A stage feeds later
-    steps, which may magnify the difference. Its placeholders are earlier jobs' outputs.
+    Making a template picks one of the three ways above. `job` then fills it in.
+
+    A large normal draw gets a quicker `erf_inv`, which may change a last bit. Two kinds
+    of job do without that:
+
+    - One that `is_tied` repeats a draw of another job, and must agree with it.
+    - One that `is_stage` feeds later jobs, which may magnify the difference. Its own
+      placeholders are the outputs of earlier jobs.
     """
 
     def __init__(
@@ -170,6 +176,7 @@ class JobTemplate:
         if len(values) == 1:
             value, cpu = values[0], _single_cpu(shardings[0])
             simple = simplified(value)
+            # Known data needs no program, except a large fill on an accelerator.
             is_whole = simple.shape == value.shape
             if simple.step is None and (
                 is_whole or cpu or value.size <= _MAX_SENT_FILL
@@ -179,6 +186,8 @@ class JobTemplate:
             if not (is_tied or is_stage):
                 simple = with_quick_erf_inv(simple)
             values = [repeated(simple, value.shape)]
+
+            # The size of a chunk, or 0 where the leaf is not made in chunks.
             size = _chunk_size(value.size) if cpu else 0
             is_draw = bool(simple.shape)  # and not a fill
             if is_draw and not is_stage and _can_be_batched(value.size, shardings[0]):

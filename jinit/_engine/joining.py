@@ -93,6 +93,7 @@ def _widened(block: Value, axis: int, offset: int, joined_shape: Shape) -> Value
 
     @functools.cache
     def widen(value: Value) -> Value:
+        """One of the values that `block` is made from, at the whole axis's length."""
         if not value.shape or value.shape[axis] == 1 < block.shape[axis]:
             return value  # it is broadcast along the axis, at any length
         if value.step is None:

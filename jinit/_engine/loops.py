@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from jinit._core.geometry import Shape
 from jinit._engine.graph import GraphCopy, Step, Value, cut, upstream
-from jinit._engine.ops import Loop
+from jinit._engine.ops import ScanOp
 from jinit._engine.pointwise import repeated, simplified, with_quick_erf_inv
 from jinit._engine.sharing import Sharing, draws_or_couples
 from jinit._random.keys import is_key_dtype
@@ -76,6 +76,7 @@ class Scan:
         return Value(shape, in_body.dtype, step)
 
     def _body_outputs(self, needs: _LoopNeeds) -> list[Value]:
+        """What one pass must give: the next carries, and then what is stacked."""
         return [self._next_carry[carry] for carry in needs.carries] + needs.stacked
 
     def _missing_carries(self, needs: _LoopNeeds) -> list[Value]:
@@ -117,7 +118,7 @@ class Scan:
         body, sources = cut(outputs, self.body_start)
         carry_numbers = {carry: number for number, carry in enumerate(carries)}
         others = [source for source in sources if source not in carry_numbers]
-        op = Loop(
+        op = ScanOp(
             body,
             carry_at=tuple(map(carry_numbers.get, sources)),
             is_scanned=tuple(source in self.operands for source in others),

@@ -94,6 +94,7 @@ def to_scalar(array: Any) -> Any:
 
 
 def slice_at(sizes: Shape, array: Any, *offsets: Any) -> Any:
+    """The slice of these sizes that starts at `offsets`, which may be traced."""
     return lax.dynamic_slice(array, offsets, sizes, allow_negative_indices=False)
 
 
@@ -120,7 +121,7 @@ class Broadcast(Op):
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop(Op):
+class ScanOp(Op):
     """A scan. Its operands are the first carries, and then the body's other inputs.
 
     Its results are the wanted final carries, and then the stacked results.
@@ -147,6 +148,7 @@ class Loop(Op):
         scanned = {place: others[place] for place in others if self.is_scanned[place]}
 
         def one_pass(carries: list[Any], slices: dict[int, Any]) -> tuple[Any, Any]:
+            """Runs the body on the carries, this pass's slices and the constants."""
             rest = iter((others | slices).values())
             inputs = [
                 next(rest) if carry is None else carries[carry]

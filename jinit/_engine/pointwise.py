@@ -70,11 +70,13 @@ def _rebuild(
     rebuilt: dict[Value, Value] = {}
 
     def visit(value: Value, depth: int) -> Value:
+        """`build`, once for each value. A scalar stays as it is."""
         if value.shape and value not in rebuilt:
             rebuilt[value] = build(value, depth + 1)
         return rebuilt.get(value, value)
 
     def build(value: Value, depth: int) -> Value:
+        """One value at `shape` or as a scalar, from its rebuilt inputs. May raise."""
         step = value.step
         if step is not None and depth < _MAX_DEPTH:
             if _keeps_order(step, value):

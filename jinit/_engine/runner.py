@@ -77,6 +77,7 @@ class _JobRunner:
         )
 
     def run(self) -> dict[int, jax.Array]:
+        """Runs all jobs, and returns the leaves by number."""
         # The pool starts on all chunks that it can, first those whose program is ready.
         chunked = [job for job in self._jobs if job.chunk_size and not job.waits_for]
         chunked.sort(key=lambda job: not self._executables[job].done())
@@ -137,6 +138,7 @@ class _JobRunner:
         uses_64_bits = jax.dtypes.canonicalize_dtype(float) == np.float64
 
         def fill(begin: int, end: int) -> None:
+            """Draws the elements from `begin` to `end` into the buffer."""
             executable = self._executables[job].result()
             arguments = list(first_arguments)
             # A worker sees JAX's global flags, not the contexts of the calling thread.

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from jinit._engine.graph import Step, Value, upstream
-from jinit._engine.ops import Loop
+from jinit._engine.ops import ScanOp
 from jinit._jax.primitives import Prim
 
 # Costs are times to compile, where one step of arithmetic costs 1.
@@ -21,7 +21,7 @@ _MAX_SHARED_CHAIN = 32  # in steps
 
 def draws(step: Step) -> bool:
     """Whether a step draws random bits, or is a loop, which usually does."""
-    return step.op.name == Prim.RANDOM_BITS or isinstance(step.op, Loop)
+    return step.op.name == Prim.RANDOM_BITS or isinstance(step.op, ScanOp)
 
 
 def couples(step: Step) -> bool:
@@ -34,6 +34,7 @@ def draws_or_couples(step: Step) -> bool:
 
 
 def _cost(step: Step) -> int:
+    """Roughly how long a step takes to compile."""
     if draws(step):
         return _COST_OF_A_DRAW
     return _COST_OF_COUPLING if couples(step) else 1
@@ -93,7 +94,7 @@ class Sharing:
         """The results that share a draw, as a matrix and its transpose do."""
         return self.entangled(draws)
 
-    def long(self) -> set[int]:
+    def slow_to_compile(self) -> set[int]:
         """The results whose own steps would be slow to compile as one program."""
         costs: Counter[int] = Counter()
         for step, owner in self._owners.items():

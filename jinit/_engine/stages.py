@@ -4,6 +4,8 @@ A leaf that shares nothing is one job. Leaves that share costly work are one job
 that compiles quickly. Otherwise their graph is cut into short stages, and each stage is
 a job that feeds later ones. Stages repeat, as the passes of a Python loop or the layers
 of a network do, and a repeated stage is not compiled again.
+
+A step *couples* if an element of its result needs many input elements, as in a sum.
 """
 
 import itertools
@@ -41,10 +43,12 @@ def jobs_for(values: Mapping[int, Value], shardings: Sequence[Any]) -> list[Job]
 
 
 def _sharing(values: Mapping[int, Value]) -> Sharing:
+    """Which steps these leaves share."""
     return Sharing({number: [value] for number, value in values.items()})
 
 
 def _operands(steps: Sequence[Step]) -> Iterable[Value]:
+    """The inputs of all these steps."""
     return itertools.chain.from_iterable(step.inputs for step in steps)
 
 
@@ -71,7 +75,9 @@ def _jobs_in_one_place(
     sharing = _sharing(values)
     sharding = shardings[next(iter(values))]
     if is_in_one_devices_memory(sharding):
-        together = sorted(sharing.entangled(draws_or_couples) | sharing.long())
+        together = sorted(
+            sharing.entangled(draws_or_couples) | sharing.slow_to_compile()
+        )
         roots = [values[number] for number in together]
         is_staged = not is_short(roots) and _stays_on(sharding, roots)
     else:
@@ -94,12 +100,15 @@ def _stage_ends(steps: Sequence[Step], leaves: Mapping[int, Value]) -> set[Step]
     stage_so_far: dict[Step, set[Step]] = {}  # a step, and those since the last ends
 
     def draws_up_to(step: Step) -> set[Step]:
+        """The random draws in a step's stage so far."""
         return set(filter(draws, stage_so_far[step]))
 
     def is_costly_to_repeat(step: Step) -> bool:
+        """Whether a step's stage so far is long, or has a random draw."""
         return len(stage_so_far[step]) > _MAX_REPEATED_STEPS or bool(draws_up_to(step))
 
     def inputs_in_stage(step: Step) -> list[Step]:
+        """The steps that this one reads, but for those that end a stage."""
         inputs = [value.step for value in step.inputs if value.step]
         return [earlier for earlier in inputs if earlier not in ends]
 

@@ -36,6 +36,7 @@ class Equinox(Adapter):
     outputs_first = True
 
     def visit(self, visitor: TreeVisitor, node: Any, position: NodePosition) -> Builder:
+        """Also finds a `BatchNorm`'s statistics, and the ties of a `Shared`."""
         if isinstance(node, nn.BatchNorm) and position.purpose != OTHER:
             _expect_statistics(visitor, node, position)
         if isinstance(node, nn.State):

@@ -12,7 +12,7 @@ from jinit._params import stock
 
 
 def conv(module: Any, shape: Shape) -> Geometry:
-    """The kernel of a `Conv`."""
+    """The geometry of a `Conv`'s kernel: its axes, groups, dilation and padding."""
     kernel = stock.conv(shape, module.feature_group_count)
     spacing = math.prod(stock.as_tuple(module.input_dilation, len(shape) - 2))
     kernel = dataclasses.replace(kernel, input_dilation=spacing)
@@ -20,7 +20,11 @@ def conv(module: Any, shape: Shape) -> Geometry:
 
 
 def conv_local(module: Any, shape: Shape) -> Geometry:
-    """The kernel of a `ConvLocal`: (*positions, inputs * taps, outputs)."""
+    """The geometry of a `ConvLocal`'s kernel: (*positions, inputs * taps, outputs).
+
+    A tap is one place in the window. The shape doesn't show the window, so the fans are
+    counted here. Input dilation puts zeros between the inputs, which lowers the fan in.
+    """
     window = stock.as_tuple(module.kernel_size)
     spacing = math.prod(stock.as_tuple(module.input_dilation, len(window)))
     fans = (int_if_whole(shape[-2] / spacing), math.prod(window) * shape[-1])
@@ -30,12 +34,16 @@ def conv_local(module: Any, shape: Shape) -> Geometry:
 
 
 def conv_transpose(module: Any, shape: Shape) -> Geometry:
-    """The kernel of a `ConvTranspose`."""
+    """The geometry of a `ConvTranspose`'s kernel: its axes, stride and padding.
+
+    `transpose_kernel` both swaps the inputs with the outputs and mirrors the window.
+    """
     flip, padding = module.transpose_kernel, module.padding
     kernel = stock.transposed(
         stock.conv(shape), module.strides, swapped=flip, flipped=flip
     )
-    # Flax wraps a flipped kernel's output around from the other side.
+    # A padding by name, such as "SAME", crops the output, while numbers pad the input.
+    # The exception is a mirrored "CIRCULAR", which Flax wraps from the other side.
     crops = isinstance(padding, str) and not (flip and padding == "CIRCULAR")
     return stock.with_padding(kernel, padding, module.kernel_dilation, crops=crops)
 
@@ -56,6 +64,7 @@ class Partitioned:
     is_logical: bool = False  # Linen's kind, where a name without a rule is replicated
 
     def __call__(self, current_mesh: Mesh | None) -> Sharding | None:
+        """The sharding on the leaf's mesh, or else the current one, or else None."""
         if isinstance(self.names, Sharding):
             return self.names
         mesh = current_mesh if self.mesh is None else self.mesh

@@ -85,6 +85,7 @@ class _HaikuRecorder:
         return create(shape, dtype, init)
 
     def _note_module(self, module: Any, prefix: str) -> None:
+        """Keeps a module and its `init_rules`, the first time that it is seen."""
         key = (prefix, module.module_name)
         if key not in self._modules:
             self._modules[key] = module

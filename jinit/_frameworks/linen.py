@@ -54,6 +54,7 @@ class Linen(Adapter):
     boxes = (meta.AxisMetadata,)
 
     def visit(self, visitor: TreeVisitor, node: Any, position: NodePosition) -> Builder:
+        """Visits a box around an array, and notes the partitioning that it declares."""
         if not isinstance(node, meta.AxisMetadata):
             return super().visit(visitor, node, position)
         partitioning = None
@@ -73,7 +74,7 @@ class Linen(Adapter):
     def specs(
         self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
     ) -> Specs:
-        """For a layer inside NNX, which holds the parameters for it."""
+        """The specs of a Linen layer inside `ToNNX`, which holds its parameters."""
         stored_rank = max(len(shape) for shape in shapes.values())
         stack_rank = max(stored_rank - _weight_rank(module), 0)
         layer_shapes = {leaf: shape[stack_rank:] for leaf, shape in shapes.items()}
@@ -89,6 +90,7 @@ class Linen(Adapter):
         shapes: Mapping[str, Shape],
         retrace: Callable[[], Any],
     ) -> None:
+        """Traces the init again, if layers were missed or stack axes are unclear."""
         if not isinstance(model, nn.Module) and record.libraries != {"linen"}:
             return
         # A warm `nn.jit` cache skips its module's code, so that nothing is intercepted.
@@ -104,6 +106,7 @@ class Linen(Adapter):
             _record_again(record, retrace, missed_some, paths_to_probe=ambiguous)
 
     def forward(self, model: Any, rngs: Rngs | None) -> Forward:
+        """`model.apply` with these keys, with all collections but params mutable."""
         keys: dict[str, object] = {"params": jax.random.key(0)}
         if rngs is not None:
             keys |= rngs if isinstance(rngs, Mapping) else {"params": rngs}
@@ -199,6 +202,7 @@ class _LinenRecorder:
     def __call__(
         self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any
     ) -> Any:
+        """Runs one method of a module, and records the parameters that it created."""
         module = context.module
         is_applying = self._record.is_applying
         if module.scope is None or not (is_applying or module.is_initializing()):
@@ -265,6 +269,7 @@ class _LinenRecorder:
                 module.put_variable("params", name, _AxisProbe(value, len(shape)))
 
     def _add(self, path: str, seen: SeenParam) -> None:
+        """Records a parameter, unless an inner call has already."""
         # The innermost call ends first, and it alone sees one layer of a stack.
         self._record.seen.setdefault(path, seen)
         self._seen_in_model.setdefault(path, seen)
@@ -297,6 +302,7 @@ def _own_parameters(module: Any) -> dict[str, Any]:
 
 
 def _wraps_nnx_module(module: Any) -> bool:
+    """Whether this is a `ToLinen`, which runs an NNX module inside Linen."""
     bridge = sys.modules.get("flax.nnx.bridge")  # Importing NNX would be slow.
     return bridge is not None and isinstance(module, bridge.ToLinen)
 
@@ -318,6 +324,7 @@ class _AxisProbe(struct.PyTreeNode, meta.AxisMetadata[Any]):
         return self.replace(value=val)
 
     def add_axis(self, index: int, params: dict[Any, Any]) -> "_AxisProbe":
+        """Notes a new stack axis at `index`, which moves the later ones up."""
         added = index % (self.layer_rank + len(self.stack_axes) + 1)
         before = [axis for axis in self.stack_axes if axis < added]
         after = [axis + 1 for axis in self.stack_axes if axis >= added]
@@ -325,6 +332,7 @@ class _AxisProbe(struct.PyTreeNode, meta.AxisMetadata[Any]):
         return self.replace(value=value, stack_axes=(*before, added, *after))
 
     def remove_axis(self, index: int, params: dict[Any, Any]) -> "_AxisProbe":
+        """Forgets the stack axis at `index`, which moves the later ones down."""
         removed = index % (self.layer_rank + len(self.stack_axes))
         before = [axis for axis in self.stack_axes if axis < removed]
         after = [axis - 1 for axis in self.stack_axes if axis > removed]

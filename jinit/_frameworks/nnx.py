@@ -90,6 +90,8 @@ class NNX(Adapter):
         return {f"scales/{path}": (f"layer_instance/{path}", axes) for path in paths}
 
     def forward(self, model: Any, rngs: Rngs | None) -> Forward | None:
+        """A function that calls a copy of the model, or None if it can't be called."""
+
         def call(tree: Any, /, *inputs: Any, **kwargs: Any) -> Any:
             if isinstance(rngs, Mapping):
                 kwargs["rngs"] = nnx.Rngs(**rngs)
@@ -146,7 +148,11 @@ def _layer_specs(module: Any, shapes: Mapping[str, Shape]) -> Specs:
 def _visit_graph(
     visitor: TreeVisitor, root: nnx.Pytree, position: NodePosition
 ) -> Builder:
-    """Visits a module and all that it holds. Its overlay is a `State` of parameters."""
+    """Visits a module and all that it holds.
+
+    The builder gives the module again. Asked for an overlay, which is a tree of plain
+    values as an optimizer sees it, it gives a `State` of the parameters alone.
+    """
     variable_builders = _visit_variables(visitor, root, position)
     graph, state = nnx.split(root, graph=True)
     builders, parameter_paths = {}, set()

@@ -18,6 +18,7 @@ ADAPTERS = {
 
 @functools.cache
 def _load(name: str) -> Adapter:
+    """Imports the adapter at "module:Class", and makes its one instance."""
     return cast(Adapter, pkgutil.resolve_name(name)())
 
 

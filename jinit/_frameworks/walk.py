@@ -52,6 +52,7 @@ class NodePosition(NamedTuple):
     is_transient: bool = False
 
     def child(self, key: str) -> "NodePosition":
+        """The position one level down, under `key`."""
         return self._replace(address=(*self.address, key), names=(*self.names, key))
 
 

@@ -3,6 +3,9 @@
 A context also holds the model's *flow*: a short list of the places where a signal gets
 a new size, such as kernels, norms and joins, with a formula for all that lies between.
 It is plain data, so a recipe can follow sizes through a model without its graph.
+
+A signal's *size* is the root mean square of its entries. A *join* is the sum in which
+a residual branch is added to the *stream*, the signal that runs past the branches.
 """
 
 import dataclasses
@@ -41,6 +44,7 @@ class Formula(NamedTuple):
     steps: tuple[tuple[Operation, tuple[int, ...]], ...]
 
     def __call__(self, *arguments: Any) -> Any:
+        """Runs the steps in order, and returns the last one's result."""
         values = list(arguments)
         for operation, places in self.steps:
             values.append(compute(operation, [values[place] for place in places]))
@@ -106,6 +110,7 @@ class CarryGate(NamedTuple):
 
 
 def _not_compared(default: Any) -> Any:
+    """A dataclass field that `==`, `hash` and `repr` leave out."""
     return dataclasses.field(default=default, compare=False, repr=False)
 
 
@@ -113,10 +118,10 @@ def _not_compared(default: Any) -> Any:
 class LayerContext:
     """What the computation says of one layer's parameter. A bias has its layer's."""
 
-    projection: str | None = None
-    residual: bool = False
-    depth: int | None = None
-    head: bool = False
+    projection: str | None = None  # its job in a block, such as "query" or "up"
+    residual: bool = False  # it ends a branch that is added to the stream
+    depth: int | None = None  # the number of its branch, from 0 in running order
+    head: bool = False  # its layer gives the model's output
 
     order: int = _not_compared(0)  # grows in running order
     # Its layer's number in running order, from 0 and also from -1 at the end.

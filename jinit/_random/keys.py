@@ -71,6 +71,11 @@ def to_host(array: jax.Array) -> np.ndarray:
     return np.asarray(array)
 
 
+def from_host(data: Any, dtype: Any) -> Any:
+    """Undoes `to_host`: raw data becomes a key again, if `dtype` is a key's."""
+    return jax.random.wrap_key_data(data, dtype=dtype) if is_key_dtype(dtype) else data
+
+
 def _digest(path: str) -> np.ndarray:
     """The first two 32-bit words of the path's SHA-256. All drawn values rest on it."""
     first_bytes = hashlib.sha256(path.encode()).digest()[:8]

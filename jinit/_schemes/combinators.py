@@ -146,6 +146,7 @@ def _is_one_block_each(
 
 
 def _checked_blocks(inits: Any) -> tuple[Any, ...]:
+    """The `inits` of `blocks`, required to be one or more initializers."""
     if not isinstance(inits, tuple) or not inits:
         raise TypeError(
             f"inits={inits!r} must list one initializer a block: [init] * 3."
@@ -236,6 +237,7 @@ class Rows(Draw):
 
 
 def _checked_rows(rows: Any) -> dict[int, Any]:
+    """The `rows` of `with_rows`, required to map row numbers to initializers."""
     if not isinstance(rows, dict) or not all(map(is_integer, rows)):
         raise TypeError(
             f"rows={rows!r} must map row numbers to initializers: {{0: zeros}}."

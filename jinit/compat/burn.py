@@ -116,6 +116,7 @@ def normal(mean: Scalar, std: Scalar) -> Scheme:
 
 
 def _kaiming_mode(fan_out_only: bool) -> Mode:
+    """The `mode` that Burn's flag stands for."""
     check_flag("fan_out_only", fan_out_only)
     return "fan_out" if fan_out_only else "fan_in"
 

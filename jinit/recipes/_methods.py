@@ -1,4 +1,9 @@
-"""The initializations of PPO, Fixup and SIREN. Each recipe's helpers follow it."""
+"""The initializations of PPO, Fixup and SIREN. Each recipe's helpers follow it.
+
+A *part* is a parameter, or one layer, gate or projection of a leaf that holds several.
+`PerParam(function, text, arguments, survey)` calls `function(part, *arguments)` for
+each. A `survey` looks at the whole model once, and its result is one more argument.
+"""
 
 import itertools
 import math
@@ -15,7 +20,6 @@ from jinit._schemes.basic import uniform, zeros
 from jinit._schemes.orthogonal import orthogonal
 from jinit._schemes.presets import he_normal
 from jinit._schemes.scaling import variance_scaling
-from jinit.recipes._depth import branch_count
 from jinit.recipes._recipe import (
     CELLS,
     DEFAULTS,
@@ -24,6 +28,7 @@ from jinit.recipes._recipe import (
     RESIDUAL_KERNELS,
     WEIGHTS,
     Pairs,
+    branch_count,
     fans_of,
     must_match,
     optional_selector,
@@ -139,6 +144,7 @@ def fixup() -> Pairs:
 
 
 def is_in_a_branch(part: Param) -> bool:
+    """Whether it is in a residual branch."""
     return part.depth is not None
 
 

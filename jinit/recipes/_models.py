@@ -1,4 +1,9 @@
-"""The initializations of well-known architectures. Each recipe's helpers follow it."""
+"""The initializations of well-known architectures. Each recipe's helpers follow it.
+
+A *part* is a parameter, or one layer, gate or projection of a leaf that holds several.
+`PerParam(function, text, arguments, survey)` calls `function(part, *arguments)` for
+each. A `survey` looks at the whole model once, and its result is one more argument.
+"""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +19,6 @@ from jinit._rules.for_recipes import NeedsComputation
 from jinit._rules.selectors import Selector, SelectorLike, where
 from jinit._schemes.basic import normal, truncated_normal, zeros
 from jinit._schemes.presets import glorot_uniform, he_normal, lecun_normal
-from jinit.recipes._depth import branch_count
 from jinit.recipes._recipe import (
     BIASES,
     DEFAULTS,
@@ -26,6 +30,7 @@ from jinit.recipes._recipe import (
     RESIDUAL_KERNELS,
     WEIGHTS,
     Pairs,
+    branch_count,
     fans_of,
     must_match,
     optional_selector,

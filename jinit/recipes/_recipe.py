@@ -3,7 +3,8 @@
 A recipe is a function that returns (selector, action) pairs. Where the action depends
 on the layer, it is a `PerParam(function, text, arguments, survey)`. That calls
 `function(part, *arguments)` for each part, and shows as `text` in the plan. If there is
-a `survey`, it looks at the whole model once, and its result is one more argument.
+a `survey`, it looks at the whole model once, and its result is one more argument. A
+*part* is a parameter, or one layer, gate or projection of a leaf that holds several.
 
 Selectors that are functions show in the plan by name, so theirs have no underscore.
 """
@@ -72,6 +73,7 @@ def recipe(
         def make_rules(
             *args: _Arguments.args, **kwargs: _Arguments.kwargs
         ) -> list[Rule]:
+            """Brings the arguments into their saved form, and makes the rules."""
             try:
                 call = signature.bind(*args, **kwargs)
                 call.apply_defaults()
@@ -117,6 +119,16 @@ def must_match(argument: str, selector: SelectorLike, among: Selector) -> Select
 def whole_leaves(model: ModelView) -> Mapping[str, Param]:
     """A survey that gives each path's leaf, as `describe` does."""
     return model.leaves
+
+
+def branch_count(model: ModelView) -> int:
+    """How many branches write to the stream. A shared one counts each time it runs."""
+    calls_by_branch = {
+        part.depth: part.calls
+        for part in model.parts
+        if RESIDUAL_KERNELS(part) and part.depth is not None
+    }
+    return sum(calls_by_branch.values())
 
 
 def fans_of(part: Param) -> Fans:

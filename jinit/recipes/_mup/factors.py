@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from jinit._core.geometry import Shape
 from jinit._params.param import Param
-from jinit.recipes._mup.growth import BaseComparison, Growth, is_traced, shapes_of
+from jinit.recipes._mup.growth import BaseComparison, Growth, has_computation, shapes_of
 from jinit.recipes._mup.pairing import family_of
 from jinit.recipes._recipe import KERNELS, QUERIES
 
@@ -33,7 +33,7 @@ class UnknownFactor:
         return "unknown"
 
 
-def known(factor: float | UnknownFactor) -> float:
+def require_known(factor: float | UnknownFactor) -> float:
     """The factor, or the error that says why it is unknown."""
     if isinstance(factor, UnknownFactor):
         raise ValueError(factor.reason)
@@ -70,7 +70,7 @@ def attention_factor(
         )
     if path_by_factor:
         return next(iter(path_by_factor))
-    if is_traced(comparison.leaves) or is_traced(base_leaves):
+    if has_computation(comparison.leaves) or has_computation(base_leaves):
         return None
     return unknown  # there may be attention that is written by hand
 
@@ -103,16 +103,16 @@ def branch_factor(
 ) -> float | UnknownFactor:
     """The base's number of residual branches over the model's."""
     leaves, base_shapes = comparison.leaves, comparison.base_shapes
-    if is_traced(leaves) and is_traced(base_leaves):
+    if has_computation(leaves) and has_computation(base_leaves):
         base_count = len(branches_of(*base_leaves.values()))
         count = len(branches_of(*leaves.values()))
         return base_count / count if base_count and count else 1.0
 
-    if is_traced(leaves):
+    if has_computation(leaves):
         ratio = _depth_ratio(leaves, base_shapes)
         if ratio:
             return ratio
-    elif is_traced(base_leaves):
+    elif has_computation(base_leaves):
         ratio = _depth_ratio(base_leaves, shapes_of(leaves))
         if ratio:
             return 1 / ratio

@@ -25,7 +25,7 @@ def shapes_of(leaves: Mapping[str, Param]) -> dict[str, Shape]:
     return {path: leaf.shape for path, leaf in leaves.items()}
 
 
-def is_traced(leaves: Mapping[str, Param]) -> bool:
+def has_computation(leaves: Mapping[str, Param]) -> bool:
     """Whether the computation of the model with these leaves was read."""
     return any(leaf.traced for leaf in leaves.values())
 
@@ -80,7 +80,10 @@ class Growth:
         return self.along(self.param.out_axis)
 
     def of_inputs(self, role: str) -> float:
-        """muP's m for the parts with this role. An embedding goes by its width."""
+        """How many times as many inputs the parts with this role have in the model.
+
+        That is muP's m. For an embedding it is the growth of its width.
+        """
         if role == "embedding":
             return self.of_outputs
         # Haiku's LSTM holds its kernel and its recurrent kernel as rows of one matrix.
@@ -91,7 +94,8 @@ class Growth:
 
     @property
     def is_readout(self) -> bool:
-        """Whether it is a head, unless that gives features as wide as the model."""
+        """Whether it is the output layer. A head whose outputs have grown just as its
+        inputs have gives features, and so counts as hidden."""
         if not self.param.head or self.param.role == "embedding":
             return self.param.head
         return self.of_outputs == 1 or self.of_outputs != self.of_inputs("kernel")

@@ -6,6 +6,9 @@ as having only outputs. The readout has its own rule, since the model scales its
 
 Some optimizers take steps in proportion to a weight's size. A kernel's size is already
 1 / √inputs, so for them the factor is the other 1 / √inputs.
+
+Growth is measured against the *base*, the narrow model. The *readout* is the output
+layer. A matrix is *unplaced* if it is not known which of its axes are inputs.
 """
 
 import dataclasses
@@ -23,13 +26,13 @@ from jinit.recipes._mup.factors import (
     attention_factor,
     branch_factor,
     branches_of,
-    known,
+    require_known,
 )
 from jinit.recipes._mup.growth import (
     BaseComparison,
     Growth,
     described,
-    is_traced,
+    has_computation,
     read_base,
 )
 from jinit.recipes._mup.weights import TRACED_KERNELS
@@ -58,12 +61,12 @@ class Multipliers:
     @property
     def attention(self) -> float | None:
         """The factor on q·k, in place of 1/√d. None if the model has no attention."""
-        return None if self._attention is None else known(self._attention)
+        return None if self._attention is None else require_known(self._attention)
 
     @property
     def branch(self) -> float:
         """What to multiply each residual branch's output by."""
-        return known(self._branch)
+        return require_known(self._branch)
 
     def init(self, params: Any) -> tuple[()]:
         """The transformation's state, which is empty."""
@@ -143,7 +146,11 @@ def mup_multipliers(
             f"model, a {type(model).__name__}, holds no parameters. Pass its "
             "variables, or jinit.describe(model, x)."
         )
-    if readout is None and not is_traced(leaves) and not is_traced(base_leaves):
+    if (
+        readout is None
+        and not has_computation(leaves)
+        and not has_computation(base_leaves)
+    ):
         raise ValueError(TRACED_KERNELS.complaint("mup_multipliers"))
 
     comparison = BaseComparison(leaves, read_base(base))
@@ -240,7 +247,7 @@ def _rate(growth: Growth, optimizer: str, branch: float | UnknownFactor) -> floa
     if growth.param.traced and not branches_of(growth.param):
         return outputs / inputs
     # The factor on a branch shrinks its gradients, which only Adam undoes by itself.
-    return outputs / inputs / known(branch)
+    return outputs / inputs / require_known(branch)
 
 
 def _input_and_output_growth(growth: Growth) -> tuple[float, float]:

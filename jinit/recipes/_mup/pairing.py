@@ -1,5 +1,7 @@
 """Which parameter of the base each of the model's corresponds to, at any depth.
 
+The *base* is the narrow model that muP compares with. It may have more or fewer layers.
+
 Paths that differ only in their numbers are a family: `blocks_7/up` and `blocks_0/up`
 both belong to `blocks/up`. Within a family, equal numbers prove nothing, since Linen's
 `Dense_3` may be the head of one model and a hidden layer of the other. So the members
@@ -54,10 +56,13 @@ def _split_family(
     """Splits a family by the numbers that name a layer, as those of fc1 and fc2 do.
 
     Such a number takes the same values in both models, whereas a depth need not.
+    Returns each group's paths in the model and in the base. If some group would be
+    missing from either, the family stays whole.
     """
     numbers = {path: split_numbers(path).numbers for path in (*paths, *base_paths)}
 
     def values_at(position: int, members: list[str]) -> set[int]:
+        """The values that one of a path's numbers takes among these paths."""
         return {numbers[path][position] for path in members}
 
     # Positions count from the end, since a scanned model lacks a block's number.
@@ -93,9 +98,11 @@ def _align(shapes: Sequence[Shape], base_shapes: Sequence[Shape]) -> list[int] |
     else:
         places = _without_repeats(base_shapes, len(shapes))
         if places:
+            # These lead from the base to the model. Invert them, by the first match.
             places = [places.index(place) for place in range(len(shapes))]
 
-    # Accept that if it pairs the distinct shapes as simply as their counts allow.
+    # Accept that if, in the list with more distinct shapes, layers of equal shape all
+    # get partners of equal shape.
     distinct = list(dict.fromkeys(shapes))
     base_distinct = list(dict.fromkeys(base_shapes))
     if places:

@@ -1,4 +1,8 @@
-"""muP's initial values."""
+"""muP's initial values.
+
+The *base* is the narrow model, and m is how many times as many inputs a weight has in
+the wide one. The *readout* is the output layer.
+"""
 
 import dataclasses
 import math
