@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jinit._checkpoints.files import as_lazy, in_mapping, in_path
+from jinit._checkpoints.formulas import with_formulas
 from jinit._checkpoints.lazy import Computed, Lazy, Unreadable
 from jinit._checkpoints.names import (
     Renames,
@@ -263,6 +264,7 @@ def checkpoint(
     rename: RenameLike | None = None,
     ignore: str | Iterable[str] = (),
     convert: Mapping[str, Converter] | None = None,
+    leaves: Mapping[str, str] | None = None,
 ) -> Checkpoint:
     """Pretrained tensors, such as PyTorch's, as a source for `copy_from`.
 
@@ -281,6 +283,7 @@ def checkpoint(
         ignore: Globs for tensors to leave out, such as "pooler.**".
         convert: Maps globs to functions that a tensor goes through first, as a NumPy
             array. Each is also called on zeros, to learn the shape of its result.
+        leaves: Maps our paths to formulas over the tensors, as in `port(...).options`.
 
     Returns:
         A source for `copy_from`.
@@ -310,4 +313,15 @@ def checkpoint(
             values = [conversions.apply(name, way) for way in values]
             folded[name] = FoldedWeight(pieces, *values)
     opened = Checkpoint(label, tensors, layouts, {}, folded, tuple(convert))
-    return opened.with_options(rename, ignored)
+    if leaves is None:
+        return opened.with_options(rename, ignored)
+
+    whole = {name: weight.values for name, weight in folded.items()}
+    made, used = with_formulas(tensors | whole, leaves)
+    for name in used & folded.keys():
+        used.update(folded[name].pieces)
+    unused = {name: tensors[name] for name in tensors if name not in used}
+    rest = dataclasses.replace(opened, tensors=unused, folded={})
+    rest = rest.with_options(rename, ignored)
+    tensors = {**rest.tensors, **made}
+    return dataclasses.replace(rest, tensors=tensors, exact=frozenset(made), ignored=())
