@@ -18,6 +18,8 @@ from jinit._diagnostics.report import Report, compare
 from jinit._frameworks.for_haiku import for_haiku
 from jinit._model.describe import describe
 from jinit._params.param import Param
+from jinit._port.port import port
+from jinit._port.result import Port
 from jinit._rules.actions import blend, keep, per_param
 from jinit._rules.masking import masked
 from jinit._rules.rules import Rule
@@ -58,6 +60,7 @@ __all__ = [
     "Initializer",
     "Param",
     "Plan",
+    "Port",
     "Report",
     "Rule",
     "Scheme",
@@ -100,6 +103,7 @@ __all__ = [
     "orthogonal",
     "per_param",
     "plan",
+    "port",
     "positive_unitball",
     "recipes",
     "reinit",

@@ -30,6 +30,8 @@ def public_objects(module=jinit):
 
 @pytest.mark.parametrize("documented", list(public_objects()))
 def test_docstring(documented, key, tmp_path, monkeypatch):
+    if "import torch" in documented.__doc__:
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     names = {**globals(), "key": key, "jax": jax, "jnp": jnp, "nn": nn, "nnx": nnx}
     test = doctest.DocTestParser().get_doctest(
@@ -43,6 +45,8 @@ def test_docstring(documented, key, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch, capsys):
     """Runs a page's Python in order. A text block is what the one before prints."""
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+        assert (page.parent / link).exists(), link
     monkeypatch.chdir(tmp_path)
     module, printed = types.ModuleType("example"), ""
     monkeypatch.setitem(sys.modules, "example", module)
@@ -50,11 +54,11 @@ def test_page(page, tmp_path, monkeypatch, capsys):
         if name := re.search(r'title="(.+)"', options):
             (tmp_path / name[1]).write_text(body)
         elif language == "python":
+            if "import torch" in body:  # What came before it has run by now.
+                pytest.importorskip("torch")
             exec(compile(body, str(page), "exec"), vars(module))
             printed = capsys.readouterr().out
         elif language == "text":
             assert (
                 re.sub("─+", "─", body).split() == re.sub("─+", "─", printed).split()
             ), printed
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / link).exists(), link

@@ -13,6 +13,7 @@ import jinit
 PACKAGE = pathlib.Path(jinit.__file__).parent
 # Each may import only those after it.
 LEVELS = [
+    "_port",
     "_diagnostics",
     "_config",
     "recipes",

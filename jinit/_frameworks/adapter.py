@@ -73,3 +73,7 @@ class Adapter:
         if isinstance(model, self.modules) and callable(model):
             return lambda tree, /, *inputs, **kwargs: tree(*inputs, **kwargs)
         return None
+
+    def for_evaluation(self, model: Any) -> Any:
+        """The model without dropout and batches' own statistics. It may be changed."""
+        return model

@@ -58,6 +58,9 @@ class Equinox(Adapter):
         visitor.visit(completed, position.child("pytree"))
         return builder
 
+    def for_evaluation(self, model: Any) -> Any:
+        return nn.inference_mode(model)
+
     def specs(
         self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
     ) -> Specs:

@@ -103,6 +103,11 @@ class NNX(Adapter):
 
         return call if isinstance(model, nnx.Pytree) and callable(model) else None
 
+    def for_evaluation(self, model: Any) -> Any:
+        if isinstance(model, nnx.Module):
+            model.eval()
+        return model
+
 
 def _layer_specs(module: Any, shapes: Mapping[str, Shape]) -> Specs:
     """The specs of one stock layer, from its sizes. Any other module has none."""

@@ -1,0 +1,74 @@
+"""The inputs on which both models are run: the user's, and a second set like them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jinit._port.comparing import rearrangements
+from jinit._random.precision import kind_of
+
+
+class Example(NamedTuple):
+    ours: Sequence[Any]  # the arrays among our inputs
+    theirs: Sequence[Any]  # the reference's arguments, with NumPy's arrays
+
+
+def _is_float(value: Any) -> bool:
+    return hasattr(value, "dtype") and kind_of(value.dtype) == "f" and value.size > 1
+
+
+def starts_with_a_constant(example: Example) -> bool:
+    """Whether the first input is like `jnp.ones`, which tells no features apart."""
+    return any(_is_float(first) and not np.ptp(first) for first in example.ours[:1])
+
+
+def varied(example: Example) -> Example | None:
+    """The example with other floats. None if it has none that both sides share.
+
+    Integers stay, as they may be lengths or positions, and so do masks of floats.
+    """
+    rng = np.random.default_rng(0)
+    ours = list(example.ours)
+    theirs, structure = jax.tree.flatten(list(example.theirs))
+    unpaired = [number for number, value in enumerate(theirs) if _is_float(value)]
+    has_changed = False
+    for number, value in enumerate(ours):
+        if not _is_float(value):
+            continue
+        old = np.asarray(value)
+        is_constant = not np.ptp(old)
+        may_be_mask = len(np.unique(old)) <= 2 or not np.isfinite(old).all()
+        if may_be_mask and not (number == 0 and is_constant):
+            continue
+        if is_constant:
+            new = np.asarray(rng.uniform(0, 1, old.shape), old.dtype)
+        else:
+            # Samples and positions trade places, and each feature keeps its range.
+            rows = old.reshape(-1, old.shape[-1])
+            new = rng.permuted(rows, axis=0).reshape(old.shape)
+            if (old != np.round(old)).any():
+                new = (new * rng.uniform(0.7, 1, old.shape)).astype(old.dtype)
+        for place in unpaired:
+            arranged = _arranged_alike(old, new, theirs[place])
+            if arranged is not None:
+                ours[number], theirs[place], has_changed = new, arranged, True
+                unpaired.remove(place)
+                break
+        else:
+            return None
+    return Example(ours, jax.tree.unflatten(structure, theirs)) if has_changed else None
+
+
+def _arranged_alike(old: np.ndarray, new: np.ndarray, theirs: np.ndarray) -> Any:
+    """`new`, rearranged as `theirs` is from `old`. None if it is no such thing."""
+    if old.size != theirs.size:
+        return None
+    shape = theirs.shape
+    for before, after in zip(
+        rearrangements(old, shape), rearrangements(new, shape), strict=True
+    ):
+        if np.allclose(np.float64(before), theirs, rtol=1e-6, atol=0):
+            return after
+    return None

@@ -1,0 +1,42 @@
+"""What one run of the reference leaves behind. Nothing here needs PyTorch."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jinit._port.graph import ForwardGraph, GraphArray
+
+_SAMPLE_SIZE = 512
+
+
+def sample_of(values: np.ndarray) -> np.ndarray:
+    """Some entries, from the same places in all arrays of one shape."""
+    stride = values.size // _SAMPLE_SIZE | 1  # odd, so as not to hit one feature only
+    return np.array(values.flat[::stride])
+
+
+class AttentionSummary(NamedTuple):
+    masked_share: float  # of the weights that are zero
+    spread: float  # of the logits of one query
+
+
+def attention_summary(values: np.ndarray) -> AttentionSummary | None:
+    """What a softmax's output says of its mask and scale. None for other arrays."""
+    if values.ndim < 2 or not values.size or values.min() < 0:
+        return None
+    rows = np.nan_to_num(values).reshape(-1, values.shape[-1])
+    if not np.allclose(np.median(rows.sum(1)), 1, atol=1e-2):
+        return None
+    logits = np.ma.log(rows[:: len(rows) // _SAMPLE_SIZE | 1])
+    return AttentionSummary(np.mean(rows == 0).item(), float(logits.std(1).mean()))
+
+
+class Recording(ForwardGraph):
+    """The reference's graph, with the values that pairing and error messages need."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[GraphArray, np.ndarray] = {}  # layers' inputs, and outputs
+        self.samples: dict[GraphArray, np.ndarray] = {}
+        self.attention: dict[GraphArray, AttentionSummary | None] = {}
+        self.has_cells = False
