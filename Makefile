@@ -50,17 +50,16 @@ generated: $(VENV)/.test
 flax-examples: $(VENV)/.test
 	$(RUN) -m benchmarks.flax_examples $(ARGS)
 
-notebooks: $(VENV)/.notebooks
+notebooks: $(VENV)/.notebooks torch
 	$(RUN) notebooks/run.py $(ARGS)
 
-# These two download about 860 MB of weights from Hugging Face.
-examples: $(VENV)/.examples
+# These download weights from Hugging Face: about 860 MB, and 830 MB more for the second.
+examples: torch $(VENV)/.examples
 	$(RUN) examples/gpt2.py
 	$(RUN) examples/resnet18.py
 	$(RUN) examples/smollm2.py
 
-pretrained: $(VENV)/.examples $(VENV)/.test torch
-	$(RUN) -m pip install --quiet transformers
+pretrained: torch $(VENV)/.examples $(VENV)/.test
 	$(RUN) -m pytest -q -s tests/pretrained.py tests/diagnostics/pretrained.py $(ARGS)
 
 # Optional: with PyTorch, the tests and the benchmark also compare against it.

@@ -19,6 +19,7 @@ nav:
   - redrawing.md
   - recycling.md
   - reading.md
+  - port.md
   - checkpoints.md
   - recipes.md
   - mup.md

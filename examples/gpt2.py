@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import transformers
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -46,7 +47,7 @@ class Gpt2(eqx.Module):
         first, second, *rest = jax.random.split(key, 2 + DEPTH)
         self.tokens = eqx.nn.Embedding(vocabulary, WIDTH, key=first)
         self.positions = eqx.nn.Embedding(POSITIONS, WIDTH, key=second)
-        self.blocks = [Block(each) for each in rest]
+        self.blocks = list(map(Block, rest))
         self.final_norm = eqx.nn.LayerNorm(WIDTH)
 
     def __call__(self, tokens):
@@ -57,33 +58,20 @@ class Gpt2(eqx.Module):
         return jax.vmap(self.final_norm)(x) @ self.tokens.weight.T
 
 
-def checkpoint():
-    return jinit.checkpoint(
-        hf_hub_download(REPOSITORY, "model.safetensors"),
-        layout="flax",  # unlike most of PyTorch's, its matrices are (inputs, outputs)
-        rename={
-            "wte": "tokens",
-            "wpe": "positions",
-            "h": "blocks",
-            "ln_1": "attention_norm",
-            "attn.c_attn": (
-                "attention/query_proj",
-                "attention/key_proj",
-                "attention/value_proj",
-            ),
-            "attn.c_proj": "attention/output_proj",
-            "ln_2": "mlp_norm",
-            "mlp.c_fc": "up",
-            "mlp.c_proj": "down",
-            "ln_f": "final_norm",
-        },
-        ignore=["h.*.attn.bias"],  # the causal mask
+def port() -> jinit.Port:
+    reference = transformers.AutoModelForCausalLM.from_pretrained(REPOSITORY)
+    tokens = np.array(tokenizer().encode("Any sentence will do as the example.").ids)
+    return jinit.port(
+        jax.random.key(0),
+        Gpt2,
+        inputs=(tokens,),
+        reference=reference,
+        reference_inputs=(tokens[None],),  # Unlike ours, it takes a batch.
     )
 
 
 def load() -> Gpt2:
-    rules = {"**": jinit.copy_from(checkpoint())}
-    return jinit.init(jax.random.key(0), Gpt2, rules=rules)
+    return port().tree
 
 
 def tokenizer() -> Tokenizer:
@@ -91,7 +79,10 @@ def tokenizer() -> Tokenizer:
 
 
 def main():
-    model, words = load(), tokenizer()
+    ported = port()
+    print(ported)
+
+    model, words = ported.tree, tokenizer()
     prompt = words.encode(
         "The capital of France is Paris, and the capital of Italy"
     ).ids

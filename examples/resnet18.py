@@ -1,17 +1,18 @@
-"""ResNet-18 in Flax NNX, from timm's weights, names what a photograph shows."""
+"""ResNet-18 in Flax NNX, from PyTorch's weights, names what a photograph shows."""
 
 import json
 import pathlib
 
 import jax
 import numpy as np
+import transformers
 from flax import nnx
 from huggingface_hub import hf_hub_download
 from sklearn.datasets import load_sample_image
 
 import jinit
 
-REPOSITORY = "timm/resnet18.a1_in1k"
+REPOSITORY = "microsoft/resnet-18"
 
 
 def conv(inputs, outputs, size, stride, rngs):
@@ -62,25 +63,21 @@ class ResNet18(nnx.Module):
         return self.head(x.mean((1, 2)))
 
 
-def checkpoint():
-    return jinit.checkpoint(
-        hf_hub_download(REPOSITORY, "model.safetensors"),
-        layout="torch",
-        rename={
-            **{f"layer{n + 1}": f"stages/{n}" for n in range(4)},
-            "bn1": "norm1",
-            "bn2": "norm2",
-            "downsample.0": "shortcut",
-            "downsample.1": "shortcut_norm",
-            "fc": "head",
-        },
+def port() -> jinit.Port:
+    reference = transformers.ResNetForImageClassification.from_pretrained(REPOSITORY)
+    images = photographs()
+    return jinit.port(
+        jax.random.key(0),
+        ResNet18,
+        inputs=(images,),
+        reference=reference,
+        reference_inputs=(images.transpose(0, 3, 1, 2),),  # the channels first
     )
 
 
 def load() -> ResNet18:
     """In evaluation mode, so that its norms use their running statistics."""
-    rules = {"**": jinit.copy_from(checkpoint())}
-    model = jinit.init(jax.random.key(0), ResNet18, rules=rules)
+    model = port().tree
     model.eval()
     return model
 
@@ -95,8 +92,7 @@ def photographs() -> np.ndarray:
 
 
 def main():
-    # timm's repository has no names for ImageNet's classes, and this one does.
-    config = pathlib.Path(hf_hub_download("microsoft/resnet-50", "config.json"))
+    config = pathlib.Path(hf_hub_download(REPOSITORY, "config.json"))
     names = json.loads(config.read_text())["id2label"]
     logits = nnx.jit(ResNet18.__call__)(load(), photographs())
     for title, chances in zip(("Temple", "Flower"), nnx.softmax(logits), strict=True):

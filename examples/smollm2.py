@@ -1,12 +1,13 @@
 """SmolLM2, a small Llama, as one scanned stack in Flax Linen answers a question.
 
-The file has 30 numbered layers in bfloat16. The model stacks them, in float32.
+The reference has 30 numbered layers in bfloat16. The model stacks them, in float32.
 """
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import transformers
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -59,27 +60,15 @@ class SmolLM2(nn.Module):
         return embed.attend(nn.RMSNorm(1e-5, name="norm")(x))
 
 
-def checkpoint():
-    return jinit.checkpoint(
-        hf_hub_download(REPOSITORY, "model.safetensors"),
-        layout="torch",
-        rename={
-            "model": "",
-            "input_layernorm": "attention_norm",
-            "self_attn.q_proj": "query",
-            "self_attn.k_proj": "key",
-            "self_attn.v_proj": "value",
-            "self_attn.o_proj": "out",
-            "post_attention_layernorm": "mlp_norm",
-            "mlp": "",
-        },
-    )
+def port() -> jinit.Port:
+    reference = transformers.AutoModelForCausalLM.from_pretrained(REPOSITORY)
+    tokens = np.array([tokenizer().encode("Any sentence will do as the example.").ids])
+    return jinit.port(jax.random.key(0), SmolLM2(), tokens, reference=reference)
 
 
 def load() -> tuple[SmolLM2, dict]:
     """The module and its variables."""
-    net, rules = SmolLM2(), {"**": jinit.copy_from(checkpoint())}
-    return net, jinit.init(jax.random.key(0), net, np.zeros((1, 8), int), rules=rules)
+    return SmolLM2(), port().tree
 
 
 def tokenizer() -> Tokenizer:
@@ -87,7 +76,10 @@ def tokenizer() -> Tokenizer:
 
 
 def main():
-    (net, variables), words = load(), tokenizer()
+    ported = port()
+    print("Without PyTorch, jinit.checkpoint loads the same with", ported.options)
+
+    net, variables, words = SmolLM2(), ported.tree, tokenizer()
     question = "What is the largest planet?"
     chat = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
     prompt = words.encode(chat).ids
