@@ -8,6 +8,7 @@ A ratio is always the other figure over jinit's, so above 1 jinit does better.
 
 import argparse
 import importlib.metadata
+import importlib.util
 import json
 import os
 import pathlib
@@ -170,6 +171,18 @@ def loading() -> None:
     ours = max(median(rounds[way], "memory") for way in ("looped", "scanned"))
     plain = {"a plain read": median(rounds["read"], "memory")}
     row("Loading GPT-2 124M, memory", ours, plain, of_parameters)
+
+
+@section
+def porting() -> None:
+    if importlib.util.find_spec("torch") is None:
+        print("| `port` | needs PyTorch: `make torch` | | |")
+        return
+    shallow, deep = run("porting", "12"), run("porting", "24")
+    row("`port`, GPT-2 124M", shallow["seconds"], {"the limit": 30})
+    allowed = {"3 times the parameters": 3 * shallow["bytes"]}
+    row("`port`, GPT-2 124M, memory", shallow["memory"], allowed, mebibytes)
+    row("`port`, 24 layers", deep["seconds"], {"twice 12": 2 * shallow["seconds"]})
 
 
 @section
