@@ -53,12 +53,16 @@ class LeafDraw:
 
     @contextlib.contextmanager
     def naming_errors(self) -> Iterator[None]:
-        """Adds the leaf and its rule to an error of the user's initializer or file."""
+        """Says in any error which leaf was being made. The error keeps its type."""
         try:
             yield
         except Exception as error:
             rule = next(part.rule for part in self.planned.parts if part.changes)
-            raise in_context(error, f"{self.path!r}, under {rule!r}") from error
+            context = f"{self.path!r}, under {rule!r}"
+            if type(error) in (TypeError, ValueError):
+                raise in_context(error, context) from error
+            error.add_note(f"This happened while making {context}.")
+            raise
 
 
 def leaf_draws(
