@@ -1,6 +1,7 @@
 """Each network with each of its starts, and a label that comes from training it.
 
-`python -m benchmarks.study.cases [architecture ...]` trains them into labels.json.
+`python -m benchmarks.study.cases [architecture ...]` trains the cases that labels.json
+lacks, and all those of the architectures that are named.
 """
 
 import json
@@ -41,12 +42,12 @@ def cases(seed=0):
     return cases_of(ARCHITECTURES, INITIALIZATIONS, seed)
 
 
-def write_labels(cases, path, only=()):
-    labels = json.loads(path.read_text()) if only and path.exists() else {}
-    labels.update({name: {} for name in only})
+def write_labels(cases, path, again=()):
+    labels = json.loads(path.read_text()) if path.exists() else {}
+    labels.update({name: {} for name in again})
     for name, init, net, variables in cases:
-        if not only or name in only:
-            labels.setdefault(name, {})[init] = result = outcome(net, variables)
+        if init not in labels.setdefault(name, {}):
+            labels[name][init] = result = outcome(net, variables)
             path.write_text(json.dumps(labels, indent=1) + "\n")
             print(name, init, *result.values(), flush=True)
 

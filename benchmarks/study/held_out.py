@@ -1,6 +1,6 @@
-"""Further architectures, on which no threshold of `diagnose` was chosen.
+"""Architectures and starts that played no part in the making of `diagnose`.
 
-`python -m benchmarks.study.held_out [architecture ...]` trains them.
+`python -m benchmarks.study.held_out [architecture ...]` labels them, as `cases` does.
 """
 
 import sys
@@ -9,197 +9,234 @@ from pathlib import Path
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchmarks.study.architectures import flat, head
 from benchmarks.study.cases import cases_of, write_labels
-from benchmarks.study.initializations import HE, equal, orthogonal, rank_one, scheme
+from benchmarks.study.initializations import (
+    HE,
+    equal,
+    orthogonal,
+    rank_one,
+    scheme,
+    sparse,
+    uniform_positive,
+    unscaled,
+)
 
 LABELS = Path(__file__).with_name("held_out.json")
 
 
-class Mixer(nn.Module):
-    """Dense layers mix the rows and the channels in turn."""
+class UNet(nn.Module):
+    """Halves the rows twice and doubles them again, with skips across."""
 
     @nn.compact
     def __call__(self, x):
-        def mlp(x, name):
-            return nn.Dense(x.shape[-1], name=name)(nn.gelu(nn.Dense(24)(x)))
-
-        x = nn.Dense(16)(x)
-        for n in range(2):
-            x += mlp(nn.LayerNorm()(x).swapaxes(1, 2), f"branch{n}a").swapaxes(1, 2)
-            x += mlp(nn.LayerNorm()(x), f"branch{n}b")
-        return head(flat(nn.LayerNorm()(x)))
-
-
-class StackedGru(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        for n in range(2):
-            x = nn.RNN(nn.GRUCell(24, name=f"cell{n}"))(x)
-        return head(x[:, -1])
-
-
-class Concatenating(nn.Module):
-    """Each layer sees the outputs of all before it, as in DenseNet."""
-
-    @nn.compact
-    def __call__(self, x):
-        x = nn.Dense(16)(flat(x))
-        for _ in range(8):
-            x = jnp.concatenate([x, nn.elu(nn.Dense(12)(x))], -1)
-        return head(x)
-
-
-class Highway(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        x = nn.Dense(32)(flat(x))
-        for n in range(8):
-            gate = nn.sigmoid(nn.Dense(32, name=f"gate{n}")(x) - 2)
-            x = gate * nn.tanh(nn.Dense(32)(x)) + (1 - gate) * x
-        return head(x)
-
-
-class NormedMlp(nn.Module):
-    """No skip connections."""
-
-    @nn.compact
-    def __call__(self, x):
-        x = flat(x)
-        for _ in range(10):
-            x = nn.gelu(nn.LayerNorm()(nn.Dense(40)(x)))
-        return head(x)
-
-
-class ConvResNet(nn.Module):
-    """Convolves along the rows."""
-
-    @nn.compact
-    def __call__(self, x):
-        def layer(x, name=None):
-            return nn.GroupNorm(4, name=name)(nn.Conv(16, (3,), use_bias=False)(x))
-
-        x = nn.relu(layer(x))
-        for n in range(3):
-            x = nn.relu(x + layer(nn.relu(layer(x)), f"last_norm{n}"))
+        skips = []
+        for _ in range(2):
+            x = nn.relu(nn.Conv(12, (3,))(x))
+            skips.append(x)
+            x = x.reshape(len(x), -1, 2, 12).max(2)
+        for skip in reversed(skips):
+            x = jnp.concatenate([x.repeat(2, 1), skip], -1)
+            x = nn.relu(nn.Conv(12, (3,))(x))
         return head(flat(x))
 
 
-class CausalDecoder(nn.Module):
-    """As Llama is built, with one head of hand-written attention."""
+class GraphNet(nn.Module):
+    """The rows are the nodes of a ring, which pass messages to their neighbours."""
 
     @nn.compact
     def __call__(self, x):
-        def dense(x, width, name):
-            return nn.Dense(width, use_bias=False, name=name)(x)
+        neighbours = (np.roll(np.eye(8), 1, 0) + np.roll(np.eye(8), -1, 0)) / 2
+        x = nn.Dense(16)(x)
+        for n in range(3):
+            messages = neighbours @ nn.Dense(16, name=f"message{n}")(x)
+            update = nn.Dense(16)(jnp.concatenate([x, messages], -1))
+            x = nn.RMSNorm()(jnp.where(update > 0, update, 0))
+        return head(flat(x))
 
-        x = nn.Dense(16)(x) + nn.Embed(8, 16)(jnp.arange(8))
+
+class Expert(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        hidden = nn.gelu(nn.Dense(12)(x))
+        return nn.Dense(x.shape[-1])(hidden)
+
+
+class MixtureOfExperts(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        experts = nn.vmap(
+            Expert,
+            in_axes=None,
+            axis_size=4,
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+        )
+        x = nn.LayerNorm()(nn.Dense(24)(flat(x)))
+        shares = nn.softmax(nn.Dense(4, name="router")(x))
+        x = jnp.einsum("be,ebd->bd", shares, experts(name="members")(x))
+        return head(nn.LayerNorm()(x))
+
+
+class GatedScan(nn.Module):
+    """Two linear recurrences with gates from the input, as in the minimal GRU."""
+
+    @nn.compact
+    def __call__(self, x):
+        def step(state, inputs):
+            gate, candidate = inputs
+            state = (1 - gate) * state + gate * candidate
+            return state, state
+
+        x = x.swapaxes(0, 1)
         for n in range(2):
-            y = nn.RMSNorm()(x)
-            q, k, v = (dense(y, 16, f"{name}{n}") for name in ("wq", "wk", "wv"))
-            weights = jax.nn.softmax(q @ k.mT / 4, where=jnp.tri(8, dtype=bool))
-            x += dense(weights @ v, 16, f"branch{n}a")
-            y = nn.RMSNorm()(x)
-            y = nn.silu(dense(y, 32, f"gate{n}")) * dense(y, 32, f"up{n}")
-            x += dense(y, 16, f"branch{n}b")
-        return head(nn.RMSNorm()(x)[:, -1])
+            gates = nn.sigmoid(nn.Dense(32, name=f"gate{n}")(x))
+            candidates = nn.Dense(32)(x)
+            x = nn.gelu(jax.lax.scan(step, 0 * gates[0], (gates, candidates))[1])
+        return head(x[-1])
 
 
-class Bottlenecked(nn.Module):
-    """Narrows and widens again, with leaky rectifiers."""
+class SpatialGating(nn.Module):
+    """As gMLP is built: half of the channels, mixed over the rows, gate the rest."""
 
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Dense(16)(x)
+        for n in range(2):
+            values, gates = jnp.split(nn.gelu(nn.Dense(24)(nn.LayerNorm()(x))), 2, -1)
+            gates = nn.Dense(8, name=f"gate{n}")(nn.LayerNorm()(gates).mT).mT
+            x += nn.Dense(16, name=f"branch{n}")(values * (1 + gates))
+        return head(flat(nn.LayerNorm()(x)))
+
+
+class Perceiver(nn.Module):
+    """Four learned latents attend to the rows, twice."""
+
+    @nn.compact
+    def __call__(self, x):
+        position = self.param("position", nn.initializers.zeros, (8, 16))
+        rows = nn.LayerNorm()(nn.Dense(16)(x) + 10 * position)
+        latents = self.param("latents", nn.initializers.zeros, (4, 16))
+        latents = jnp.broadcast_to(10 * latents, (len(x), 4, 16))
+        for _ in range(2):
+            latents += nn.MultiHeadAttention(1)(nn.LayerNorm()(latents), rows)
+        return head(flat(nn.LayerNorm()(latents)))
+
+
+class Siren(nn.Module):
     @nn.compact
     def __call__(self, x):
         x = flat(x)
-        for width in (48, 32, 24, 16, 12, 16, 24, 32, 48):
-            x = nn.leaky_relu(nn.Dense(width)(x), 0.1)
+        for _ in range(6):
+            x = jnp.sin(nn.Dense(48)(x))
+        return head(x)
+
+
+class Euler(nn.Module):
+    """Takes ten steps along one learned field, as a neural ODE does."""
+
+    @nn.compact
+    def __call__(self, x):
+        up, down = nn.Dense(32), nn.Dense(24, name="branch")
+        x = nn.Dense(24, name="stem")(flat(x))
+        for _ in range(10):
+            x += 0.3 * down(nn.softplus(up(x)))
         return head(x)
 
 
 ARCHITECTURES = {
-    "mixer": Mixer(),
-    "stacked_gru": StackedGru(),
-    "concatenating": Concatenating(),
-    "highway": Highway(),
-    "normed_mlp": NormedMlp(),
-    "conv_resnet": ConvResNet(),
-    "causal_decoder": CausalDecoder(),
-    "bottlenecked": Bottlenecked(),
+    "unet": UNet(),
+    "graph_net": GraphNet(),
+    "mixture_of_experts": MixtureOfExperts(),
+    "gated_scan": GatedScan(),
+    "spatial_gating": SpatialGating(),
+    "perceiver": Perceiver(),
+    "siren": Siren(),
+    "euler": Euler(),
 }
 
 INITIALIZATIONS = {
-    "mixer": {
-        "lecun": scheme(),
-        "zero_branches": scheme(times={"*branch*": 0}),
-        "gain_0.1": scheme(0.1),
-        "gain_20": scheme(20),
-        "all_equal": scheme(1, equal),
-        "bias_std_100": scheme(bias_std=100),
-        "zero_scales": scheme(times={"*scale": 0}),
-    },
-    "stacked_gru": {
-        "lecun": scheme(),
-        "orthogonal": scheme(1, orthogonal),
-        "gain_0.3": scheme(0.3),
-        "gain_20": scheme(20),
-        "zeros": scheme(0),
-        "all_equal": scheme(1, equal),
-        "bias_10": scheme(bias=10),
-    },
-    "concatenating": {
-        "lecun": scheme(),
+    "unet": {
         "he": scheme(HE),
+        "sparse": scheme(1, sparse),
+        "gain_0.3": scheme(0.3),
+        "gain_0.01": scheme(0.01),
+        "unscaled": scheme(1, unscaled),
+        "uniform_positive": scheme(1, uniform_positive),
+        "bias_-3": scheme(HE, bias=-3),
+        "bias_std_1": scheme(HE, bias_std=1),
+    },
+    "graph_net": {
+        "he": scheme(HE),
+        "zero_messages": scheme(HE, times={"*message*": 0}),
         "gain_0.05": scheme(0.05),
-        "zero_head": scheme(times={"*head*": 0}),
-        "gain_10": scheme(10),
-        "zeros": scheme(0),
-        "all_equal": scheme(1, equal),
-    },
-    "highway": {
-        "lecun": scheme(),
-        "orthogonal": scheme(1, orthogonal),
-        "zero_gates": scheme(times={"*gate*": 0}),
-        "gain_0.2": scheme(0.2),
-        "gain_15": scheme(15),
-        "bias_8": scheme(bias=8),
-        "all_equal": scheme(1, equal),
-    },
-    "normed_mlp": {
-        "lecun": scheme(),
-        "gain_0.1": scheme(0.1),
-        "orthogonal": scheme(HE, orthogonal),
-        "scales_x0.01": scheme(bias_std=0.3, times={"*scale": 0.01}),
-        "bias_std_10": scheme(bias_std=10),
+        "unscaled": scheme(1, unscaled),
+        "bias_std_20": scheme(HE, bias_std=20),
+        "bias_-8": scheme(HE, bias=-8),
         "rank_one": scheme(1, rank_one),
-        "head_x1000": scheme(times={"*head*": 1000}),
+        "uniform_positive": scheme(1, uniform_positive),
     },
-    "conv_resnet": {
-        "he": scheme(HE),
-        "zero_last_norms": scheme(HE, times={"*last_norm*": 0}),
-        "gain_0.1": scheme(0.1),
-        "scales_x30": scheme(HE, times={"*scale": 30}),
-        "zero_scales": scheme(HE, times={"*scale": 0}),
-        "all_equal": scheme(1, equal),
-        "bias_-5": scheme(HE, bias=-5),
-    },
-    "causal_decoder": {
+    "mixture_of_experts": {
         "lecun": scheme(),
-        "gain_0.2": scheme(0.2),
-        "zero_branches": scheme(times={"*branch*": 0}),
-        "attention_x20": scheme(times={"*wq*": 20, "*wk*": 20}),
-        "gain_8": scheme(8),
+        "equal_experts": scheme(equal_members=True),
+        "zero_router": scheme(times={"*router*": 0}),
+        "router_x100": scheme(times={"*router*": 100}),
+        "bias_std_0.5": scheme(bias_std=0.5),
+        "bias_std_15": scheme(bias_std=15),
+        "all_equal": scheme(1, equal),
         "zeros": scheme(0),
-        "head_x1000": scheme(times={"*head*": 1000}),
     },
-    "bottlenecked": {
-        "he": scheme(HE),
+    "gated_scan": {
         "lecun": scheme(),
         "orthogonal": scheme(HE, orthogonal),
+        "gate_bias_-2": scheme(plus={"*gate*bias": -2}),
+        "gate_bias_-9": scheme(plus={"*gate*bias": -9}),
+        "gate_bias_9": scheme(plus={"*gate*bias": 9}),
         "gain_0.3": scheme(0.3),
-        "gain_5": scheme(5),
+        "gain_30": scheme(30),
+        "bias_-6": scheme(bias=-6),
+    },
+    "spatial_gating": {
+        "lecun": scheme(),
+        "zero_gates": scheme(times={"*gate*": 0}),
+        "gain_0.05": scheme(0.05),
+        "sparse": scheme(1, sparse),
+        "bias_std_0.5": scheme(bias_std=0.5),
+        "bias_std_20": scheme(bias_std=20),
         "all_equal": scheme(1, equal),
-        "gain_0.5_bias_std_2": scheme(0.5, bias_std=2),
+        "scales_x300": scheme(times={"*scale": 300}),
+    },
+    "perceiver": {
+        "lecun": scheme(),
+        "gain_0.3": scheme(0.3),
+        "zero_outputs": scheme(times={"*/out/*": 0}),
+        "latents_x1000": scheme(times={"*latents": 1000}),
+        "position_x300": scheme(times={"*position": 300}),
+        "attention_x30": scheme(times={"*query*": 30, "*key*": 30}),
+        "bias_std_10": scheme(bias_std=10),
+        "zeros": scheme(0),
+    },
+    "siren": {
+        "lecun": scheme(),
+        "he": scheme(HE),
+        "orthogonal": scheme(1, orthogonal),
+        "bias_std_3": scheme(bias_std=3),
+        "gain_0.05": scheme(0.05),
+        "gain_4": scheme(4),
+        "unscaled": scheme(1, unscaled),
+        "all_equal": scheme(1, equal),
+    },
+    "euler": {
+        "lecun": scheme(),
+        "zero_branch": scheme(times={"*branch*": 0}),
+        "gain_0.2": scheme(0.2),
+        "sparse": scheme(0.7, sparse),
+        "gain_4": scheme(4),
+        "uniform_positive": scheme(1, uniform_positive),
+        "bias_std_1": scheme(bias_std=1),
+        "all_equal": scheme(1, equal),
     },
 }
 

@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 
 import jax.numpy as jnp
 import numpy as np
+from scipy import stats
 
 HE = 2**0.5
 
@@ -38,14 +39,45 @@ def identity(noise):
     return np.eye(rows) if rows == columns else normal(noise)
 
 
-def scheme(gain=1.0, kernel=normal, bias=0.0, bias_std=0.0, times=None):
+def uniform_positive(noise):
+    """As `np.random.rand` gives, whatever the fan in."""
+    return stats.norm.cdf(noise)
+
+
+def unscaled(noise):
+    """As `np.random.randn` gives, whatever the fan in."""
+    return noise
+
+
+def sparse(noise):
+    """Each unit reads only two inputs."""
+    return np.sign(noise) * (abs(noise) >= np.sort(abs(noise), 0)[-2]) / 2**0.5
+
+
+def scheme(
+    gain=1.0,
+    kernel=normal,
+    bias=0.0,
+    bias_std=0.0,
+    times=None,
+    plus=None,
+    equal_members=False,
+):
     """An initializer of one parameter, from its path and unit noise of its shape.
 
     Kernels are `gain * kernel(noise)`, biases N(bias, bias_std²), scales 1, and the
-    rest N(0, 0.1²). `times` maps patterns of paths to further factors.
+    rest N(0, 0.1²). `times` and `plus` map patterns of paths to further factors and
+    terms. Below a module named "members", the first axis is an ensemble's.
     """
 
     def draw(path, noise):
+        if "/members/" not in path:
+            return draw_one(path, noise)
+        if equal_members:
+            noise = np.broadcast_to(noise[0], noise.shape)
+        return jnp.stack([draw_one(path, member) for member in noise])
+
+    def draw_one(path, noise):
         *_, layer, role = path.split("/")
         if role == "kernel":
             has_heads = layer in ("query", "key", "value")
@@ -56,7 +88,8 @@ def scheme(gain=1.0, kernel=normal, bias=0.0, bias_std=0.0, times=None):
         else:
             value = np.ones_like(noise) if role == "scale" else 0.1 * noise
         factors = [f for glob, f in (times or {}).items() if fnmatch(path, glob)]
-        return jnp.asarray(value * math.prod(factors), np.float32)
+        terms = [term for glob, term in (plus or {}).items() if fnmatch(path, glob)]
+        return jnp.asarray(value * math.prod(factors) + sum(terms), np.float32)
 
     return draw
 
@@ -113,6 +146,10 @@ INITIALIZATIONS = {
         "gain_0.1": scheme(0.1),
         "gain_4": scheme(4),
         "zero_gates": scheme(times={"*gate*": 0}),
+        "bias_std_1": scheme(bias_std=1),
+        "bias_std_2": scheme(bias_std=2),
+        "bias_std_3": scheme(bias_std=3),
+        "bias_std_5": scheme(bias_std=5),
     },
     "plain_cnn": {
         "he": scheme(HE),
@@ -130,6 +167,7 @@ INITIALIZATIONS = {
         "zero_scales": scheme(HE, times={"*scale": 0}),
         "all_equal": scheme(1, equal),
         "bias_-4": scheme(HE, bias=-4),
+        "bias_std_3": scheme(HE, bias_std=3),
     },
     "residual": {
         "zero_branches": scheme(times={"*branch*": 0}),
@@ -148,6 +186,9 @@ INITIALIZATIONS = {
         "head_x1000": scheme(times={"*head*": 1000}),
         "bias_std_30": scheme(bias_std=30),
         "zero_scales": scheme(times={"*scale": 0}),
+        "bias_std_2": scheme(bias_std=2),
+        "bias_std_5": scheme(bias_std=5),
+        "bias_std_10": scheme(bias_std=10),
     },
     "prenorm_transformer": {
         "lecun": scheme(),
@@ -157,6 +198,8 @@ INITIALIZATIONS = {
         "gain_10": scheme(10),
         "head_x1000": scheme(times={"*head*": 1000}),
         "all_equal": scheme(1, equal),
+        "bias_std_1": scheme(bias_std=1),
+        "bias_std_3": scheme(bias_std=3),
     },
     "postnorm_transformer": {
         "lecun": scheme(),
@@ -166,6 +209,7 @@ INITIALIZATIONS = {
         "values_x30": scheme(times={"*value*": 30}),
         "gain_4": scheme(4),
         "bias_std_3": scheme(bias_std=3),
+        "bias_std_0.5": scheme(bias_std=0.5),
     },
     "lstm": {
         "lecun": scheme(),
@@ -174,6 +218,8 @@ INITIALIZATIONS = {
         "gain_30": scheme(30),
         "zeros": scheme(0),
         "bias_-5": scheme(bias=-5),
+        "bias_std_3": scheme(bias_std=3),
+        "bias_std_8": scheme(bias_std=8),
     },
     "rnn": {
         "lecun": scheme(),

@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 
 import jinit
-from benchmarks.study import cases, held_out
+from benchmarks.study import cases, held_out, second_set
 from benchmarks.study.protocol import batch
 
 
@@ -33,8 +33,10 @@ def score(study, only=()):
 
 
 def main(only):
-    for title, study in (("Tuned on", cases), ("Held out", held_out)):
-        if counts := score(study, only):
+    sets = {"Developed on": [cases, second_set], "Held out": [held_out]}
+    for title, studies in sets.items():
+        counts = sum((score(study, only) for study in studies), Counter())
+        if counts:
             right = counts["trains", True] + counts["fails", False]
             print(
                 f"{title}: {right} of {counts.total()} right, "
