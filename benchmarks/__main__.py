@@ -214,7 +214,8 @@ def reading() -> None:
 
 @section
 def diagnosis() -> None:
-    for model, title in (("gpt2", "GPT-2 124M"), ("resnet50", "ResNet-50")):
+    titles = {"gpt2": "GPT-2 124M", "resnet50": "ResNet-50", "deep": "500 blocks"}
+    for model, title in titles.items():
         ours, step = (
             run("diagnosis", model, "diagnose"),
             run("diagnosis", model, "step"),

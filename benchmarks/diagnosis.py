@@ -7,18 +7,37 @@ import json
 import sys
 import time
 
+import flax.linen as nn
 import jax
 import numpy as np
 
 import jinit
-from benchmarks.cold import MODELS
+from benchmarks import cold
 from benchmarks.measuring import measure
+
+
+class ResidualMlp(nn.Module):
+    """500 blocks in a Python loop, so that the time goes to tracing and compiling."""
+
+    depth: int = 500
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for _ in range(self.depth):
+            hidden = nn.relu(nn.Dense(64)(nn.LayerNorm()(x)))
+            x += nn.Dense(64)(hidden)
+        return nn.Dense(10)(nn.LayerNorm()(x))
+
+
+MODELS = {**cold.MODELS, "deep": (ResidualMlp(), np.zeros((1, 64), "f4"), ())}
 
 
 def batch(name: str) -> np.ndarray:
     rng = np.random.default_rng(0)
     if name == "gpt2":
         return rng.integers(50257, size=(4, 64), dtype=np.int32)
+    if name == "deep":
+        return rng.standard_normal((32, 64), np.float32)
     return rng.standard_normal((4, 224, 224, 3), np.float32)
 
 

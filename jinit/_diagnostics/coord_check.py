@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from jinit._core.errors import is_integer
 from jinit._diagnostics.coord_report import LOGITS, Change, CoordReport
-from jinit._diagnostics.layers import Layer, Steps
+from jinit._diagnostics.layers import LayerCall
 from jinit._diagnostics.model import TracedModel
-from jinit._diagnostics.probing import can_tap, evaluate
+from jinit._diagnostics.probing import LoopSteps, can_tap, evaluate
 from jinit._frameworks.registry import is_definition
 from jinit._frameworks.walk import PARAMETER
 from jinit._graph.nodes import Node, factor_of, is_rescaling
@@ -26,7 +26,8 @@ def _with_values(model: object, variables: object) -> object:
         return model
     tree = Tree(model)
     values = {leaf.path: leaf.value for leaf in Tree(variables).parameters}
-    if unknown := values.keys() - {p for leaf in tree.leaves for p in leaf.paths}:
+    unknown = set(values).difference(*(leaf.paths for leaf in tree.leaves))
+    if unknown:
         raise ValueError(
             f"The variables have {min(unknown)!r}, which the model lacks. For a model "
             "that holds its parameters, build may return (model, None, optimizer)."
@@ -46,7 +47,7 @@ def _traced(
     return TracedModel(variables, inputs, "coord_check", forward=forward, loss=loss)
 
 
-def _multiplier(layer: Layer) -> float:
+def _multiplier(layer: LayerCall) -> float:
     """A fixed factor on a head's or a table's output counts as part of that layer."""
     factor, node = 1.0, layer.node
     while (layer.param.head or layer.param.role == "embedding") and node.users:
@@ -57,29 +58,29 @@ def _multiplier(layer: Layer) -> float:
     return factor
 
 
-class _Output(NamedTuple):
+class _CheckedOutput(NamedTuple):
     name: str
     node: Node
-    steps: Steps
+    steps: LoopSteps
     factor: float
     is_head: bool = False
 
 
-def _outputs(traced: TracedModel) -> list[_Output]:
+def _outputs(traced: TracedModel) -> list[_CheckedOutput]:
     """Those of the layers, and the logits of each attention, in running order."""
-    found, calls = [], Counter[str]()
+    outputs, calls = [], Counter[str]()
     for layer in traced.layers:
         calls[layer.name] += 1
         again = f" (call {calls[layer.name]})" if calls[layer.name] > 1 else ""
         name = layer.name + again
         factor, is_head = _multiplier(layer), layer.param.head
-        found.append(_Output(name, layer.node, layer.steps, factor, is_head))
+        outputs.append(_CheckedOutput(name, layer.node, layer.steps, factor, is_head))
     for number, attention in enumerate(traced.computation.attentions):
         name, node = f"{LOGITS} {number}", attention.scores
         if can_tap(traced.jaxpr, node):
             factor = 1.0 if math.isnan(attention.factor) else abs(attention.factor)
-            found.append(_Output(name, node, node.steps, factor))
-    return sorted(found, key=lambda output: output.node.number)
+            outputs.append(_CheckedOutput(name, node, node.steps, factor))
+    return sorted(outputs, key=lambda output: output.node.number)
 
 
 def _head_leaves(traced: TracedModel) -> set[int]:
@@ -96,7 +97,7 @@ def _head_leaves(traced: TracedModel) -> set[int]:
 def _changes(traced: TracedModel, optimizer: Any, steps: int) -> dict[str, Change]:
     """How far training for `steps` steps moves each layer's output."""
     outputs = _outputs(traced)
-    taps = [(each.node, each.steps) for each in outputs]
+    taps = [(output.node, output.steps) for output in outputs]
     trained = [
         n if leaf.purpose == PARAMETER else None
         for n, leaf in enumerate(traced.tree.leaves)
@@ -222,12 +223,13 @@ def coord_check(
         raise TypeError("build and loss must be functions: build(width), loss(output).")
 
     by_width, sizes = {}, set()
-    for width in sorted({int(each) for each in given}):
+    for width in sorted(set(map(int, given))):
         model, variables, optimizer = _parts_of(build(width))
         traced = _traced(model, variables, inputs, loss)
         by_width[width] = _changes(traced, optimizer, steps)
         sizes.add(sum(math.prod(leaf.shape) for leaf in traced.tree.parameters))
-        if odd := by_width[width].keys() ^ by_width[min(by_width)].keys():
+        odd = by_width[width].keys() ^ by_width[min(by_width)].keys()
+        if odd:
             raise ValueError(
                 f"The layer {min(odd)!r} is only in one of the models of width "
                 f"{min(by_width)} and {width}. They must differ in width alone."

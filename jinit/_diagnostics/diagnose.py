@@ -6,9 +6,8 @@ from typing import Any
 import jax
 
 from jinit._diagnostics.model import TracedModel
-from jinit._diagnostics.passes import Passes
 from jinit._diagnostics.report import Report
-from jinit._diagnostics.verdict import findings_of
+from jinit._diagnostics.runs import ModelRuns
 from jinit._frameworks.adapter import Rngs
 
 
@@ -59,6 +58,4 @@ def diagnose(
         rngs=rngs,
         loss=loss,
     )
-    passes = Passes(traced, loss is not None)
-    unseen = traced.names - {row.path for row in passes.first.rows}
-    return Report(passes, findings_of(passes), sorted(unseen))
+    return Report(ModelRuns(traced))

@@ -1,6 +1,8 @@
-"""A finding, and the words that several share."""
+"""A finding, and the advice that several share."""
 
 from typing import NamedTuple
+
+from jinit._diagnostics.runs import MeasuredRun
 
 AUTO = "rules=jinit.recipes.auto()"
 
@@ -10,3 +12,29 @@ class Finding(NamedTuple):
     kind: str
     message: str
     is_doubtful: bool = False  # then it is only a note
+
+
+def starts_with_norm(run: MeasuredRun) -> bool:
+    """Whether a norm follows the first layer, so that the input's size is no matter."""
+    return len(run.rows) > 1 and run.rows[1].is_norm
+
+
+def advice_on_size(run: MeasuredRun, *, can_rescale: bool = True) -> str:
+    """What to try where the signal or the gradient is too large or too small."""
+    activations = {row.layer.activation.kind for row in run.rows}
+    scheme = "jinit.lecun_normal(gain=jinit.gain(activation))"
+    if "relu" in activations:
+        scheme = "jinit.he_normal()"
+    elif activations & {"tanh", "sigmoid"}:
+        scheme = "jinit.orthogonal(jinit.critical_point(activation, 0) ** 0.5)"
+    fixes = f"{AUTO}, or {scheme} with zero biases"
+    if can_rescale:
+        fixes += ", or jinit.lsuv"
+    # Every scheme counts on an input of about unit size.
+    for stats in run.at("input"):
+        if (0 < stats.rms <= 1e-3 or stats.rms >= 10) and not starts_with_norm(run):
+            return (
+                f"Scale the input to unit variance: its size is {stats.rms:.3g}. If "
+                f"that is not enough, try {fixes}."
+            )
+    return f"Try {fixes}."

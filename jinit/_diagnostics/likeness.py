@@ -1,4 +1,4 @@
-"""Findings in what ought to differ: units, features, tokens and attention's keys."""
+"""Findings in what ought to differ: units, members, features, tokens and keys."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,29 +7,28 @@ from typing import Any
 import numpy as np
 
 from jinit._diagnostics.findings import AUTO, Finding
-from jinit._diagnostics.passes import Pass
-from jinit._diagnostics.rows import Row
+from jinit._diagnostics.runs import MeasuredRun
 
 _ROUNDING = 1e-4
-LEAST_RANK = 2.0
+_LEAST_RANK = 2.0
 _ENOUGH = 8  # rows or units, for a rank to mean something
-LEAST_TOKEN_VARIATION = 0.01
+_LEAST_TOKEN_VARIATION = 0.01
 # Trained models have single layers that look at one token, and others that don't.
-LEAST_ENTROPY = 0.05
-LEAST_ENTROPY_OF_ALL = 0.25
+_LEAST_ENTROPY = 0.05
+_LEAST_ENTROPY_OF_ALL = 0.25
 
 
 def _are_copies(sample: np.ndarray) -> np.ndarray:
-    """For each pair of units, whether they hold the same values."""
-    units = sample[:: max(len(sample) // 64, 1)].astype(float).T
+    """For each pair of a sample's columns, whether they hold the same values."""
+    units = sample[:: max(len(sample) // 64, 1)].T
     gaps = abs(units[:, None] - units[None]).max(-1)
     return np.asarray(gaps <= _ROUNDING * abs(units).max(-1))
 
 
-def copies(rows: Sequence[Row]) -> Iterator[Finding]:
+def copied_units(run: MeasuredRun) -> Iterator[Finding]:
     """Units with the same output and the same gradient get the same updates."""
-    for position, row in enumerate(rows):
-        if row.source.use.kind != "kernel" or not row.is_trained or row.is_last:
+    for position, row in enumerate(run.rows):
+        if row.layer.use.kind != "kernel" or not row.gradient.ran or row.is_last:
             continue
         values = row.signal.sample
         is_alive = (values != 0).any(0)
@@ -37,10 +36,10 @@ def copies(rows: Sequence[Row]) -> Iterator[Finding]:
         is_bias = row.is_zeroed or (len(values) > 1 and not row.signal.varies)
         if is_bias or is_alive.sum() < 4:
             continue
-        same = _are_copies(values[:, is_alive])
-        if same.sum() > len(same):
-            same &= _are_copies(row.gradient.sample[:, is_alive])
-        share = float(np.mean(same.sum(0) > 1))
+        are_same = _are_copies(values[:, is_alive])
+        if are_same.sum() > len(are_same):
+            are_same &= _are_copies(row.gradient.sample[:, is_alive])
+        share = float(np.mean(are_same.sum(0) > 1))
         if share > 0.9:
             yield Finding(
                 position,
@@ -48,18 +47,42 @@ def copies(rows: Sequence[Row]) -> Iterator[Finding]:
                 f"The units of {row.name} are copies of each other: {share:.0%} have "
                 "another's output and gradient, so training can't part them. Draw the "
                 f"weights at random, as {AUTO} does.",
-                is_doubtful=same.mean() < 0.2,
+                is_doubtful=float(are_same.mean()) < 0.2,
+            )
+
+
+def copied_members(run: MeasuredRun) -> Iterator[Finding]:
+    """Finds an ensemble whose heads, stacked or separate, all give the same output."""
+    heads = {}
+    for position, row in enumerate(run.rows):
+        if row.layer.use.is_head and row.gradient.ran and row.signal.varies:
+            heads[row.name] = position
+    for name, position in heads.items():
+        row = run.rows[position]
+        members = row.stats("members")
+        is_stack = members and members.sample.shape[1] > 1
+        twins = [run.rows[other] for other in heads.values() if other != position]
+        has_twin = any(
+            np.array_equal(x.signal.sample, row.signal.sample) for x in twins
+        )
+        if has_twin or (members and is_stack and _are_copies(members.sample).all()):
+            yield Finding(
+                position,
+                "copies",
+                f"The members of the ensemble are copies of each other: all give the "
+                f"same output at {name}, so training can't part them. Give each member "
+                f"a key of its own, as {AUTO} does.",
             )
 
 
 def _rank(sample: np.ndarray) -> float:
-    """In how many directions the rows differ: the exponential of the entropy of the
-    singular values, with each unit scaled alike. NaN if there are too few to tell."""
+    """In how many directions the rows differ. NaN if there are too few to tell.
+
+    It is the exponential of the singular values' entropy, with each unit scaled alike.
+    """
     sample = sample[:: max(len(sample) // 256, 1)].astype(float)
-    if min(sample.shape) < _ENOUGH or not np.isfinite(sample).all():
-        return math.nan
-    varying = sample[:, np.ptp(sample, axis=0) > 0]
-    if not varying.size:
+    varying = sample[:, (sample != sample[0]).any(0)]
+    if min(sample.shape) < _ENOUGH or not varying.size or not np.isfinite(sample).all():
         return math.nan
     scores = (varying - varying.mean(0)) / varying.std(0)
     singular = np.linalg.svd(scores, compute_uv=False)
@@ -72,66 +95,68 @@ def _input_rank(array: Any) -> float:
     if values.ndim < 2 or not values.size or values.dtype.kind == "c":
         return math.nan
     matrix = values.reshape(len(values), -1)
-    return _rank(matrix[:, :: matrix.shape[1] // 256 | 1])
+    odd_stride = matrix.shape[1] // 256 | 1
+    return _rank(matrix[:, ::odd_stride])
 
 
-def collapsed_features(run: Pass, inputs: Sequence[Any]) -> Iterator[Finding]:
-    ranks = [_rank(each) for each in run.features or run.outputs]
-    if not ranks or not all(rank < LEAST_RANK for rank in ranks):
+def collapsed_features(run: MeasuredRun, inputs: Sequence[Any]) -> Iterator[Finding]:
+    """Finds that examples differ in about one direction by the time of the head."""
+    final_ranks = [_rank(stats.sample) for stats in run.at("features") or run.outputs]
+    if not final_ranks or not all(rank < _LEAST_RANK for rank in final_ranks):
         return
-    body = [row for row in run.rows if not row.source.use.is_head]
-    own = [_rank(row.signal.sample) for row in run.rows]
-    before = np.nanmax([0, *own, *map(_input_rank, inputs)])
+    ranks = [_rank(row.signal.sample) for row in run.rows]
+    highest = np.nanmax([0, *ranks, *map(_input_rank, inputs)])
+    widths = [len(row.signal.largest) for row in run.rows if not row.layer.use.is_head]
     # A narrow layer or a simple input leaves few directions by design.
-    if before < 3 * LEAST_RANK or any(row.units < _ENOUGH for row in body):
+    if highest < 3 * _LEAST_RANK or any(width < _ENOUGH for width in widths):
         return
-    position = next(
-        (n for n, rank in enumerate(own) if rank < LEAST_RANK), len(own) - 1
-    )
+    collapsed = [position for position, rank in enumerate(ranks) if rank < _LEAST_RANK]
+    position = min(collapsed, default=len(ranks) - 1)
     yield Finding(
         position,
         "collapses",
         f"The features collapse at {run.rows[position].name}: in the end, examples "
-        f"differ in only {max(ranks):.1f} directions, from {before:.0f}. Try {AUTO}.",
+        f"differ in only {max(final_ranks):.1f} directions, from {highest:.0f}. "
+        f"Try {AUTO}.",
         # One direction may do for an output or two.
-        is_doubtful=all(each.shape[-1] < 3 for each in run.outputs),
+        is_doubtful=all(len(output.largest) < 3 for output in run.outputs),
     )
 
 
-def collapsed_tokens(rows: Sequence[Row]) -> Iterator[Finding]:
-    variations = {
-        n: math.sqrt(row.tokens) for n, row in enumerate(rows) if row.tokens is not None
-    }
-    if len(variations) < 2:
+def collapsed_tokens(run: MeasuredRun) -> Iterator[Finding]:
+    """Finds that the values of the last attentions are the same for every token."""
+    variations = {}
+    for position, row in enumerate(run.rows):
+        variance, mean_square = map(np.sum, row.landmarks.get("values", (0, 0)))
+        if mean_square:
+            variations[position] = math.sqrt(variance / mean_square)
+    bound = 10 * _LEAST_TOKEN_VARIATION
+    apart = [position for position in variations if variations[position] >= bound]
+    if len(variations) < 2 or not apart:
         return
-    *_, before, last = variations.values()
-    bound = 10 * LEAST_TOKEN_VARIATION
+    *_, before_last, last = variations.values()
     # One attention alone may look at a context that is all padding.
-    is_trend = before < bound or len(variations) == 2
-    if last < bound < max(variations.values()) and is_trend:
-        latest_apart = max(n for n, each in variations.items() if each >= bound)
-        position = min(n for n in variations if n > latest_apart)
+    if last < bound and (before_last < bound or len(variations) == 2):
+        position = min(later for later in variations if later > apart[-1])
         yield Finding(
             position,
             "tokens collapse",
-            f"The tokens collapse at {rows[position].name}: by the last attention they "
-            f"differ by only {last:.1e} of their size. Try {AUTO}, and a skip "
+            f"The tokens collapse at {run.rows[position].name}: by the last attention "
+            f"they differ by only {last:.1e} of their size. Try {AUTO}, and a skip "
             "connection around each attention.",
-            is_doubtful=last > LEAST_TOKEN_VARIATION or before > bound,
+            is_doubtful=last > _LEAST_TOKEN_VARIATION or before_last > bound,
         )
 
 
-def saturated_attention(rows: Sequence[Row]) -> Iterator[Finding]:
-    entropies = {
-        n: row.entropy for n, row in enumerate(rows) if row.entropy is not None
-    }
-    are_all_low = all(each < LEAST_ENTROPY_OF_ALL for each in entropies.values())
-    for position, entropy in entropies.items():
-        if are_all_low or entropy < LEAST_ENTROPY:
+def saturated_attention(run: MeasuredRun) -> Iterator[Finding]:
+    entropies = [row.entropy for row in run.rows]
+    are_all_low = all(x is None or x < _LEAST_ENTROPY_OF_ALL for x in entropies)
+    for position, entropy in enumerate(entropies):
+        if entropy is not None and (are_all_low or entropy < _LEAST_ENTROPY):
             yield Finding(
                 position,
                 "attention saturates",
-                f"The attention after {rows[position].name} saturates: its entropy is "
-                f"{entropy:.1%} of the most it can be, so each query sees about one "
+                f"The attention after {run.rows[position].name} saturates: its entropy "
+                f"is {entropy:.1%} of the most it can be, so each query sees about one "
                 f"key. Try smaller queries and keys, as {AUTO} gives.",
             )

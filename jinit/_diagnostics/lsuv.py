@@ -9,13 +9,11 @@ import numpy as np
 
 from jinit._apply.planning import plan_leaves
 from jinit._core.errors import bullets
-from jinit._diagnostics.layers import Layer
-from jinit._diagnostics.measuring import Pooled
+from jinit._diagnostics.layers import LayerCall
+from jinit._diagnostics.measuring import ArrayStats
 from jinit._diagnostics.model import TracedModel
 from jinit._diagnostics.probing import evaluate
-from jinit._diagnostics.rows import pooled, tap_of
 from jinit._display.progress import Progress
-from jinit._display.warnings import warn
 from jinit._frameworks.adapter import Rngs
 from jinit._params.param import Param, parts, spec_of
 from jinit._rules.actions import keep
@@ -35,60 +33,51 @@ def _times(kernel: Any, factor: Any) -> Any:
     return (kernel * factor).astype(kernel.dtype)
 
 
-def _factor_of(layer: Layer) -> tuple[int, int]:
-    """Which leaf's factors scale this layer, and which one of them."""
-    return layer.use.view.leaf, layer.index or 0
-
-
 class _Rescaler:
-    def __init__(self, traced: TracedModel, layers: Sequence[Layer]) -> None:
+    """Holds a factor for each layer's kernel, and measures the model under them."""
+
+    def __init__(self, traced: TracedModel, layers: Sequence[LayerCall]) -> None:
         self._traced = traced
         self._arrays = jax.device_put(traced.arrays)
-        # One factor for each layer of a stack.
+        # By leaf, with one factor for each layer of a stack.
         self._factors = {
             layer.use.view.leaf: np.ones(layer.stack_shape, np.float32)
             for layer in layers
         }
-        self._taps = list(dict.fromkeys(map(tap_of, layers)))
+        self._taps = list(dict.fromkeys(layer.tap for layer in layers))
 
         def measure(arrays: list[Any], factors: dict[int, Any]) -> Any:
-            scaled = [
-                _times(x, factors[n]) if n in factors else x
-                for n, x in enumerate(arrays)
-            ]
-            return evaluate(traced.jaxpr, self._taps, scaled, {})[1]
+            for leaf, factor in factors.items():
+                arrays[leaf] = _times(arrays[leaf], factor)
+            return evaluate(traced.jaxpr, self._taps, arrays, {})[1]
 
         # The factors are arguments, so one compiled program serves every layer.
         self._program = jax.jit(measure)
-        self._measure()
+        self._readings = self._program(self._arrays, self._factors)
 
-    def _measure(self) -> None:
-        readings = jax.device_get(self._program(self._arrays, self._factors))
-        self._readings = {tap: readings[n] for n, tap in enumerate(self._taps)}
+    def _output(self, layer: LayerCall) -> ArrayStats:
+        reading = jax.device_get(self._readings[self._taps.index(layer.tap)])
+        return ArrayStats(*layer.tap.own_steps(reading))
 
-    def output(self, layer: Layer) -> Pooled:
-        return pooled(layer, self._readings[tap_of(layer)])
+    def rescale(self, layer: LayerCall) -> str | None:
+        """Brings a layer to unit variance. If it can't, it says why and leaves it."""
+        factors = self._factors[layer.use.view.leaf].reshape(-1)
+        entry = (layer.index or 0) % factors.size
 
-    def fix(self, layer: Layer) -> None:
-        """Rescales one layer, or leaves it be if no scale gives unit variance."""
-        leaf, entry = _factor_of(layer)
-        factors = self._factors[leaf].reshape(-1)
-        entry %= factors.size
+        def output_with(factor: float) -> ArrayStats:
+            factors[entry] = factor
+            self._readings = self._program(self._arrays, self._factors)
+            return self._output(layer)
+
+        output, factor = self._output(layer), 1.0
         tried: list[tuple[float, float]] = []
-        for _ in range(_TRIES):
-            output, factor = self.output(layer), float(factors[entry])
-            if (
-                _is_unit(output, _TOLERANCE / 2)
-                or output.nonfinite
-                or output.std <= 1e-30 * factor
-            ):
+        while len(tried) < _TRIES and not _is_unit(output, _TOLERANCE / 2):
+            if output.nonfinite or output.std <= 1e-30 * factor:
                 break
             tried.append((factor, output.std))
-            factors[entry] = _next_factor(tried)
-            self._measure()
-        if not _is_unit(self.output(layer), _TOLERANCE) and factors[entry] != 1:
-            factors[entry] = 1
-            self._measure()
+            factor = _next_factor(tried)
+            output = output_with(factor)
+        return None if _is_unit(output, _TOLERANCE) else _obstacle(output_with(1))
 
     def result(self) -> Any:
         values = [leaf.value for leaf in self._traced.tree.leaves]
@@ -104,39 +93,38 @@ def _next_factor(tried: Sequence[tuple[float, float]]) -> float:
     if len(tried) > 1:
         before, std_before = tried[-2]
         if abs(std / std_before - 1) < 1e-3 and std < 1:
-            return 100 * factor  # the kernel doesn't show beside the bias yet
+            return 100 * factor  # The kernel doesn't show beside the bias yet.
         slope = (std**2 - std_before**2) / (factor**2 - before**2)
-        if slope > 0 and (squared := factor**2 + (1 - std**2) / slope) > 0:
-            return math.sqrt(squared)
+        if slope > 0 and slope * factor**2 + 1 > std**2:
+            return math.sqrt(factor**2 + (1 - std**2) / slope)
     return factor / std
 
 
-def _is_unit(output: Pooled, tolerance: float) -> bool:
+def _is_unit(output: ArrayStats, tolerance: float) -> bool:
     return not output.nonfinite and abs(output.std - 1) < tolerance
 
 
-def _complaint(output: Pooled, is_shared: bool) -> str:
+def _obstacle(output: ArrayStats) -> str:
+    """Why no factor on its kernel gives a layer unit variance."""
     if not output.ran:
         return "it is in a branch that this batch does not take"
     if output.nonfinite:
         return "its output is not finite"
     if not output.std:
         return "its output is constant, as from a zero kernel or input"
-    cause = (
-        "its kernel is shared"
-        if is_shared
-        else "its bias dominates, or it normalizes its kernel"
+    return (
+        f"its std stays at {output.std:.3g}, since its bias dominates, or it "
+        "normalizes its kernel"
     )
-    return f"its std stays at {output.std:.3g}, since {cause}"
 
 
-def _skipping(
+def _skip_test(
     traced: TracedModel, skip: "SelectorLike | None"
 ) -> Callable[[Param], bool]:
+    """`skip` as a test. Raises, with the nearest paths, if it matches nothing."""
     if skip is None:
         return lambda part: False
     selector = as_selector(skip)
-    # Raises, with the nearest paths, if the selector matches nothing.
     rule = Rule(Required(selector, where(role="kernel"), "skip="), keep)
     without_module_rules = {
         path: Param(path, param.shape, param.dtype, spec_of(param))
@@ -146,12 +134,32 @@ def _skipping(
     return selector
 
 
-def _parts_of(layer: Layer) -> list[Param]:
-    own = parts(layer.param)
-    if len(own) % layer.stack:
-        return own
-    count, index = len(own) // layer.stack, layer.index or 0
-    return own[index * count : (index + 1) * count]
+def _first_calls(
+    traced: TracedModel, is_skipped: Callable[[Param], bool]
+) -> list[LayerCall]:
+    """The first call of each layer that is to be rescaled."""
+    calls: dict[tuple[str, int | None], LayerCall] = {}
+    for layer in traced.layers:
+        layer_parts, stack_size = parts(layer.param), math.prod(layer.stack_shape)
+        count, remainder = divmod(len(layer_parts), stack_size)
+        if layer.index is not None and not remainder:
+            layer_parts = layer_parts[layer.index * count :][:count]
+        if _is_kernel(layer.param) and not any(map(is_skipped, layer_parts)):
+            calls.setdefault((layer.param.path, layer.index), layer)
+    return list(calls.values())
+
+
+def _unmeasured(traced: TracedModel, is_skipped: Callable[[Param], bool]) -> list[str]:
+    """The paths of kernels that belong to no measured layer, and are not skipped."""
+    measured = {layer.param.path for layer in traced.layers if _is_kernel(layer.param)}
+    paths = []
+    for path, param in traced.params.items():
+        # Where no kernel was found at all, any matrix may be one.
+        may_be_kernel = _is_kernel(param) or (not measured and len(param.shape) > 1)
+        is_wanted = may_be_kernel and not all(map(is_skipped, parts(param)))
+        if is_wanted and path not in measured:
+            paths.append(path)
+    return paths
 
 
 def lsuv(
@@ -168,8 +176,8 @@ def lsuv(
 
     Call it as `lsuv(model, variables, *args)` for Linen, and as `lsuv(model, *args)`
     for a model that holds its parameters. It covers dense and convolutional layers
-    and attention's projections. A layer that no scale can fix stays as it was, and a
-    warning names it.
+    and attention's projections. A kernel that is used several times is scaled for
+    its first use.
 
     Args:
         model: A Linen, NNX or Equinox module, or with `forward` any tree.
@@ -182,6 +190,9 @@ def lsuv(
 
     Returns:
         New variables for Linen, else a new model or tree. What was passed is unchanged.
+
+    Raises:
+        ValueError: If no scale can fix a layer. It names the `skip=` to pass.
 
     Examples:
         >>> net, x = nn.Dense(64), 5 * jax.random.normal(key, (32, 16))
@@ -196,36 +207,24 @@ def lsuv(
         traced = TracedModel(
             model, args, "lsuv", forward=forward, model_kwargs=model_kwargs, rngs=rngs
         )
-        is_skipped = _skipping(traced, skip)
-        kernels = [layer for layer in traced.layers if _is_kernel(layer.param)]
-        wanted = [each for each in kernels if not any(map(is_skipped, _parts_of(each)))]
-        rescaler = _Rescaler(traced, wanted)
-        bar.stage("rescaling", len(wanted))
-        done, shared = set(), set()
-        for layer in wanted:
+        is_skipped = _skip_test(traced, skip)
+        layers = _first_calls(traced, is_skipped)
+        rescaler = _Rescaler(traced, layers)
+        paths = _unmeasured(traced, is_skipped)
+        unused = "no layer's output shows its effect (unused, or in a while loop)"
+        problems = [f"{path}: {unused}" for path in paths]
+        bar.stage("rescaling", len(layers))
+        for layer in layers:
             is_tied = len(traced.tree.leaves[layer.use.view.leaf].paths) > 1
-            if _factor_of(layer) in done or is_tied:
-                shared.add(layer)
-            else:
-                done.add(_factor_of(layer))
-                rescaler.fix(layer)
+            obstacle = "its kernel is shared" if is_tied else rescaler.rescale(layer)
+            if obstacle:
+                paths.append(layer.param.path)
+                problems.append(f"{layer.name}: {obstacle}")
             bar.advance()
-    failed = [
-        f"{layer.name}: {_complaint(output, layer in shared)}"
-        for layer in wanted
-        if not _is_unit(output := rescaler.output(layer), _TOLERANCE)
-    ]
-    measured = {layer.param.path for layer in kernels}
-    failed += [
-        f"{path}: no layer's output shows its effect (unused, or in a while loop)"
-        for path, param in traced.params.items()
-        if path not in measured
-        and (_is_kernel(param) or (not measured and len(param.shape) > 1))
-        and not all(map(is_skipped, parts(param)))
-    ]
-    if failed:
-        warn(
-            "lsuv could not bring these layers to unit variance. To leave them alone, "
-            "pass skip=." + bullets(failed)
+    if problems:
+        raise ValueError(
+            f"lsuv can't bring these layers to unit variance:{bullets(problems, 10)}\n"
+            "To leave them as they are, add their kernels to skip=, as in "
+            f"skip={list(dict.fromkeys(paths))[:10]}."
         )
     return rescaler.result()

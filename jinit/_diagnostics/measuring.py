@@ -1,7 +1,7 @@
-"""A few numbers for each unit of a layer, so that its activations can be dropped.
+"""Meters, which reduce an array to a few numbers so that it need not be kept.
 
-A unit is one of the layer's output features. The device makes two fused passes over an
-array, which is quick to compile, and the host pools the units in float64.
+A unit is one of a layer's output features. The device sums up each unit in two fused
+passes over the array, and the host pools the units in float64.
 """
 
 import functools
@@ -15,69 +15,62 @@ import numpy as np
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec, auto_axes
 
-BINS = 41
-REACH = 4.0  # a histogram covers the mean ± this many stds
-# Beyond these, the slope is under a fiftieth of its peak.
-_SATURATION = {"tanh": 2.65, "sigmoid": 5.3}
 _SAMPLED = 64  # rows, and as many units
-_SHORT = 16  # rows
+_SHORT = 16  # rows that a CPU can reduce with vector instructions
 _LARGE = 2**20  # values, from which running takes longer than compiling
-# Masks add -1e4 or less to a score.
-_MASKED = -9000.0
-# Scores of this size can fall that far below their largest with no mask.
-LIKE_A_MASK = 1000.0
+_MASKED = -9000.0  # masks add -1e4 or less to a score
 
-Measure: TypeAlias = Callable[[jax.Array], Any]
+Meter: TypeAlias = Callable[[jax.Array], Any]
+_ColumnReduction: TypeAlias = tuple[jax.Array, float, Callable[[Any, Any], Any]]
 
 
-def _meter(measure: Measure) -> Measure:
-    """Traced once for each type, and with whole results however `x` is sharded."""
+def _as_meter(measure: Meter) -> Meter:
+    """Traces `measure` once for each type, in float32 and for any sharding."""
 
-    def run(x: jax.Array) -> Any:
-        mesh = jax.typeof(x).sharding.mesh
+    def run(array: jax.Array) -> Any:
+        array = array.astype(np.float32)
+        mesh = jax.typeof(array).sharding.mesh
         if AxisType.Explicit not in mesh.axis_types:
-            return measure(x)
-        return auto_axes(measure, out_sharding=NamedSharding(mesh, PartitionSpec()))(x)
+            return measure(array)
+        replicated = NamedSharding(mesh, PartitionSpec())
+        return auto_axes(measure, out_sharding=replicated)(array)
 
     return jax.jit(run)
 
 
-def _as_matrix(x: jax.Array, unit_axis: int) -> jax.Array:
-    x = jnp.moveaxis(jnp.atleast_1d(x), unit_axis, -1)
-    return x.astype(np.float32).reshape(-1, x.shape[-1])
-
-
-def _over_rows(
-    *reductions: tuple[jax.Array, float, Callable[[Any, Any], Any]],
-) -> list[jax.Array]:
-    arrays, starts, operations = zip(*reductions, strict=True)
+def _reduce_columns(*reductions: _ColumnReduction) -> list[jax.Array]:
+    """Reduces several matrices in one pass, each with its start and operation."""
+    matrices, starts, operations = zip(*reductions, strict=True)
 
     def combine(left: Any, right: Any) -> tuple[Any, ...]:
         return tuple(op(a, b) for op, a, b in zip(operations, left, right, strict=True))
 
-    initial, (rows, units) = tuple(map(np.float32, starts)), arrays[0].shape
+    starts = tuple(map(np.float32, starts))
+    rows, units = matrices[0].shape
     if rows * units >= _LARGE:
-        # A CPU vectorizes only a short reduction, so one goes first and leaves little.
-        parts = max(n for n in range(1, _SHORT + 1) if rows % n == 0)
-        folded = tuple(x.reshape(parts, -1, units) for x in arrays)
-        arrays = lax.reduce(folded, initial, combine, (0,))
-    return list(lax.reduce(arrays, initial, combine, (0,)))
+        # A short reduction goes first, and leaves little for the slow one.
+        parts = max(count for count in range(1, _SHORT + 1) if rows % count == 0)
+        folded = tuple(matrix.reshape(parts, -1, units) for matrix in matrices)
+        matrices = lax.reduce(folded, starts, combine, (0,))
+    return list(lax.reduce(matrices, starts, combine, (0,)))
 
 
-def _summary(x: jax.Array, activation: str | None) -> jax.Array:
-    """What `Pooled` reads of each unit. Sums are of values mapped from [low, high] to
-    ±1, since squares leave float32's range long before the values do."""
-    is_finite, limit = jnp.isfinite(x), _SATURATION.get(activation or "", np.inf)
-    low, high, nonfinite, saturated = _over_rows(
-        (jnp.where(is_finite, x, np.inf), np.inf, lax.min),
-        (jnp.where(is_finite, x, -np.inf), -np.inf, lax.max),
+def _summary(matrix: jax.Array, limits: tuple[float, float]) -> jax.Array:
+    """Seven numbers for each column, which `ArrayStats` reads."""
+    is_finite = jnp.isfinite(matrix)
+    is_saturated = (matrix < limits[0]) | (matrix > limits[1])
+    low, high, nonfinite, saturated = _reduce_columns(
+        (jnp.where(is_finite, matrix, np.inf), np.inf, lax.min),
+        (jnp.where(is_finite, matrix, -np.inf), -np.inf, lax.max),
         ((~is_finite).astype(np.float32), 0, lax.add),
-        ((abs(x) > limit).astype(np.float32), 0, lax.add),
+        (is_saturated.astype(np.float32), 0, lax.add),
     )
+    # Squares leave float32's range long before the values do, so map those to ±1.
     middle, half = (high / 2 + low / 2)[None], (high / 2 - low / 2)[None]
-    unit = jnp.where(is_finite & (half > 0), (x - middle) / half, 0)
-    sums = _over_rows((unit, 0, lax.add), (unit * unit, 0, lax.add))
-    return jnp.stack([low, high, nonfinite, saturated, *sums, jnp.ones_like(low)])
+    mapped = jnp.where(is_finite & (half > 0), (matrix - middle) / half, 0)
+    sums = _reduce_columns((mapped, 0, lax.add), (mapped * mapped, 0, lax.add))
+    rows = jnp.full_like(low, len(matrix))
+    return jnp.stack([low, high, nonfinite, saturated, *sums, rows])
 
 
 def _stride(size: int) -> int:
@@ -88,98 +81,90 @@ def _stride(size: int) -> int:
     return stride
 
 
-def _sample(x: jax.Array) -> jax.Array:
-    return lax.slice(x, (0, 0), x.shape, [_stride(size) for size in x.shape])
+@functools.cache
+def summarizer(
+    unit_axis: int, limits: tuple[float, float] = (-np.inf, np.inf)
+) -> Meter:
+    """Measures what `ArrayStats` takes. Values beyond `limits` count as saturated."""
+
+    def summarize(array: jax.Array) -> tuple[jax.Array, jax.Array]:
+        array = jnp.moveaxis(jnp.atleast_1d(array), unit_axis, -1)
+        matrix = array.reshape(-1, array.shape[-1])
+        strides = [_stride(size) for size in matrix.shape]
+        sample = lax.slice(matrix, (0, 0), matrix.shape, strides)
+        return _summary(matrix, limits), sample
+
+    return _as_meter(summarize)
 
 
 @functools.cache
-def summarizer(unit_axis: int, activation: str | None = None) -> Measure:
-    """Gives an array's summary, and a sample of its rows and units."""
+def entropy_meter(key_axes: tuple[int, ...], base: float) -> Meter:
+    """Measures a softmax's entropy, and the most it can be with its mask and without.
 
-    def summarize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        matrix = _as_matrix(x, unit_axis)
-        return _summary(matrix, activation), _sample(matrix)
+    The meter takes the exponents, to which `base` is raised.
+    """
 
-    return _meter(summarize)
-
-
-@functools.cache
-def sampler(unit_axis: int) -> Measure:
-    return _meter(lambda x: _sample(_as_matrix(x, unit_axis)))
-
-
-@_meter
-def mean_square(x: jax.Array) -> jax.Array:
-    return jnp.square(x.astype(np.float32)).mean()
-
-
-@functools.cache
-def entropy_meter(key_axes: tuple[int, ...]) -> Measure:
-    """From a softmax's scores: its entropy, and the most with its mask and without."""
-
-    def measure(scores: jax.Array) -> jax.Array:
-        scores = scores.astype(np.float32)
+    def measure(exponents: jax.Array) -> list[jax.Array]:
+        scores = exponents * math.log(base)
         is_visible = scores > _MASKED
         weights = jnp.exp(scores)
         total = weights.sum(key_axes)
         weighted = jnp.where(is_visible, weights * scores, 0).sum(key_axes)
         entropy = jnp.where(total > 0, jnp.log(total) - weighted / total, 0)
         most = jnp.log(is_visible.sum(key_axes, np.float32).clip(1))
-        unmasked = math.log(math.prod(scores.shape[axis] for axis in key_axes))
-        return jnp.stack([entropy.mean(), most.mean(), np.float32(unmasked)])
+        unmasked = math.log(scores.size / total.size)
+        return [entropy.mean(), most.mean(), jnp.float32(unmasked)]
 
-    return _meter(measure)
+    return _as_meter(measure)
 
 
 @functools.cache
-def variation_meter(axes: tuple[int, ...]) -> Measure:
-    """An array's variance along these axes, and its mean square."""
-
-    def measure(x: jax.Array) -> jax.Array:
-        x = x.astype(np.float32)
-        return jnp.stack([x.var(axes).mean(), mean_square(x)])
-
-    return _meter(measure)
+def variance_meter(axes: tuple[int, ...]) -> Meter:
+    """Measures an array's variance along these axes, and its mean square."""
+    return _as_meter(lambda array: [array.var(axes).mean(), jnp.square(array).mean()])
 
 
-class Pooled:
-    """Statistics over all units, and over any leading steps, of a summarizer's results.
+class ArrayStats:
+    """What a summarizer has measured, pooled over the units and any steps of loops.
 
-    `size` is that of the array in one step.
+    Attributes:
+        sample: About 64 rows of about 64 units, for each step.
+        first_sample: That of the first step.
+        ran: False in a branch that was not taken, and where no gradient can flow.
+        mean, std: Of the finite values.
+        varies: Whether any unit takes two values.
+        highest, largest: Each unit's highest value, and its largest absolute value.
     """
 
-    def __init__(self, summaries: np.ndarray, sample: np.ndarray, size: int) -> None:
+    def __init__(self, summaries: np.ndarray, samples: np.ndarray) -> None:
+        self.sample = samples.reshape(-1, samples.shape[-1])
+        self.first_sample = self.sample[: samples.shape[-2]]
         summaries = summaries.astype(float).reshape(-1, *summaries.shape[-2:])
-        sample = sample.reshape(-1, *sample.shape[-2:])
-        self.sample = sample.reshape(-1, sample.shape[-1])
-        # A tap reads zeros in a branch not taken, and where no gradient can flow.
         has_run = summaries[:, -1, 0] > 0
         self.ran = bool(has_run.any())
         if self.ran:
             summaries = summaries[has_run]
-        low, high, nonfinite, saturated, total, squares, _ = summaries.swapaxes(0, 1)
-        self.size = size * len(summaries)
+        low, high, nonfinite, saturated, total, squares, rows = summaries.swapaxes(0, 1)
+        self.size = int(rows.sum())
         self.nonfinite = int(nonfinite.sum())
-        self.saturated = float(saturated.sum() / self.size)
-        self.varies = bool((high.max(0) > low.min(0)).any())
+        self.saturated = float(saturated.sum() / max(self.size, 1))
         self.highest = high.max(0)
-        counts = size / low.shape[1] - nonfinite
-        low, high = (np.where(counts > 0, each, 0) for each in (low, high))
+        self.varies = bool((self.highest > low.min(0)).any())
+
+        counts = rows.clip(1) - nonfinite
+        low, high = np.where(counts > 0, [low, high], 0)
         self.largest = np.maximum(high, -low).max(0)
         self.mean = self.std = math.nan
         if counts.any():
             half, offset = (high - low) / 2, total / counts.clip(1)
             means = (high + low) / 2 + half * offset
             variances = half**2 * (squares / counts.clip(1) - offset**2).clip(0)
-            # From the first mean, so that a constant output has a std of exactly 0.
-            shifts = means - means.flat[0]
-            shift = np.average(shifts, weights=counts)
+            # Measured from the first mean, a constant array has a std of exactly 0.
+            shifts, weights = means - means.flat[0], counts / counts.sum()
+            shift = np.vdot(weights, shifts)
             self.mean = float(means.flat[0] + shift)
-            self.std = math.sqrt(
-                np.average(variances + (shifts - shift) ** 2, weights=counts)
-            )
+            self.std = math.sqrt(np.vdot(weights, variances + (shifts - shift) ** 2))
 
-    def histogram(self) -> np.ndarray:
-        scores = (self.sample.astype(float) - self.mean) / (self.std or 1)
-        counts, _ = np.histogram(scores[np.isfinite(scores)], BINS, (-REACH, REACH))
-        return counts / self.sample.size
+    @property
+    def rms(self) -> float:
+        return math.hypot(self.mean, self.std)

@@ -1,231 +1,243 @@
-"""Running a jaxpr with taps on some of its arrays, in scans, conds and remat too."""
+"""Running a jaxpr with taps on some of its arrays, inside loops and calls too.
+
+A tap applies a meter to an array as it is computed. To measure a gradient, the array
+passes a function with an extra argument, a probe. The probe's gradient is defined as
+what the meter reads on the way back, so that `jax.grad` carries it out of any loop.
+"""
 
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jinit._diagnostics.measuring import Meter
 from jinit._graph.nodes import Node
-from jinit._jax.jaxprs import bind, callee, is_literal, opened, scan_counts
+from jinit._jax.jaxprs import bind, callee, is_literal, opened
 from jinit._jax.primitives import has_custom_derivative, loop_of, operation_of
 
-Address: TypeAlias = tuple[int, ...]
+# For each loop around an array: its step in one over layers, or all of one over time.
+LoopSteps: TypeAlias = tuple[int | slice, ...]
+# By the taps' numbers. Each array has a leading axis for each loop around its tap.
+TapReadings: TypeAlias = dict[int, Any]
+_TappedResults: TypeAlias = tuple[list[Any], TapReadings]
 
 
 @dataclasses.dataclass(frozen=True)
 class Tap:
-    """Measures the result of an equation, or one of its operands."""
+    """Measures the result of the equation at a node's address, or one of its operands.
 
-    address: Address
-    measure: Callable[[jax.Array], Any]
+    With no address, `operand` is the place of an argument of the jaxpr.
+    """
+
+    address: tuple[int, ...]
+    meter: Meter
     operand: int | None = None
-    measure_gradient: Callable[[jax.Array], Any] | None = None
+    gradient_meter: Meter | None = None
+    # The layers of a loop share one tap, and each reads its own step.
+    steps: LoopSteps = dataclasses.field(default=(), compare=False)
+
+    def own_steps(self, reading: Sequence[Any]) -> list[Any]:
+        """The part of a reading, on the host, that belongs to `steps`."""
+        return [array[self.steps] for array in reading]
 
 
-# By the taps' numbers. Each array has a leading axis for each scan around its tap.
-Readings: TypeAlias = dict[int, Any]
-
-
-def _body(equation: Any) -> Any:
-    if operation_of(equation).kind != "loop":
-        return callee(equation)
-    loop = loop_of(equation)
-    return None if loop.length is None else loop.body
-
-
-def _descend(closed: Any, address: Address) -> tuple[Any, tuple[int, ...]] | None:
-    """The equation at an address, and the lengths of the scans around it."""
+def _locate(closed: Any, address: Sequence[int]) -> tuple[Any, list[int]]:
+    """The equation at an address, or None, and the lengths of the loops around it."""
     lengths: list[int] = []
     remaining = list(address)
     while remaining:
         equation = opened(closed)[0].eqns[remaining.pop(0)]
         if not remaining:
-            return equation, tuple(lengths)
-        if operation_of(equation).kind == "cond":
+            return equation, lengths
+        kind = operation_of(equation).kind
+        if kind == "cond":
             closed = equation.params["branches"][remaining.pop(0)]
-        elif (closed := _body(equation)) is None:
-            break  # A while loop has no room for a reading from each step.
-        elif operation_of(equation).kind == "loop":
-            lengths.append(equation.params["length"])
-    return None
+        elif kind == "loop":
+            loop = loop_of(equation)
+            if not loop.length:
+                break  # A while loop has no room for a reading from each step.
+            closed = loop.body
+            lengths.append(loop.length)
+        else:
+            closed = callee(equation)
+    return None, lengths
 
 
 def can_tap(closed: Any, node: Node) -> bool:
-    found = _descend(closed, node.address)
-    if found is None or 0 in (*found[1], *node.shape) or not node.is_float:
+    """Whether a node holds floats, and is the result of an equation within reach."""
+    equation, _ = _locate(closed, node.address)
+    if equation is None or not node.size or not node.is_float:
         return False
-    return [var.aval.shape for var in found[0].outvars] == [node.shape]
+    return [var.aval.shape for var in equation.outvars] == [node.shape]
 
 
-def can_tap_operands(closed: Any, node: Node) -> bool:
-    """Whether a node's inputs are its equation's operands, and were not rewritten."""
-    found = _descend(closed, node.address)
-    shapes = [var.aval.shape for var in found[0].invars] if found else None
-    return shapes == [operand.shape for operand in node.inputs]
-
-
-def probes_for(closed: Any, taps: Sequence[Tap]) -> Readings:
+def probes_for(closed: Any, taps: Sequence[Tap]) -> TapReadings:
     """Zeros, whose gradient is what the taps measure on the way back."""
     probes = {}
     for number, tap in enumerate(taps):
-        if tap.measure_gradient and (found := _descend(closed, tap.address)):
-            equation, lengths = found
+        if tap.gradient_meter:
+            equation, lengths = _locate(closed, tap.address)
             aval = equation.outvars[0].aval
-            like = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
-            probes[number] = _zeros(jax.eval_shape(tap.measure_gradient, like), lengths)
+            gradient = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+            probes[number] = _zeros(tap.gradient_meter, gradient, tuple(lengths))
     return probes
 
 
-def _zeros(shapes: Any, lengths: tuple[int, ...] = ()) -> Any:
-    return jax.tree.map(lambda x: jnp.zeros((*lengths, *x.shape), x.dtype), shapes)
+@functools.lru_cache(maxsize=256)
+def _zeros(meter: Meter, array: Any, lengths: tuple[int, ...]) -> Any:
+    """Zeros in the shapes of what a meter reads of `array` in these loops."""
+
+    def zeros(reading: Any) -> np.ndarray:
+        return np.broadcast_to(np.zeros((), reading.dtype), (*lengths, *reading.shape))
+
+    return jax.tree.map(zeros, jax.eval_shape(meter, array))
 
 
 @functools.cache
-def _on_the_way_back(measure: Callable[[jax.Array], Any]) -> Any:
-    watched = jax.custom_vjp(lambda x, probe: x)
-    watched.defvjp(lambda x, probe: (x, None), lambda _, grad: (grad, measure(grad)))
-    return watched
+def _gradient_watcher(meter: Meter) -> Any:
+    """The identity, with a second argument whose gradient is what `meter` reads."""
+    watch = jax.custom_vjp(lambda array, probe: array)
+    watch.defvjp(lambda array, probe: (array, None), lambda _, dy: (dy, meter(dy)))
+    return watch
 
 
 def evaluate(
-    closed: Any, taps: Sequence[Tap], arguments: Sequence[Any], probes: Readings
-) -> tuple[list[Any], Readings]:
+    closed: Any, taps: Sequence[Tap], arguments: Sequence[Any], probes: TapReadings
+) -> _TappedResults:
     """The jaxpr's outputs, and what the taps measure."""
-    return _run(closed, dict(enumerate(taps)), arguments, probes)
+    inner_taps = {number: tap for number, tap in enumerate(taps) if tap.address}
+    outputs, readings = _run(closed, inner_taps, arguments, probes)
+    for number, tap in enumerate(taps):
+        if not tap.address and tap.operand is not None:
+            readings[number] = tap.meter(arguments[tap.operand])
+    return outputs, readings
 
 
 def _by_first_step(taps: Mapping[int, Tap]) -> dict[int, dict[int, Tap]]:
-    """The taps under the start of their addresses, with the rest of those."""
-    found: dict[int, dict[int, Tap]] = defaultdict(dict)
+    """The taps by the first number of their addresses, each with the rest of its."""
+    groups: dict[int, dict[int, Tap]] = defaultdict(dict)
     for number, tap in taps.items():
-        first, *rest = tap.address
-        found[first][number] = dataclasses.replace(tap, address=tuple(rest))
-    return found
-
-
-def _among(probes: Readings, numbers: Iterable[int]) -> Readings:
-    return {number: probes[number] for number in numbers if number in probes}
+        groups[tap.address[0]][number] = dataclasses.replace(
+            tap, address=tap.address[1:]
+        )
+    return groups
 
 
 def _run(
-    closed: Any, taps: Mapping[int, Tap], arguments: Sequence[Any], probes: Readings
-) -> tuple[list[Any], Readings]:
+    closed: Any, taps: Mapping[int, Tap], arguments: Sequence[Any], probes: TapReadings
+) -> _TappedResults:
     jaxpr, constants = opened(closed)
     variables = (*jaxpr.constvars, *jaxpr.invars)
     values = dict(zip(variables, (*constants, *arguments), strict=True))
-    readings: Readings = {}
-    by_equation = _by_first_step(taps)
+    readings: TapReadings = {}
+    taps_at = _by_first_step(taps)
 
-    def read(variables: Sequence[Any]) -> list[Any]:
-        return [v.val if is_literal(v) else values[v] for v in variables]
+    def read(var: Any) -> Any:
+        return var.val if is_literal(var) else values[var]
 
     for place, equation in enumerate(jaxpr.eqns):
-        inputs, own = read(equation.invars), by_equation.get(place, {})
-        inner = {number: tap for number, tap in own.items() if tap.address}
+        inputs = list(map(read, equation.invars))
+        inner = {number: tap for number, tap in taps_at[place].items() if tap.address}
         with equation.ctx.manager:
             if inner:
-                outputs, found = _enter(equation, inner, inputs, _among(probes, inner))
-                readings |= found
+                inner_probes = {n: probes[n] for n in inner if n in probes}
+                outputs, inner_readings = _enter(equation, inner, inputs, inner_probes)
+                readings |= inner_readings
             else:
                 outputs = bind(equation.primitive, equation.params, inputs)
-            for number in sorted(own.keys() - inner.keys()):
-                tap = own[number]
-                array = outputs[0] if tap.operand is None else inputs[tap.operand]
-                readings[number] = tap.measure(lax.stop_gradient(array))
-                if number in probes:
-                    watch = _on_the_way_back(tap.measure_gradient)
-                    outputs = [watch(array, probes[number])]
+        for number in sorted(taps_at[place].keys() - inner.keys()):
+            tap = taps_at[place][number]
+            array = outputs[0] if tap.operand is None else inputs[tap.operand]
+            readings[number] = tap.meter(lax.stop_gradient(array))
+            if number in probes:
+                outputs = [_gradient_watcher(tap.gradient_meter)(array, probes[number])]
         values.update(zip(equation.outvars, outputs, strict=True))
-    return read(jaxpr.outvars), readings
+    return list(map(read, jaxpr.outvars)), readings
 
 
 def _enter(
-    equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: Readings
-) -> tuple[list[Any], Readings]:
+    equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: TapReadings
+) -> _TappedResults:
+    """Runs an equation that holds a jaxpr with taps inside."""
     kind = operation_of(equation).kind
     if kind == "loop":
-        return _scan(equation, taps, inputs, probes)
+        return _run_loop(equation, taps, inputs, probes)
     if kind == "cond":
-        return _cond(equation, taps, inputs, probes)
+        return _run_cond(equation, taps, inputs, probes)
     if has_custom_derivative(equation):
-        return _custom(equation, taps, inputs, probes)
-    run: Any = functools.partial(_run, callee(equation), taps)
+        return _run_custom_derivative(equation, taps, inputs, probes)
+    run: Callable[..., _TappedResults] = functools.partial(_run, callee(equation), taps)
     if "policy" in equation.params:
         # Recomputed as in training, so that it needs no more memory than training.
         run = jax.checkpoint(run, policy=equation.params["policy"])
-    outputs, readings = run(inputs, probes)
-    return outputs, readings
+    return run(inputs, probes)
 
 
-def _scan(
-    equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: Readings
-) -> tuple[list[Any], Readings]:
-    first, count = scan_counts(equation)
-    params = equation.params
+def _run_loop(
+    equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: TapReadings
+) -> _TappedResults:
+    loop = loop_of(equation)
 
-    def step(carry: list[Any], scanned: tuple[list[Any], Readings]) -> tuple[Any, Any]:
-        entries, own_probes = scanned
-        arguments = [*inputs[:first], *carry, *entries]
-        outputs, readings = _run(params["jaxpr"], taps, arguments, own_probes)
-        return outputs[:count], (outputs[count:], readings)
+    def step(carries: list[Any], scanned: Any) -> tuple[Any, Any]:
+        entries, step_probes = scanned
+        arguments = [*inputs[loop.constants], *carries, *entries]
+        outputs, readings = _run(loop.body, taps, arguments, step_probes)
+        return outputs[: len(carries)], (outputs[len(carries) :], readings)
 
-    start, scanned = inputs[first : first + count], inputs[first + count :]
-    carry, (stacked, readings) = lax.scan(
-        step, start, (scanned, probes), params["length"], params["reverse"]
+    scanned = inputs[loop.carries.stop :], probes
+    carries, (stacks, readings) = lax.scan(
+        step, inputs[loop.carries], scanned, loop.length, loop.is_reversed
     )
-    return [*carry, *stacked], readings
+    return [*carries, *stacks], readings
 
 
-def _cond(
-    equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: Readings
-) -> tuple[list[Any], Readings]:
+def _run_cond(
+    equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: TapReadings
+) -> _TappedResults:
     """The taps of the branches that are not taken read zeros."""
     which, *operands = inputs
-    by_branch = _by_first_step(taps)
-    branches = [
-        functools.partial(_run, branch, by_branch.get(number, {}))
-        for number, branch in enumerate(equation.params["branches"])
-    ]
-    blank: Readings = {}
-    for branch in branches:
-        blank |= jax.eval_shape(branch, operands, {})[1]
+    branches, taps_in = equation.params["branches"], _by_first_step(taps)
+    shapes: TapReadings = {}
 
-    def run(branch: Any, operands: list[Any], probes: Readings) -> Any:
-        outputs, readings = branch(operands, probes)
-        return outputs, _zeros(blank) | readings
+    def run_branch(number: int, operands: list[Any], probes: TapReadings) -> Any:
+        outputs, readings = _run(branches[number], taps_in[number], operands, probes)
+        return outputs, jax.tree.map(jnp.zeros_like, shapes) | readings
 
-    cases = [functools.partial(run, branch) for branch in branches]
-    outputs, readings = lax.switch(which, cases, operands, probes)
-    return outputs, readings
+    cases = [functools.partial(run_branch, number) for number in range(len(branches))]
+    for case in cases:
+        shapes |= jax.eval_shape(functools.partial(case, operands, {}))[1]
+    results: _TappedResults = lax.switch(which, cases, operands, probes)
+    return results
 
 
-def _custom(
-    equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: Readings
-) -> tuple[list[Any], Readings]:
-    """A custom derivative stays whole, so only its results have a gradient to tap."""
+def _run_custom_derivative(
+    equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: TapReadings
+) -> _TappedResults:
+    """The call stays whole, so only its results have a gradient to measure."""
     outputs = bind(equation.primitive, equation.params, inputs)
     body = callee(equation)
     _, readings = _run(body, taps, lax.stop_gradient(inputs), {})
     for number, probe in probes.items():
-        if (place := _result_at(body, taps[number].address)) is not None:
-            watch = _on_the_way_back(taps[number].measure_gradient)
+        place = _result_place(body, taps[number].address)
+        if place is not None:
+            watch = _gradient_watcher(taps[number].gradient_meter)
             outputs[place] = watch(outputs[place], probe)
     return outputs, readings
 
 
-def _result_at(closed: Any, address: Address) -> int | None:
+def _result_place(closed: Any, address: Sequence[int]) -> int | None:
     """Which of a jaxpr's results the equation at an address makes, if any."""
-    jaxpr = opened(closed)[0]
-    equation, place = jaxpr.eqns[address[0]], 0
-    if address[1:]:
-        body = callee(equation)
-        if body is None or (inner := _result_at(body, address[1:])) is None:
-            return None
-        place = inner
-    made = equation.outvars[place]
-    return next((n for n, var in enumerate(jaxpr.outvars) if var is made), None)
+    if closed is None:
+        return None
+    jaxpr, _ = opened(closed)
+    equation = jaxpr.eqns[address[0]]
+    place = _result_place(callee(equation), address[1:]) if address[1:] else 0
+    if place is None or equation.outvars[place] not in jaxpr.outvars:
+        return None
+    return list(jaxpr.outvars).index(equation.outvars[place])

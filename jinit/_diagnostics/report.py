@@ -1,39 +1,81 @@
 """What `diagnose` returns, and several of them side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from jinit._diagnostics import plots
-from jinit._diagnostics.findings import Finding
-from jinit._diagnostics.passes import Passes
-from jinit._diagnostics.rows import Row
+from jinit._diagnostics.runs import LayerRow, ModelRuns
+from jinit._diagnostics.verdict import findings_of
 from jinit._display.table import Table, Tabular
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_RECORD = (
-    "name path index layer mean std grad_std dead saturated nonfinite grad_nonfinite "
-    "stream share entropy"
-).split()
+_HEADERS = (
+    "layer",
+    "kind",
+    "mean",
+    "std",
+    "grad std",
+    "dead",
+    "saturated",
+    "non-finite",
+)
+# The columns that show only where a model has them, with their formats.
+_OPTIONAL = {"stream": ".3g", "share": ".1%", "entropy": ".0%"}
 
 
-_BESIDE = {"stream": ".3g", "share": ".1%", "entropy": ".0%"}
+def _record(row: LayerRow) -> dict[str, Any]:
+    stream = row.stats("stream")
+    return {
+        "name": row.name,
+        "path": row.layer.path,
+        "index": row.layer.index,
+        "layer": row.layer.param.layer,
+        "mean": row.signal.mean,
+        "std": row.signal.std,
+        "grad_std": row.gradient.std,
+        "dead": row.dead,
+        "saturated": row.signal.saturated,
+        "nonfinite": row.signal.nonfinite,
+        "grad_nonfinite": row.gradient.nonfinite,
+        "stream": stream.rms if stream else None,
+        "share": row.share,
+        "entropy": row.entropy,
+    }
 
 
-def _cell(row: Row, field: str) -> str:
-    value = getattr(row, field)
-    return "" if value is None else format(value, _BESIDE[field])
+def _cells(record: Mapping[str, Any]) -> list[str]:
+    """A layer's cells under `_HEADERS`."""
+    cells = [record["name"], record["layer"]]
+    cells += [f"{record[field]:.3g}" for field in ("mean", "std", "grad_std")]
+    for share in (record["dead"], record["saturated"]):
+        cells.append(f"{share:.0%}" if share >= 0.005 else "")
+    if record["nonfinite"]:
+        return [*cells, f"{record['nonfinite']:,}"]
+    if record["grad_nonfinite"]:
+        return [*cells, f"{record['grad_nonfinite']:,} in grad"]
+    return [*cells, ""]
 
 
-def _share(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.005 else ""
-
-
-def _nonfinite(row: Row) -> str:
-    if row.nonfinite:
-        return f"{row.nonfinite:,}"
-    return f"{row.grad_nonfinite:,} in grad" if row.grad_nonfinite else ""
+def _all_clear(runs: ModelRuns) -> str:
+    """The verdict on a model with no fault, which says what could not be checked."""
+    count = len(runs.first.rows)
+    layers = f"these {count} layers" if count > 1 else "this layer"
+    verdict = f"No signal vanishes, explodes or turns NaN in {layers}."
+    unchecked = sum(not row.has_gradient for row in runs.started.rows)
+    waiting = sum(not row.has_gradient for row in runs.first.rows) - unchecked
+    if waiting > 0:
+        verdict += (
+            f" The gradient of {waiting} of them was checked as it will flow once the "
+            "zero weights have moved."
+        )
+    if unchecked:
+        verdict += (
+            f" The gradient of {unchecked} of them could not be checked, being frozen, "
+            "or behind zero weights, a step or a custom derivative."
+        )
+    return verdict
 
 
 class Report(Tabular):
@@ -48,43 +90,28 @@ class Report(Tabular):
         (True, ['layers_0', 'layers_2'])
     """
 
-    def __init__(
-        self, passes: Passes, findings: Sequence[Finding], unseen: Sequence[str]
-    ) -> None:
-        self._rows = rows = passes.first.rows
-        self._unseen = unseen
-        self._findings = [each for each in findings if not each.is_doubtful]
-        self._notes = [each.message for each in findings if each.is_doubtful]
-        later = rows if self._findings else passes.started.rows
-        self._unchecked = sum(not row.has_gradient for row in later)
-        self._waiting = sum(not row.has_gradient for row in rows) - self._unchecked
+    def __init__(self, runs: ModelRuns) -> None:
+        self._rows = runs.first.rows
+        findings = findings_of(runs)
+        self._faults = [finding for finding in findings if not finding.is_doubtful]
+        self._lines = [fault.message for fault in self._faults] or [_all_clear(runs)]
+        self._lines += [f"Note: {x.message}" for x in findings if x.is_doubtful]
+        unseen = sorted(runs.traced.names - {row.layer.path for row in self._rows})
+        if len(unseen) > 3:
+            unseen[3:] = [f"and {len(unseen) - 3} more"]
+        if unseen:
+            reason = "Not measured, being unused or inside a while loop"
+            self._lines.append(f"{reason}: {', '.join(unseen)}.")
 
     @property
     def ok(self) -> bool:
         """Whether nothing was found that would keep the model from training."""
-        return not self._findings
+        return not self._faults
 
     @property
     def verdict(self) -> str:
         """In words: where things first go wrong and what to try, then any doubts."""
-        lines = [each.message for each in self._findings] or [self._all_clear()]
-        return "\n".join([*lines, *(f"Note: {note}" for note in self._notes)])
-
-    def _all_clear(self) -> str:
-        count = len(self._rows)
-        layers = f"these {count} layers" if count > 1 else "this layer"
-        verdict = f"No signal vanishes, explodes or turns NaN in {layers}."
-        if self._waiting > 0:
-            verdict += (
-                f" The gradient of {self._waiting} of them was checked as it will flow "
-                "once the zero weights have moved."
-            )
-        if self._unchecked:
-            verdict += (
-                f" The gradient of {self._unchecked} of them could not be checked, "
-                "being frozen, or behind zero weights, a step or a custom derivative."
-            )
-        return verdict
+        return "\n".join(self._lines)
 
     def records(self) -> list[dict[str, Any]]:
         """One dict of plain values for each layer, in the order in which they ran.
@@ -98,52 +125,27 @@ class Report(Tabular):
             One that makes queries has its attention's `entropy`. Elsewhere those three
             are None.
         """
-        return [{name: getattr(row, name) for name in _RECORD} for row in self._rows]
+        return [_record(row) for row in self._rows]
 
     def plot(self) -> "Figure":
         """A Matplotlib figure: signal, gradient, stream and attention against depth."""
-        return plots.plot_one(self._rows, self._findings)
+        signals = [row.signal for row in self._rows]
+        return plots.plot_one(self.records(), self._faults, signals)
 
     def _table(self) -> Table:
-        flags = {each.position: each.kind for each in reversed(self._findings)}
-        beside = [
-            field
-            for field in _BESIDE
-            if any(getattr(row, field) is not None for row in self._rows)
-        ]
-        cells = [
-            [
-                row.name,
-                row.layer,
-                *(f"{value:.3g}" for value in (row.mean, row.std, row.grad_std)),
-                _share(row.dead),
-                _share(row.saturated),
-                _nonfinite(row),
-                *(_cell(row, field) for field in beside),
-                f"<- {flags[position]}" if position in flags else "",
-            ]
-            for position, row in enumerate(self._rows)
-        ]
-        notes = self.verdict.splitlines()
-        if self._unseen:
-            more = f" and {len(self._unseen) - 3} more" * (len(self._unseen) > 3)
-            notes.append(
-                "Not measured, being unused or inside a while loop: "
-                f"{', '.join(self._unseen[:3])}{more}."
-            )
-        headers = (
-            "layer",
-            "kind",
-            "mean",
-            "std",
-            "grad std",
-            "dead",
-            "saturated",
-            "non-finite",
-            *beside,
-            "",
-        )
-        return Table(headers, headers[2:-1], cells, notes)
+        records = self.records()
+        rows = [_cells(record) for record in records]
+        headers = list(_HEADERS)
+        for field, style in _OPTIONAL.items():
+            values = [record[field] for record in records]
+            if any(value is not None for value in values):
+                headers.append(field)
+                for cells, value in zip(rows, values, strict=True):
+                    cells.append("" if value is None else format(value, style))
+        flags = {fault.position: f"<- {fault.kind}" for fault in reversed(self._faults)}
+        for position, cells in enumerate(rows):
+            cells.append(flags.get(position, ""))
+        return Table([*headers, ""], headers[2:], rows, self._lines)
 
 
 def compare(reports: Mapping[str, Report]) -> "Figure":
@@ -160,14 +162,14 @@ def compare(reports: Mapping[str, Report]) -> "Figure":
         >>> report = jinit.diagnose(net, jinit.init(key, net, x), x)
         >>> jinit.compare({"default": report}).savefig("signal.png")
     """
-    if (
-        not isinstance(reports, Mapping)
-        or not reports
-        or not all(isinstance(each, Report) for each in reports.values())
-    ):
+    values = list(reports.values()) if isinstance(reports, Mapping) else []
+    if not values or not all(isinstance(value, Report) for value in values):
         raise TypeError(
             'compare needs reports by name: compare({"he": a, "xavier": b}).'
         )
     return plots.plot_many(
-        {str(name): (each._rows, each._findings) for name, each in reports.items()}
+        [
+            (str(name), report.records(), report._faults)
+            for name, report in reports.items()
+        ]
     )

@@ -1,124 +1,143 @@
 """Findings in how the output responds: to the input, and to a shake of the weights."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
+from jinit._diagnostics import variants
 from jinit._diagnostics.findings import AUTO, Finding
-from jinit._diagnostics.passes import Pass, Passes
-from jinit._diagnostics.variants import SHAKE
+from jinit._diagnostics.measuring import ArrayStats
+from jinit._diagnostics.runs import LayerRow, MeasuredRun, ModelRuns
 
-LEAST_RESPONSE = 0.003
-LEAST_COSINE = 0.5
-MOST_AMPLIFICATION = 2.0
-MOST_LOSS = 15.0
-
-
-def _finite(sample: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(sample), sample, 0).astype(float).ravel()
+_ALL_ALIKE = "The examples are all alike, which hides some faults. Pass a real batch."
+_WEAK_RESPONSE = 0.03
+_LEAST_RESPONSE = 0.003
+_LEAST_COSINE = 0.5
+_MOST_AMPLIFICATION = 2.0
+_MOST_LOSS = 15.0
 
 
-def _change(before: np.ndarray, after: np.ndarray) -> float:
-    """How far a sample has moved, over its size."""
-    if before.shape != after.shape:  # another branch of a cond was taken
+def _finite(stats: ArrayStats) -> np.ndarray:
+    """The sample as a vector, with zeros for NaN and infinities."""
+    return np.where(np.isfinite(stats.sample), stats.sample, 0).astype(float).ravel()
+
+
+def _change(before: ArrayStats, after: ArrayStats) -> float:
+    """How far an array has moved, over its size."""
+    if before.sample.shape != after.sample.shape:  # another branch of a cond was taken
         return math.inf
-    a, b = _finite(before), _finite(after)
-    size = np.linalg.norm(a)
-    return float(np.linalg.norm(a - b) / size) if size else 0.0
+    size = np.linalg.norm(_finite(before))
+    return float(np.linalg.norm(_finite(before) - _finite(after)) / size) if size else 0
 
 
-def _largest_change(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> float:
-    return max(map(_change, before, after), default=0.0)
+def _cosine(before: ArrayStats, after: ArrayStats) -> float:
+    first, second = _finite(before), _finite(after)
+    sizes = np.linalg.norm(first) * np.linalg.norm(second)
+    return float(first @ second / sizes) if sizes else 1.0
 
 
-def _cosine(before: np.ndarray, after: np.ndarray) -> float:
-    a, b = _finite(before), _finite(after)
-    sizes = np.linalg.norm(a) * np.linalg.norm(b)
-    return float(a @ b / sizes) if sizes else 1.0
-
-
-def _changes(before: Pass, after: Pass) -> Iterator[tuple[int, float, float]]:
-    """For each row that ran in both: its position, its output's change, and the
-    cosine of its gradients."""
-    later = {row.source: row for row in after.rows}
+def _paired_rows(
+    before: MeasuredRun, after: MeasuredRun
+) -> Iterator[tuple[int, LayerRow, LayerRow]]:
+    """For each layer that ran both times, its position and its two rows."""
+    later_rows = {row.layer: row for row in after.rows}
     for position, row in enumerate(before.rows):
-        if other := later.get(row.source):
-            change = _change(row.signal.sample, other.signal.sample)
-            yield position, change, _cosine(row.gradient.sample, other.gradient.sample)
+        if row.layer in later_rows:
+            yield position, row, later_rows[row.layer]
 
 
-def _ends(run: Pass) -> list[np.ndarray]:
+def _ends(run: MeasuredRun) -> list[ArrayStats]:
     """A head may be small beside its bias on purpose, so its input counts too."""
-    return run.outputs + (run.features or [run.rows[-1].signal.sample])
+    return run.outputs + (run.at("features") or [run.rows[-1].signal])
 
 
-def ignored_input(passes: Passes) -> Iterator[Finding]:
-    run, other = passes.started, passes.with_other_inputs
-    if other is None and passes.inputs:
-        message = (
-            "The examples are all alike, which hides some faults. Pass a real batch."
-        )
-        yield Finding(0, "ignores input", message, is_doubtful=True)
-    if other is None:
+def _response(run: MeasuredRun, other: MeasuredRun) -> float:
+    """How far another input has moved the model's ends."""
+    return max(map(_change, _ends(run), _ends(other)))
+
+
+def _response_without_biases(runs: ModelRuns) -> float:
+    arrays = variants.without_biases(runs.traced, runs.started_arrays)
+    other_arrays = variants.with_other_inputs(runs.traced, arrays)
+    return _response(runs.run(arrays), runs.run(other_arrays or arrays))
+
+
+def ignored_input(runs: ModelRuns) -> Iterator[Finding]:
+    """Finds that the output is nearly the same for other examples."""
+    arrays = variants.with_other_inputs(runs.traced, runs.started_arrays)
+    if arrays is None:
+        if runs.traced.input_places:
+            yield Finding(0, "ignores input", _ALL_ALIKE, is_doubtful=True)
         return
-    response = _largest_change(_ends(run), _ends(other))
-    bound = 10 * LEAST_RESPONSE
-    # A class token starts out almost alone, while the stream beside it holds the input.
-    if response > bound or _largest_change(run.streams, other.streams) > bound:
+    run, other = runs.started, runs.run(arrays)
+    response = _response(run, other)
+    if response > _WEAK_RESPONSE:
         return
-    heard = [n for n, change, _ in _changes(run, other) if change > bound]
-    position = min(max(heard, default=-1) + 1, len(run.rows) - 1)
+    # Pooling and class tokens weaken the response by design, and biases don't.
+    is_drowned = _response_without_biases(runs) > 10 * response
+    stream_changes = map(_change, run.at("stream")[-1:], other.at("stream")[-1:])
+    if not is_drowned and max(stream_changes, default=0) > _WEAK_RESPONSE:
+        return
+    position = 0
+    for earlier, row, other_row in _paired_rows(run, other):
+        if _change(row.signal, other_row.signal) > _WEAK_RESPONSE:
+            position = min(earlier + 1, len(run.rows) - 1)
+    is_fault = is_drowned or response < _LEAST_RESPONSE
+    cause = " The biases drown it." if is_drowned else ""
     yield Finding(
         position,
         "ignores input",
-        f"The output {'ignores' if response < LEAST_RESPONSE else 'nearly ignores'} "
-        f"the input, which fades at {run.rows[position].name}: another example changes "
-        f"it by {response:.1e} of its size. Try {AUTO}, with inputs of about unit "
+        f"The output {'ignores' if is_fault else 'nearly ignores'} the input, which "
+        f"fades at {run.rows[position].name}: another example changes it by "
+        f"{response:.1e} of its size.{cause} Try {AUTO}, with inputs of about unit "
         "variance.",
-        is_doubtful=response >= LEAST_RESPONSE,
+        is_doubtful=not is_fault,
     )
 
 
-def chaos(passes: Passes) -> Iterator[Finding]:
-    run, shaken = passes.started, passes.shaken
-    changes = list(_changes(run, shaken))
+def chaos(runs: ModelRuns) -> Iterator[Finding]:
+    """Finds that a slight shake of the weights grows, and gives another gradient."""
+    run = runs.started
+    steps = max(row.signal.size / row.layer.node.size for row in run.rows)
+    shaken = runs.run(variants.shaken(runs.traced, runs.started_arrays, steps))
+    cosines, amplified, kernels = [], [], 0
+    for position, row, shaken_row in _paired_rows(run, shaken):
+        cosines.append(_cosine(row.gradient, shaken_row.gradient))
+        if not row.is_norm:
+            kernels += 1
+        # Each kernel adds a change of its own, and a steady network passes those on.
+        steady_change = variants.SHAKE * math.sqrt(max(kernels, 1))
+        if _change(row.signal, shaken_row.signal) > _MOST_AMPLIFICATION * steady_change:
+            amplified.append(position)
+    if not amplified:
+        return
     # The worst quarter, since a single layer's sample may be off.
-    cosine = float(np.quantile([cosine for *_, cosine in changes] or [1], 0.25))
-    # Each kernel adds a change of its own, and a steady network only passes those on.
-    kernels = np.cumsum([row.layer != "norm" for row in run.rows]).clip(1)
-    amplified = [
-        position
-        for position, change, _ in changes
-        if change > MOST_AMPLIFICATION * SHAKE * math.sqrt(kernels[position])
-    ]
-    if cosine < LEAST_COSINE and amplified:
+    cosine, row = float(np.quantile(cosines, 0.25)), run.rows[amplified[0]]
+    if cosine < _LEAST_COSINE:
         # Norms and skip connections outgrow it: ResNet-50 with unit scales is chaotic.
-        has_attention = any(row.entropy is not None for row in run.rows)
-        is_mild = cosine > LEAST_COSINE / 2 or bool(run.streams)
-        is_normalized = run.rows[amplified[0]].source.is_normalized
+        is_mild = cosine > _LEAST_COSINE / 2 or bool(run.at("stream"))
         yield Finding(
             amplified[0],
             "chaotic",
-            f"The network is chaotic from {run.rows[amplified[0]].name} on: a "
-            f"{SHAKE:.0%} shake of the weights grows there, and the gradient after it "
-            f"has a cosine of only {cosine:.2f} with the one before. Try {AUTO}.",
-            is_doubtful=is_normalized and is_mild and not has_attention,
+            f"The network is chaotic from {row.name} on: a {variants.SHAKE:.0%} shake "
+            "of the weights grows there, and the gradient after it has a cosine of "
+            f"only {cosine:.2f} with the one before. Try {AUTO}.",
+            is_doubtful=row.layer.is_normalized and is_mild and not run.at("scores"),
         )
 
 
-def large_loss(run: Pass) -> Iterator[Finding]:
-    if run.blank_loss is None or not run.blank_loss > 0:
-        return
-    ratio = run.loss / run.blank_loss
-    if MOST_LOSS / 5 < ratio < math.inf:
-        heads = [n for n, row in enumerate(run.rows) if row.source.use.is_head]
-        position = max(heads or [len(run.rows) - 1], key=lambda n: run.rows[n].std)
+def large_loss(run: MeasuredRun) -> Iterator[Finding]:
+    ratio = run.loss / run.blank_loss if run.blank_loss > 0 else 0
+    if _MOST_LOSS / 5 < ratio < math.inf:
+        heads = [n for n, row in enumerate(run.rows) if row.layer.use.is_head]
+        last = len(run.rows) - 1
+        position = max(heads, key=lambda n: run.rows[n].signal.std, default=last)
         yield Finding(
             position,
             "large loss",
             f"The first loss is {run.loss:.3g}, {ratio:.0f} times what an output of "
-            f"zero would give, so the first steps go to shrinking "
+            "zero would give, so the first steps go to shrinking "
             f"{run.rows[position].name}. Start that small, as {AUTO} does.",
-            is_doubtful=ratio < MOST_LOSS,
+            is_doubtful=ratio < _MOST_LOSS,
         )

@@ -1,7 +1,7 @@
 """Findings in the sizes of the signal and of its gradient.
 
 Heads and residual branches often start small or at zero on purpose. What tells a
-fault from those is that it compounds, so most checks look at runs of layers.
+fault from those is that it compounds, so most checks look at streaks of layers.
 """
 
 import itertools
@@ -10,193 +10,190 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jinit._diagnostics.findings import AUTO, Finding
-from jinit._diagnostics.passes import Pass
-from jinit._diagnostics.rows import Row
+from jinit._diagnostics.findings import AUTO, Finding, advice_on_size, starts_with_norm
+from jinit._diagnostics.runs import LayerRow, MeasuredRun
 
-LARGEST_SIGNAL = 100.0
-LARGEST_NORMALIZED_SIGNAL = 1e4
-SMALLEST_SIGNAL = 1e-5
-SIGNAL_RANGE = 100.0
-GRADIENT_RANGE = 1000.0
-MOST_DEAD = 0.9
-MOST_SATURATED = 0.75
-
-
-def _advice(rows: Sequence[Row], *, can_rescale: bool = True) -> str:
-    activations = {row.activation for row in rows}
-    scheme = "jinit.lecun_normal(gain=jinit.gain(activation))"
-    if "relu" in activations:
-        scheme = "jinit.he_normal()"
-    elif activations & {"tanh", "sigmoid"}:
-        scheme = "jinit.orthogonal(jinit.critical_point(activation, 0) ** 0.5)"
-    fixes = f"{AUTO}, or {scheme} with zero biases" + ", or jinit.lsuv" * can_rescale
-    size = rows[0].input_size
-    # Every scheme counts on an input of about unit size.
-    if size and not 1e-3 < size < 10 and not _is_normalized_at_once(rows):
-        return (
-            f"Scale the input to unit variance: its size is {size:.3g}. If that is "
-            f"not enough, try {fixes}."
-        )
-    return f"Try {fixes}."
+_LARGEST_SIGNAL = 100.0
+_LARGEST_NORMALIZED_SIGNAL = 1e4
+_SMALLEST_SIGNAL = 1e-5
+_SIGNAL_RANGE = 100.0
+_GRADIENT_RANGE = 1000.0
+_MOST_DEAD = 0.9
+_MOST_SATURATED = 0.75
+_SMALLEST_FEATURES = 3e-4
+_SMALLEST_STATE = 5e-3
+_FAINT_GRADIENT = 1e-4  # of the largest at any step of a sequence
+_SHORTEST_MEMORY = 16  # steps; behind a gate at one half, a gradient is faint after 13
 
 
-def _is_normalized_at_once(rows: Sequence[Row]) -> bool:
-    return len(rows) > 1 and rows[1].layer == "norm"
-
-
-def _runs(
+def _streaks(
     sizes: Mapping[int, float], test: Callable[[float], bool]
 ) -> Iterator[tuple[list[int], float]]:
-    """Each run of positions whose sizes pass, with its largest over its smallest."""
-    for passes, group in itertools.groupby(
-        sizes, lambda position: test(sizes[position])
-    ):
+    """Each streak of positions whose sizes pass, with its largest over its smallest."""
+    for passes, group in itertools.groupby(sizes.items(), lambda item: test(item[1])):
         if passes:
-            values = {position: sizes[position] for position in group}
-            yield list(values), max(values.values()) / min(values.values())
+            streak = dict(group)
+            yield list(streak), max(streak.values()) / min(streak.values())
 
 
-def _magnitude(row: Row) -> float:
-    return row.std if row.size > 1 else abs(row.mean)
+def _magnitude(row: LayerRow) -> float:
+    return row.signal.std if row.signal.size > 1 else abs(row.signal.mean)
 
 
-def _is_large(row: Row, bound: float) -> bool:
+def _is_large(row: LayerRow, bound: float) -> bool:
     """Trained models have a few huge units, so most of the values must be large."""
-    return row.std > bound and float(np.mean(abs(row.signal.sample) > bound / 10)) > 0.5
+    signal = row.signal
+    return signal.std > bound and float(np.median(abs(signal.sample))) > bound / 10
 
 
-def _exploding(rows: Sequence[Row]) -> Iterator[Finding]:
-    is_harmless = not any(
-        _is_large(
-            row,
-            LARGEST_NORMALIZED_SIGNAL if row.source.is_normalized else LARGEST_SIGNAL,
-        )
-        for row in rows
+def _is_too_large(row: LayerRow) -> bool:
+    """Whether a layer's output is large even for the norm that may follow it."""
+    is_normalized = row.layer.is_normalized
+    return _is_large(
+        row, _LARGEST_NORMALIZED_SIGNAL if is_normalized else _LARGEST_SIGNAL
     )
-    for position, row in enumerate(rows):
-        if not _is_large(row, LARGEST_SIGNAL):
+
+
+def exploding_signal(run: MeasuredRun) -> Iterator[Finding]:
+    is_harmless = not any(map(_is_too_large, run.rows))
+    for position, row in enumerate(run.rows):
+        if not _is_large(row, _LARGEST_SIGNAL):
             continue
+        std = f"{row.signal.std:.3g}"
         if is_harmless:
-            yield Finding(
-                position,
-                "explodes",
-                f"The std at {row.name} is {row.std:.3g}. A norm undoes that, but the "
-                "layer may learn slowly.",
-                is_doubtful=True,
+            message = (
+                f"The std at {row.name} is {std}. A norm undoes that, but the layer "
+                "may learn slowly."
             )
-            continue
-        found = f"The signal explodes at {row.name}: its std is {row.std:.3g}"
-        if position:
-            found += f", from {rows[0].std:.3g} at the first layer"
-        elif _is_normalized_at_once(rows):
-            continue
-        advice = _advice(rows, can_rescale=row.source.use.kind == "kernel")
-        yield Finding(position, "explodes", f"{found}. {advice}")
+            yield Finding(position, "explodes", message, is_doubtful=True)
+        elif position or not starts_with_norm(run):
+            if position:
+                std += f", from {run.rows[0].signal.std:.3g} at the first layer"
+            advice = advice_on_size(run, can_rescale=row.layer.use.kind == "kernel")
+            message = f"The signal explodes at {row.name}: its std is {std}. {advice}"
+            yield Finding(position, "explodes", message)
 
 
-def _vanishing(rows: Sequence[Row]) -> Iterator[Finding]:
-    sizes = {n: size for n, row in enumerate(rows) if (size := _magnitude(row)) > 0}
+def vanishing_signal(run: MeasuredRun) -> Iterator[Finding]:
+    magnitudes = enumerate(map(_magnitude, run.rows))
+    sizes = {position: size for position, size in magnitudes if size > 0}
     first = next(iter(sizes.values()), 0.0)
-    floor = max(min(first, 1) / SIGNAL_RANGE, SMALLEST_SIGNAL)
-    for run, spread in _runs(sizes, lambda size: size < floor):
-        is_falling = sizes[run[-1]] < sizes[run[0]]
-        if run[-1] == max(sizes):
-            compounds = len(run) >= 5 or (
-                is_falling and spread >= (1.5 if len(run) > 2 else 100)
-            )
-        else:
-            compounds = len(run) >= 4 and is_falling and spread >= 10
+    floor = max(min(first, 1) / _SIGNAL_RANGE, _SMALLEST_SIGNAL)
+    for streak, spread in _streaks(sizes, lambda size: size < floor):
+        fall = spread if sizes[streak[-1]] < sizes[streak[0]] else 1
+        length = len(streak)
+        if streak[-1] == max(sizes):
+            compounds = length >= 5 or (length >= 3 and fall >= 1.5) or fall >= 100
+        else:  # The signal recovers, as after a small branch.
+            compounds = length >= 4 and fall >= 10
         if compounds:
-            row = rows[run[0]]
+            row = run.rows[streak[0]]
             yield Finding(
-                run[0],
+                streak[0],
                 "vanishes",
-                f"The signal vanishes at {row.name}: its std is {row.std:.3g}, from "
-                f"{first:.3g} at the first layer, and falls to "
-                f"{min(map(sizes.__getitem__, run)):.3g}. {_advice(rows)}",
+                f"The signal vanishes at {row.name}: its std is {row.signal.std:.3g}, "
+                f"from {first:.3g} at the first layer, and falls to "
+                f"{min(sizes[position] for position in streak):.3g}. "
+                f"{advice_on_size(run)}",
             )
 
 
-def _zeros(run: Pass) -> Iterator[Finding]:
-    rows = run.rows
-    # Zero heads learn at once from features that have reached them.
-    if any(x.any() and (len(x) == 1 or (x != x[0]).any()) for x in run.features):
-        return
-    tail = list(
-        itertools.takewhile(
-            lambda row: row.is_zeroed or not _magnitude(row), rows[::-1]
-        )
-    )
-    start = len(rows) - len(tail)
-    is_starved = any(not row.is_zeroed and row.layer != "norm" for row in tail)
-    is_chain = len(tail) > (2 if start else 1) and not tail[-1].has_gradient
-    # One zero layer between a signal and a gradient moves, and opens the way.
+def _can_open(tail: Sequence[LayerRow]) -> bool:
+    """Whether the last layers, which a signal reaches, pass it on after some steps."""
     zeroed = [row for row in tail if row.is_zeroed]
-    is_fed = (
-        start > 0
-        and bool(zeroed)
-        and (zeroed[0] is tail[-1] or zeroed[0].layer == "norm")
-    )
-    if is_fed and zeroed[0].has_gradient:
+    # One zero layer between a signal and a gradient moves, and opens the way.
+    is_opening = bool(zeroed) and zeroed[-1].has_gradient
+    if is_opening and (zeroed[-1] is tail[0] or zeroed[-1].is_norm):
+        return True
+    is_starved = any(not row.is_zeroed and not row.is_norm for row in tail)
+    return not is_starved and (len(tail) <= 2 or tail[0].has_gradient)
+
+
+def cut_off_signal(run: MeasuredRun) -> Iterator[Finding]:
+    """Finds last layers that are all constant, and that training can't wake."""
+    # Zero heads learn at once from features that have reached them.
+    for features in run.at("features"):
+        if features.varies or (len(features.sample) == 1 and features.sample.any()):
+            return
+    start = len(run.rows)
+    while start and (
+        run.rows[start - 1].is_zeroed or not _magnitude(run.rows[start - 1])
+    ):
+        start -= 1
+    tail = run.rows[start:]
+    if not tail or ((start or len(tail) == 1) and _can_open(tail)):
         return
-    if tail and (is_starved or is_chain):
-        row = rows[start]
-        advice = _advice(rows, can_rescale=False)
-        if row.is_zeroed:
-            cause = f"its weights are zero, and nothing gets past. {advice}"
-        elif row.mean and row.input_size != 0:
-            cause = f"all its units give {row.mean:.3g} for every example. {advice}"
-        else:
-            cause = "its input is zero. " + (advice if start else "Pass a real batch.")
-        yield Finding(start, "vanishes", f"The signal vanishes at {row.name}: {cause}")
+    row, advice = tail[0], advice_on_size(run, can_rescale=False)
+    has_zero_input = not start and any(not stats.rms for stats in run.at("input"))
+    if row.is_zeroed:
+        cause = f"its weights are zero, and nothing gets past. {advice}"
+    elif row.signal.mean and not has_zero_input:
+        cause = f"all its units give {row.signal.mean:.3g} for every example. {advice}"
+    else:
+        cause = f"its input is zero. {advice if start else 'Pass a real batch.'}"
+    yield Finding(start, "vanishes", f"The signal vanishes at {row.name}: {cause}")
 
 
-def _units(rows: Sequence[Row]) -> Iterator[Finding]:
-    for position, row in enumerate(rows):
-        if row.nonfinite:
+def broken_units(run: MeasuredRun) -> Iterator[Finding]:
+    """Finds layers whose units are NaN, dead or saturated."""
+    for position, row in enumerate(run.rows):
+        signal, activation = row.signal, row.layer.activation.kind
+        if signal.nonfinite:
             source = "what feeds it" if position else "the input"
             yield Finding(
                 position,
                 "turns NaN",
-                f"The signal turns NaN or infinite at {row.name}, in {row.nonfinite:,} "
-                f"of {row.size:,} values. Check {source} and this layer's weights, or "
-                "try a wider dtype.",
+                f"The signal turns NaN or infinite at {row.name}, in "
+                f"{signal.nonfinite:,} of {signal.size:,} values. Check {source} and "
+                "this layer's weights, or try a wider dtype.",
             )
-        elif row.activation == "relu" and row.std and row.dead > MOST_DEAD:
+        elif activation == "relu" and signal.std and row.dead > _MOST_DEAD:
             yield Finding(
                 position,
                 "vanishes",
-                f"The signal vanishes after {row.name}: "
-                f"{row.dead:.0%} of its units are "
-                f"dead for the whole batch. Try {AUTO}, with centred inputs.",
+                f"The signal vanishes after {row.name}: {row.dead:.0%} of its units "
+                f"are dead for the whole batch. Try {AUTO}, with centred inputs.",
             )
         # With a small std it is a bias that saturates, as for a prior on rare classes.
-        elif row.saturated > 0.5 and row.std > 2:
+        elif signal.saturated > 0.5 and signal.std > 2:
             yield Finding(
                 position,
                 "saturates",
-                f"The {row.activation} after {row.name} saturates for "
-                f"{row.saturated:.0%} of its inputs, so gradients vanish. "
-                f"{_advice(rows)}",
-                is_doubtful=row.saturated < MOST_SATURATED,
+                f"The {activation} after {row.name} saturates for "
+                f"{signal.saturated:.0%} of its inputs, so gradients vanish. "
+                f"{advice_on_size(run)}",
+                is_doubtful=signal.saturated < _MOST_SATURATED,
             )
 
 
-def _broken_gradient(rows: Sequence[Row]) -> Iterator[Finding]:
-    if broken := [n for n, row in enumerate(rows) if row.grad_nonfinite]:
+def nonfinite_loss(run: MeasuredRun) -> Iterator[Finding]:
+    if not math.isfinite(run.loss):
         yield Finding(
-            broken[-1],
-            "gradient turns NaN",
-            f"The gradient turns NaN or infinite on its way back to "
-            f"{rows[broken[-1]].name}. Check what follows it, and the loss, for a "
-            "sqrt, a log or a division at 0.",
+            len(run.rows) - 1,
+            "turns NaN",
+            f"The signal turns NaN or infinite after {run.rows[-1].name}, the last "
+            "layer. Check the model's final steps, and the loss, for a log, a sqrt or "
+            "a division.",
         )
 
 
-def _blocked_gradient(rows: Sequence[Row]) -> Iterator[Finding]:
+def nonfinite_gradient(run: MeasuredRun) -> Iterator[Finding]:
+    for position, row in reversed(list(enumerate(run.rows))):
+        if row.gradient.nonfinite:
+            yield Finding(
+                position,
+                "gradient turns NaN",
+                f"The gradient turns NaN or infinite on its way back to {row.name}. "
+                "Check what follows it, and the loss, for a sqrt, a log or a division "
+                "at 0.",
+            )
+
+
+def blocked_gradient(run: MeasuredRun) -> Iterator[Finding]:
+    """Finds first layers that get no gradient at all."""
+    rows = run.rows
     # A layer behind stop_gradient is frozen on purpose, unless they all are.
-    trained = [n for n, row in enumerate(rows) if row.is_trained] or range(len(rows))
+    trained = [n for n, row in enumerate(rows) if row.gradient.ran] or range(len(rows))
     blocked = list(itertools.takewhile(lambda n: not rows[n].has_gradient, trained))
     if blocked and not any(row.is_zeroed for row in rows[blocked[-1] + 1 :]):
         yield Finding(
@@ -208,54 +205,74 @@ def _blocked_gradient(rows: Sequence[Row]) -> Iterator[Finding]:
         )
 
 
-def _drifting_gradient(rows: Sequence[Row]) -> Iterator[Finding]:
+def drifting_gradient(run: MeasuredRun) -> Iterator[Finding]:
+    """Finds a gradient that shrinks or grows from layer to layer."""
     # Norms, unlike stds, don't shrink just because a layer has more positions.
     norms = {
-        n: row.grad_std * math.sqrt(row.size)
-        for n, row in enumerate(rows)
-        if row.grad_std > 0
+        position: row.gradient.std * math.sqrt(row.gradient.size)
+        for position, row in enumerate(run.rows)
+        if row.gradient.std > 0
     }
     # Either of the last two layers may be small on purpose.
     last = list(norms.values())[-2:]
-    for verb, test, advice in (
-        ("vanishes", lambda norm: norm < min(last) / GRADIENT_RANGE, _advice(rows)),
-        (
-            "explodes",
-            lambda norm: norm > max(last) * GRADIENT_RANGE,
-            f"Try {AUTO}, or residual connections whose branches start small.",
-        ),
-    ):
-        for run, spread in _runs(norms, test):
-            if len(run) >= 3 and spread >= 30:
+    tests = {
+        "vanishes": lambda norm: norm < min(last) / _GRADIENT_RANGE,
+        "explodes": lambda norm: norm > max(last) * _GRADIENT_RANGE,
+    }
+    advice = {
+        "vanishes": advice_on_size(run),
+        "explodes": f"Try {AUTO}, or residual connections whose branches start small.",
+    }
+    for verb, test in tests.items():
+        for streak, spread in _streaks(norms, test):
+            if len(streak) >= 3 and spread >= 30:
+                far, near = streak[0], streak[-1]
                 yield Finding(
-                    run[-1],
+                    near,
                     f"gradient {verb}",
-                    f"The gradient {verb} on its way back: "
-                    f"at {rows[run[-1]].name} it is "
-                    f"{norms[run[-1]] / last[-1]:.1e} times that at the output, and at "
-                    f"{rows[run[0]].name} {norms[run[0]] / last[-1]:.1e} "
-                    f"times. {advice}",
+                    f"The gradient {verb} on its way back: at {run.rows[near].name} it "
+                    f"is {norms[near] / last[-1]:.1e} times that at the output, and at "
+                    f"{run.rows[far].name} {norms[far] / last[-1]:.1e} times. "
+                    f"{advice[verb]}",
                 )
 
 
-def of_the_signal(run: Pass) -> list[Finding]:
-    rows = run.rows
-    found = [*_units(rows), *_exploding(rows), *_vanishing(rows), *_zeros(run)]
-    if all(each.is_doubtful for each in found) and not math.isfinite(run.loss):
-        message = (
-            f"The signal turns NaN or infinite after {rows[-1].name}, the last layer. "
-            "Check the model's final steps, and the loss, for a log, "
-            "a sqrt or a division."
+def faint_features(run: MeasuredRun, steps: float) -> Iterator[Finding]:
+    """Finds heads that get too little to learn from, as behind shut gates.
+
+    A head learns at a speed that goes with the square of its features' size. A short
+    stack grows out of that, so the bound is stricter behind a recurrence of `steps`.
+    """
+    bound = _SMALLEST_STATE if steps > 1 else _SMALLEST_FEATURES
+    if run.rows[0].layer.use.kind == "lookup":
+        bound *= min(run.rows[0].signal.rms, 1)  # Tables start small on purpose.
+    size = max((features.rms for features in run.at("features")), default=0.0)
+    if 0 < size < bound:
+        head = max(n for n, row in enumerate(run.rows) if "features" in row.landmarks)
+        yield Finding(
+            head,
+            "vanishes",
+            f"The signal vanishes before {run.rows[head].name}: what that takes in has "
+            f"a size of {size:.1e}. Check for gates that a bias shuts, and for a state "
+            f"that fades over the steps. {advice_on_size(run, can_rescale=False)}",
         )
-        return [Finding(len(rows) - 1, "turns NaN", message)]
-    return sorted(found, key=lambda each: each.position)
 
 
-def of_the_gradient(first: Pass, started: Pass) -> list[Finding]:
-    """Zeros hide how the gradient will flow, which shows once they have moved."""
-    broken = [
-        *_broken_gradient(first.rows),
-        *_broken_gradient(started.rows),
-        *_blocked_gradient(started.rows),
-    ]
-    return broken or list(_drifting_gradient(started.rows))
+def short_memory(run: MeasuredRun, steps: float) -> Iterator[Finding]:
+    """Finds that the gradient reaches only a few of a recurrence's `steps`."""
+    row = run.rows[0]
+    sizes = abs(row.gradient.sample).max(1)
+    reached = np.count_nonzero(sizes > _FAINT_GRADIENT * sizes.max())
+    # A step that is masked gets no gradient at all, on purpose.
+    unmasked = np.count_nonzero(sizes)
+    if steps > _SHORTEST_MEMORY and reached < unmasked / 2:
+        memory = steps * int(reached) / len(sizes)
+        yield Finding(
+            0,
+            "forgets",
+            f"The gradient fades over the steps: at {row.name} it reaches only about "
+            f"{memory:.0f} of {steps:.0f}, so the others teach nothing. "
+            "Open the gates that keep the state, with a bias of about "
+            f"{math.log(steps) - 1:.1f}.",
+            is_doubtful=memory > min(_SHORTEST_MEMORY, steps / 3),
+        )

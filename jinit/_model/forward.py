@@ -128,12 +128,17 @@ class ForwardTrace(NamedTuple):
 
 
 def trace_forward(
-    tree: Tree, forward: ForwardPass, kept: Sequence[int] | None = None
+    tree: Tree,
+    forward: ForwardPass,
+    kept: Sequence[int] | None = None,
+    *,
+    will_run: bool = False,
 ) -> ForwardTrace:
     """Traces a forward pass on shapes alone, or raises a `ForwardPassError`.
 
     Inputs that are no arrays, such as `train=False`, stay Python values. The jaxpr
     returns the arrays in the model's output, or those of them whose places are `kept`.
+    A jaxpr that `will_run` on these arrays is traced with their shardings too.
     """
     inputs = Tree((forward.inputs, dict(forward.kwargs)))
     outputs = []
@@ -149,11 +154,13 @@ def trace_forward(
         return tracers if kept is None else [tracers[place] for place in kept]
 
     arguments = [leaf.value for leaf in (*tree.leaves, *inputs.leaves)]
-    # Explicit axes would ask for shardings, which mean nothing here.
-    mesh = mesh_with_auto_axes()
+    examples, mesh = arguments, None
+    if not will_run:
+        # Explicit axes would ask for shardings, which mean nothing to the reader.
+        examples, mesh = list(map(_shape_and_dtype, arguments)), mesh_with_auto_axes()
     on_auto_axes = contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
     with on_auto_axes, jax.check_tracer_leaks(False), jax.disable_jit(False):
-        jaxpr = _make_jaxpr(flat_forward, *map(_shape_and_dtype, arguments))
+        jaxpr = _make_jaxpr(flat_forward, *examples)
     output, tracers = outputs[-1]
 
     def rebuild_output(arrays: Sequence[Any]) -> Any:

@@ -24,6 +24,11 @@ def half_square(y):
     return (y**2).sum() / 2
 
 
+def layer_outputs(traced):
+    places = [(layer.node, layer.steps) for layer in traced.layers]
+    return jax.jit(lambda arrays: traced.values(places, arrays))
+
+
 def in_equinox(key):
     model = eqx.nn.MLP(
         8, 8, 8, 1, jnp.tanh, use_bias=False, use_final_bias=False, key=key
@@ -77,9 +82,7 @@ def test_each_hand_written_kernel_table_and_norm_is_a_layer(name, key):
     wanted = {path for path, (_, (_, t)) in truths.items() if t.get("role") in roles}
     queries = {str(u.view.leaf) for u in traced.computation.uses if not u.node.inputs}
     assert {layer.path for layer in traced.layers} >= wanted - queries
-    assert len(jax.eval_shape(traced.layer_outputs, traced.arrays)) == len(
-        traced.layers
-    )
+    assert len(layer_outputs(traced).eval_shape(traced.arrays)) == len(traced.layers)
 
 
 def test_a_cond_measures_the_branch_that_is_taken():
@@ -135,6 +138,49 @@ def test_a_batch_norm_over_a_named_axis(key):
     assert column(report, "std")[1] == pytest.approx(1, abs=1e-3)
     with pytest.raises(TypeError, match="among the inputs"):
         jinit.diagnose(variables, X, forward=forward, rngs=key)
+    # Where nothing binds the name, the batch that was passed is the whole batch.
+    unbound = jinit.diagnose(net, variables, X)
+    np.testing.assert_allclose(column(unbound, "std"), column(report, "std"), rtol=1e-4)
+
+
+class Gaussian:
+    """No pytree, as some libraries' distributions."""
+
+    def __init__(self, mean, scale):
+        self.mean, self.scale = mean, scale
+
+
+@pytest.mark.parametrize("loss", [None, lambda y: half_square(y.mean + y.scale)])
+def test_the_arrays_of_a_returned_object_are_the_output(loss):
+    def forward(p, x):
+        return Gaussian(x @ p["a"], jax.nn.softplus(x @ p["b"]))
+
+    report = jinit.diagnose({"a": A, "b": B}, X, forward=forward, loss=loss)
+    assert report.ok, report.verdict
+    expected = [(X @ A).std(), (X @ B).std()]
+    np.testing.assert_allclose(column(report, "std"), expected, rtol=1e-4)
+
+
+HIDDEN = 4 * X @ A + np.array([-40, -40, 0, 0, 0, 0, 0, 0], "f4")
+SPELLINGS = {
+    "where": (lambda y: jnp.where(y > 0, y, 0), "dead", 0.25),
+    "mask": (lambda y: y * (y > 0), "dead", 0.25),
+    "abs": (lambda y: (y + abs(y)) / 2, "dead", 0.25),
+    "exp": (lambda y: 1 / (1 + jnp.exp(-y / 2)), "saturated", abs(HIDDEN) > 10.6),
+    "shifted": (lambda y: 3 * jnp.tanh(y - 1), "saturated", abs(HIDDEN - 1) > 2.65),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_dead_and_saturated_units_under_any_spelling(name):
+    activation, field, expected = SPELLINGS[name]
+    params = {"up": {"w": 4 * A, "b": (HIDDEN - 4 * X @ A)[0]}, "down": B}
+
+    def forward(p, x):
+        return activation(x @ p["up"]["w"] + p["up"]["b"]) @ p["down"]
+
+    report = jinit.diagnose(params, X, forward=forward)
+    assert column(report, field)[0] == pytest.approx(np.mean(expected))
 
 
 def test_a_spectral_norms_iteration_is_no_layer(key):
@@ -145,7 +191,7 @@ def test_a_spectral_norms_iteration_is_no_layer(key):
 
     variables = jinit.init(key, Net(), X)
     traced = TracedModel(Net(), (variables, X), "")
-    (output,) = jax.jit(traced.layer_outputs)(traced.arrays)
+    (output,) = layer_outputs(traced)(traced.arrays)
     np.testing.assert_allclose(output, Net().apply(variables, X), atol=1e-5)
 
 
@@ -193,7 +239,7 @@ def haiku_cell(cell):
 def test_a_cell_is_one_layer_whose_output_is_its_state(build, key):
     model, forward = build(key)
     traced = TracedModel(model, (X,), "", forward=lambda m, x: 2 * forward(m, x))
-    (output,) = traced.layer_outputs(traced.arrays)
+    (output,) = layer_outputs(traced)(traced.arrays)
     np.testing.assert_allclose(output.std(), forward(model, X).std(), rtol=1e-5)
 
 

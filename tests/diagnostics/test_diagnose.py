@@ -15,8 +15,15 @@ from matplotlib import pyplot
 import jinit
 from benchmarks.models import Bottleneck
 from jinit._diagnostics.model import TracedModel
-from jinit._diagnostics.passes import Passes
-from tests.helpers import TOKENS, Mlp, NnxTransformer, Transformer, scanned
+from jinit._diagnostics.runs import ModelRuns
+from tests.helpers import (
+    TOKENS,
+    Mlp,
+    NnxTransformer,
+    Transformer,
+    compilations,
+    scanned,
+)
 
 X = np.random.default_rng(0).normal(size=(64, 128)).astype("f4")
 
@@ -256,7 +263,7 @@ def test_it_needs_no_more_memory_than_a_training_step(key):
             jax.grad(lambda v, x, net=net: net.apply(v, x)[0].sum())
         ).lower(variables, x)
         traced = TracedModel(net, (variables, x), "", loss=lambda y: y[0].sum())
-        ours = Passes(traced, has_loss=True).program.lower(traced.arrays)
+        ours = jax.jit(ModelRuns(traced).measure).lower(traced.arrays)
         ours, training = (
             each.compile().memory_analysis().temp_size_in_bytes
             for each in (ours, training)
@@ -294,6 +301,18 @@ def test_tables_and_plots(xavier, key):
         text.get_text().split(":")[0]
         for text in figure.axes[0].get_legend().get_texts()
     ] == ["xavier", "odd"]
+
+
+def test_more_layers_compile_nothing_more(key):
+    shallow, deeper = Mlp(3, 32), Mlp(9, 32)
+    variables = [
+        jinit.init(key, net, X, rules={"**/kernel": "he_normal"})
+        for net in (shallow, deeper)
+    ]
+    assert jinit.diagnose(shallow, variables[0], X).ok
+    with compilations() as compiled:
+        assert jinit.diagnose(deeper, variables[1], X).ok
+    assert not compiled
 
 
 def test_without_matplotlib(xavier, monkeypatch):

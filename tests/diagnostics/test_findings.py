@@ -67,7 +67,34 @@ def cross_entropy(logits):
     return -jax.nn.log_softmax(logits)[np.arange(32), LABELS].mean()
 
 
+def normed_residual(p, x):
+    def block(x, own):
+        return x + jax.nn.relu(norm(x) @ own["w"] + own["b"]) @ own["down"], None
+
+    return norm(jax.lax.scan(block, x, p["layers"])[0]) @ p["head"]
+
+
+def with_biases(std):
+    params = stack(noise(3, 32, 32), bias=std)
+    params["layers"]["down"] = noise(3, 32, 32, seed=1)
+    return params
+
+
+def gated_recurrence(p, x):
+    def step(h, row):
+        kept = jax.nn.sigmoid(row @ p["gate"]["w"] + p["gate"]["b"])
+        return kept * h + (1 - kept) * jnp.tanh(row @ p["new"]), None
+
+    return jax.lax.scan(step, jnp.zeros((4, 32)), x)[0] @ p["head"]
+
+
+def gated(bias):
+    gate = {"w": noise(32, 32, gain=0.3), "b": np.full(32, bias, "f4")}
+    return {"gate": gate, "new": noise(32, 32, seed=1), "head": noise(32, 32, seed=2)}
+
+
 CASES = {
+    r"ignores the input.*The biases drown it": (with_biases(60), normed_residual),
     r"ignores the input, which fades at layers\[[2-6]\]": (
         stack(noise(12, 32, 32, gain=0.5), bias=1.0),
         plain(jnp.tanh),
@@ -106,6 +133,83 @@ def test_a_finding_names_its_layer_and_its_fix_clears_it(message, key):
     fixed = jinit.reinit(key, params, jinit.recipes.auto(), layers=layers)
     report = jinit.diagnose(fixed, x, **options)
     assert report.ok, report.verdict
+
+
+@pytest.mark.parametrize(
+    ("bias", "message"),
+    [
+        (10, "The signal vanishes before head"),
+        (-2, r"The gradient fades over the steps: at gate .* about [3-6] of 64"),
+        (0.7, r"No signal .*\nNote: The gradient fades over the steps"),
+        (3.2, r"No signal [^\n]*$"),
+    ],
+)
+def test_a_recurrence_must_take_its_input_in_and_keep_it(bias, message):
+    x = np.random.default_rng(1).normal(size=(64, 4, 32)).astype("f4")
+    report = jinit.diagnose(gated(bias), x, forward=gated_recurrence)
+    assert re.match(message, report.verdict), report.verdict
+    assert report.ok == message.startswith("No signal")
+
+
+def member(p, x):
+    return jnp.tanh(x @ p["up"]) @ p["head"]
+
+
+def stacked(p, x):
+    return jax.vmap(member, (0, None))(p["members"], x)
+
+
+def separate(p, x):
+    return [member(jax.tree.map(lambda w, n=n: w[n], p["members"]), x) for n in (0, 1)]
+
+
+def as_experts(p, x):
+    return jnp.einsum("be,ebd->bd", jax.nn.softmax(x @ p["router"]), stacked(p, x))
+
+
+@pytest.mark.parametrize(
+    ("forward", "can_part"),
+    [
+        (stacked, False),
+        (lambda p, x: stacked(p, x).mean(0), False),
+        (separate, False),
+        (as_experts, True),
+    ],
+)
+def test_equal_members_are_a_fault_unless_a_router_parts_them(forward, can_part):
+    members = {"up": noise(2, 32, 32), "head": noise(2, 32, 32, seed=1)}
+    params = {"members": members, "router": noise(32, 2)}
+    assert jinit.diagnose(params, X, forward=forward).ok
+    params["members"] = {name: w[[0, 0]] for name, w in members.items()}
+    report = jinit.diagnose(params, X, forward=forward)
+    assert report.ok == can_part, report.verdict
+    assert can_part or "members of the ensemble are copies" in report.verdict
+
+
+def respelled(p, x):
+    """`transformer`, with its softmax, its join and its norm written otherwise."""
+
+    def block(x, own):
+        weights = jnp.exp2(scores_of(own, x) / np.log(2, dtype="f4"))
+        weights /= weights.sum(-1, keepdims=True)
+        x = jnp.stack([x, weights @ (x @ own["v"]) @ own["o"]]).sum(0)
+        return x / jnp.sqrt(jnp.einsum("btd,btd->bt", x, x) / 32)[..., None], None
+
+    return jax.lax.scan(block, x, p["blocks"])[0] @ p["head"]
+
+
+def test_another_spelling_gives_the_same_report():
+    usual, other = (
+        jinit.diagnose(blocks(2, q=2), SEQUENCES, forward=forward).records()
+        for forward in (transformer, respelled)
+    )
+    for field in ("std", "grad_std", "stream", "share", "entropy"):
+        # None becomes NaN, which must be in the same places.
+        expected, actual = (
+            np.array([record[field] for record in records], float)
+            for records in (usual, other)
+        )
+        np.testing.assert_allclose(actual, expected, rtol=1e-3)
 
 
 def test_a_doubt_is_a_note():
@@ -168,7 +272,7 @@ def test_what_only_looks_like_a_fault_passes(name):
 
 @pytest.mark.slow
 def test_the_gradient_behind_zeros_is_checked_as_it_will_flow():
-    def gated(p, x):
+    def with_gates(p, x):
         def block(x, own):
             gate = jnp.tanh(X) @ own["gate"]
             return x + gate * (jax.nn.gelu(norm(x) @ own["up"]) @ own["down"]), None
@@ -177,7 +281,7 @@ def test_the_gradient_behind_zeros_is_checked_as_it_will_flow():
 
     own = {"up": noise(3, 32, 32), "down": noise(3, 32, 32, seed=1)}
     params = {"blocks": own | {"gate": 0 * own["up"]}, "head": 0 * X}
-    report = jinit.diagnose(params, X, forward=gated)
+    report = jinit.diagnose(params, X, forward=with_gates)
     assert report.ok
     assert "9 of them was checked as it will flow" in report.verdict
     assert "could not" not in report.verdict

@@ -80,16 +80,19 @@ def test_each_layer_of_an_nnx_stack(key):
     assert by_path(model)["head/kernel"].std() == pytest.approx(0.02, rel=0.1)
 
 
-def test_layers_that_cannot_be_fixed_are_named_and_left(key):
+def test_layers_that_cannot_be_fixed_are_refused_unless_skipped(key):
     net = Mlp(2)
     variables = jinit.init(
         key, net, X, rules={"Dense_0/bias": jinit.normal(5.0), "head/kernel": "zeros"}
     )
-    with pytest.warns(
-        UserWarning,
+    with pytest.raises(
+        ValueError,
         match=r"(?s)Dense_0: its std stays.*bias.*head: its output is constant",
-    ):
-        rescaled = jinit.lsuv(net, variables, X)
+    ) as refusal:
+        jinit.lsuv(net, variables, X)
+    skip = ["Dense_0/kernel", "head/kernel"]
+    assert f"skip={skip}" in str(refusal.value)
+    rescaled = jinit.lsuv(net, variables, X, skip=skip)
     np.testing.assert_array_equal(
         *(by_path(each)["Dense_0/kernel"] for each in (rescaled, variables))
     )
@@ -99,8 +102,9 @@ def test_layers_that_cannot_be_fixed_are_named_and_left(key):
         def __call__(self, tokens):
             return self.head(self.embed(tokens))
 
-    with pytest.warns(UserWarning, match="head.*shared"):
-        rescaled = jinit.lsuv(Model(key), TOKENS)
+    with pytest.raises(ValueError, match=r"(?s)head.*shared.*skip=\['head/kernel'\]"):
+        jinit.lsuv(Model(key), TOKENS)
+    rescaled = jinit.lsuv(Model(key), TOKENS, skip="head/kernel")
     np.testing.assert_array_equal(
         rescaled.embed.embedding[...], Model(key).embed.embedding[...]
     )
@@ -168,6 +172,14 @@ def test_a_kernel_that_is_used_directly_is_rescaled_and_an_unused_one_named():
         def __call__(self, x):
             return 5 * self.a(x) @ self.b.kernel[...]
 
-    with pytest.warns(UserWarning, match="c/kernel: no layer's output"):
+    with pytest.raises(ValueError, match="c/kernel: no layer's output"):
         jinit.lsuv(Direct(), X)
     assert jinit.lsuv(Direct(), X, skip="c/*")(X).std() == pytest.approx(1, abs=0.1)
+
+
+def test_a_kernel_that_is_used_twice_is_scaled_for_its_first_use():
+    def forward(p, x):
+        return x @ p["w"], 5 * x @ p["w"]
+
+    rescaled = jinit.lsuv({"w": X[:16]}, X, forward=forward)
+    assert (X @ rescaled["w"]).std() == pytest.approx(1, abs=0.1)
