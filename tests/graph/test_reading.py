@@ -44,7 +44,9 @@ def test_names_make_no_difference(name):
     def read(rename):
         net, inputs, _, truths = zoo.built(name, rename=rename)
         fields = [
-            each for each in dir(jinit.Param) if each[0] != "_" and each != "replace"
+            each
+            for each in dir(jinit.Param)
+            if each[0] != "_" and each not in ("replace", "parts")
         ]
         return {
             truths[path][0]: [getattr(param, field) for field in fields]

@@ -1,5 +1,7 @@
 """`auto` does no harm: it follows sizes, and keeps what it doesn't know."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -195,3 +197,23 @@ def test_an_unknown_size_keeps_the_authors_values_up_to_the_next_norm():
     parts = [plan[f"{name}/kernel"][0] for name in "abcd"]
     assert ["unknown" in part.reason for part in parts] == [False, True, True, False]
     assert [part.changes for part in parts] == [True, False, False, True]
+
+
+def test_a_tied_table_is_not_drowned_by_fixed_positions():
+    def forward(p, tokens):
+        x = p["table"][tokens] + np.sin(np.arange(8 * 256).reshape(8, 256))
+        return zoo.rms(x) @ p["table"].T
+
+    (part,) = planned(forward, {"table": (1000, 256)}, np.arange(8))["table"]
+    assert "unknown" in part.reason
+
+
+def test_pickled_layers_give_the_same_plan():
+    net, inputs, _, _ = zoo.built("gemma")
+    shapes, layers = (
+        jax.eval_shape(net.init, KEY, *inputs),
+        jinit.describe(net, *inputs),
+    )
+    again = pickle.loads(pickle.dumps(layers))
+    plans = [jinit.plan(shapes, AUTO, layers=each) for each in (layers, again)]
+    assert str(plans[0]) == str(plans[1])

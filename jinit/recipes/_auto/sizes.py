@@ -28,6 +28,7 @@ from jinit.recipes._auto.stacks import PlainStacks, matrix_shape
 
 HEAD_SIZE = 0.35  # the std of the first outputs
 _ATTENTION_SIZE = 0.5  # and of the first attention logits
+_MOST_IMBALANCE = 5  # between fixed positions and the tokens that they are added to
 _SHUT = 0.1  # a learned factor below this is meant to grow, and is not to be undone
 
 
@@ -71,14 +72,11 @@ class ModelSizes:
 
     def __init__(self, scope: ModelView) -> None:
         parts = [part for part in scope.parts if is_chosen_by_auto(part)]
-        self._flow = max(
-            (context(part).flow for part in scope.parts), key=len, default=()
-        )
+        flows = [context(part).flow for part in scope.parts]
+        self._flow = max(flows, key=len, default=())
         self.own = OwnStart(parts)
         self._kernels: dict[int, Param] = {}  # by their runs
-        self._parameters: dict[
-            int, Param
-        ] = {}  # all others, by the places that read them
+        self._parameters: dict[int, Param] = {}  # the others, by their reads
         self._last_kernels: dict[int, Param] = {}  # by their joins
         self._key_factors: dict[int, float] = {}  # by the runs that make keys
         # Of a fused kernel, what matters further on is not its queries or keys.
@@ -107,6 +105,7 @@ class ModelSizes:
         self.tied_tables = {context(part).runs: part for part in tied}
         sizes = [tied_std(part) * abs(context(part).output_factor) for part in tied]
         self.embedding_size = min(filter(math.isfinite, sizes), default=1.0)
+        self._is_drowned = _MOST_IMBALANCE * self.embedding_size < self._beside(tied)
 
         self._scores = self._attention_inputs()
         self.stacks = PlainStacks(self._flow, self._kernels, biased, self._number_at)
@@ -118,6 +117,7 @@ class ModelSizes:
             self._signal(place)
 
     def _note(self, part: Param) -> None:
+        """Files a part under its places in the flow."""
         place = context(part)
         self._parameters |= dict.fromkeys(place.reads, part)
         if is_kernel(part) or part.role == "embedding":
@@ -125,6 +125,19 @@ class ModelSizes:
             self._last_kernels |= dict.fromkeys(place.joins, part)
         if is_kernel(part) and part.projection == "key":
             self._key_factors |= dict.fromkeys(place.runs, abs(place.output_factor))
+
+    def _beside(self, tables: list[Param]) -> float:
+        """The size of the largest fixed array that meets a table: its positions."""
+        reads = set[int]().union(*(context(table).reads for table in tables))
+        largest = 0.0
+        for node in self._flow:
+            for source in () if reads.isdisjoint(node.sources) else node.sources:
+                part = self._parameters.get(source)
+                is_fixed = part is None or self.own.purpose(part)
+                signal = signal_of(self._flow[source].values)
+                if is_fixed and signal and signal.std and not self._flow[source].inputs:
+                    largest = max(largest, signal.size)
+        return largest
 
     def _attention_inputs(self) -> dict[int, _Scores]:
         """For each run that makes queries or keys, the scores that they go into."""
@@ -166,9 +179,9 @@ class ModelSizes:
         size = self.stacks.output_sizes(part)[half]
         if self.stacks.gated_halves(part):
             return Target(size, f"std {size:.2g}, for a nearly linear gated unit")
-        return Target(
-            size, "keeps the size" if size == 1 else f"critical at std {size:.2g}"
-        )
+        if size < 1:
+            return Target(size, f"critical at std {size:.2g}")
+        return Target(size, "keeps the size")
 
     def attention_target(self, part: Param) -> Target:
         """The size of queries or keys. The flow has them at their `target` instead."""
@@ -176,9 +189,9 @@ class ModelSizes:
         if scores is None:
             return usual
         queries, keys = map(self._evaluate, scores.node.inputs)
-        logits = (
-            scores.node.number * queries.size * keys.size if queries and keys else 0
-        )
+        logits = math.nan
+        if queries and keys:
+            logits = scores.node.number * queries.size * keys.size
         is_query = part.projection == "query"
         if scores.is_normed and is_query and logits > 0:
             return Target(usual.size, f"normed, logits at std {logits:.2g}")
@@ -209,10 +222,8 @@ class ModelSizes:
             return Target(share, reason)
         join = self._flow[place.joins[0]]
         stream = self._evaluate(join.inputs[1])
-        if (
-            not (stream and stream.size)
-            or self._flow[place.joins[-1]].repeats == math.inf
-        ):
+        is_endless = self._flow[place.joins[-1]].repeats == math.inf
+        if stream is None or not stream.size or is_endless:
             return Target(None, "stream unknown")
         start = self._stream_start(join, stream)
         size = share * start * max(join.number, 1)
@@ -242,6 +253,9 @@ class ModelSizes:
         place = context(part)
         if math.isnan(place.multiplier):
             return Target(None, "its factor unknown")
+        if part.head and self._is_drowned:
+            # A table that gives small logits would be lost beside the positions.
+            return Target(None, "a size for both tokens and logits unknown")
         if part.head:
             return Target(tied_std(part), "tied: small first output")
         if place.is_in_logits:
@@ -309,11 +323,11 @@ class ModelSizes:
             return signal and size_after(unit.function, unit.sizes)
         if signal is None or not signal.size or self._is_shut(flow_input, signal):
             return None
-        # A kernel may sum over experts as well, or be only a slice of its leaf.
+        # A kernel may sum over experts as well as over its inputs.
         count, fan_in = self._flow[run].number, self._kernels[run].fan_in or 1
-        return (
-            signal.size * math.sqrt(count / fan_in) if count > fan_in else signal.size
-        )
+        if count > fan_in:
+            return signal.size * math.sqrt(count / fan_in)
+        return signal.size
 
     def _is_shut(self, flow_input: FlowInput, signal: Signal) -> bool:
         """Whether a signal is small because its author starts a factor small."""
@@ -350,17 +364,16 @@ class ModelSizes:
         replaced: dict[int, Signal] | None = None,
     ) -> Signal | None:
         """A formula's signal. It is unknown if an unknown source matters to it."""
-        signals = [
-            (replaced or {}).get(x) or self._signal(x) for x in flow_input.sources
-        ]
+        replaced = replaced or {}
+        signals = [replaced.get(x) or self._signal(x) for x in flow_input.sources]
+        # An unknown source is tried both very small and very large.
         results = []
         for guess in (0.01, 100.0) if None in signals else (0.0,):
             guessed = [signal or Signal(0.0, guess) for signal in signals]
             numbers = tuple(None if x.std else x.mean for x in guessed)
             varying = tuple(signal for signal in guessed if signal.std)
-            results.append(
-                signal_after(Bound(flow_input.formula, numbers), varying, mode)
-            )
+            function = Bound(flow_input.formula, numbers)
+            results.append(signal_after(function, varying, mode))
         is_settled = math.isclose(results[0].size, results[-1].size, rel_tol=0.01)
         return results[0] if is_settled and math.isfinite(results[0].size) else None
 
@@ -406,9 +419,8 @@ class ModelSizes:
         multiplier = abs(context(part).multiplier) or 1
         if part.role == "scale":
             size = self.scale_target(part).size
-            return (
-                None if size is None else Signal(size / multiplier - part.offset, 0.0)
-            )
+            if size is not None:
+                return Signal(size / multiplier - part.offset, 0.0)
         size = self.embedding_target(part).size if part.role == "embedding" else None
         return None if size is None else Signal(0.0, size / multiplier)
 
@@ -438,6 +450,7 @@ class ModelSizes:
         return Signal(0.0, size / abs(place.output_factor) * read / chosen_for)
 
     def _join(self, place: int, node: FlowNode) -> Signal | None:
+        """The signal of a stream after a branch is added."""
         total, stream = map(self._evaluate, node.inputs)
         if total is None or stream is None or node.repeats == math.inf:
             return None
@@ -453,9 +466,8 @@ class ModelSizes:
         earlier = self._shared_sums.get(first_run, 0.0)
         for step in range(int(node.repeats)):
             earlier *= node.number if step else 1
-            variance = node.number * node.number * variance + added * (
-                added + 2 * earlier
-            )
+            variance *= node.number * node.number
+            variance += added * (added + 2 * earlier)
             earlier += added
         self._shared_sums[first_run] = earlier
         return Signal(total.mean, math.sqrt(variance))
