@@ -1,5 +1,6 @@
 """Which of a kernel's units pass a nonlinearity: in a gated unit, only the gate's."""
 
+import itertools
 from collections.abc import Sequence
 
 from jinit._graph.layout import Layout, through
@@ -14,10 +15,11 @@ def activated_units(uses: Sequence[Use]) -> frozenset[tuple[int, int]]:
         layer_axes = [
             axis for axis in range(len(use.view.shape)) if axis not in use.view.place
         ]
-        for layout in _layouts_at_nonlinearities(use):
+        for layout in set(_layouts_at_nonlinearities(use)):
             for number, axis in enumerate(layer_axes):
                 if axis not in use.in_axes:
-                    units.update((number, int(index)) for index in layout.indices(axis))
+                    indices = layout.indices(axis).tolist()
+                    units.update(itertools.product([number], indices))
     return frozenset(units)
 
 

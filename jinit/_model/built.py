@@ -15,6 +15,7 @@ from jinit._frameworks.record import LayerRecord
 from jinit._frameworks.registry import adapters, forward_of, is_definition
 from jinit._model.forward import (
     ForwardPass,
+    ForwardTrace,
     forward_pass,
     trace_forward,
     with_computation,
@@ -51,11 +52,11 @@ def read_built(
         rngs=rngs,
         is_built=True,
     )
-    record = None
+    record, trace = None, None
     if model_forward is not None and not tree.modules:
-        record = _watch_layers(tree, model_forward)
+        record, trace = _watch_layers(tree, model_forward)
     observed = ObservedModel(tree, read_params(tree, record=record))
-    return with_computation(observed, model_forward)
+    return with_computation(observed, model_forward, trace)
 
 
 def _on_any_tree(forward: Any, rngs: Rngs | None) -> Any:
@@ -69,7 +70,7 @@ def _on_any_tree(forward: Any, rngs: Rngs | None) -> Any:
     return forward if apply is None else functools.partial(apply, **keywords)
 
 
-def _watch_layers(tree: Tree, forward: ForwardPass) -> LayerRecord:
+def _watch_layers(tree: Tree, forward: ForwardPass) -> tuple[LayerRecord, ForwardTrace]:
     """Traces the forward pass, and records the layers that use each parameter."""
     record, shapes = LayerRecord(read_module, is_applying=True), parameter_shapes(tree)
 
@@ -82,9 +83,9 @@ def _watch_layers(tree: Tree, forward: ForwardPass) -> LayerRecord:
         record.follow((leaf.path, leaf.value) for leaf in Tree(model).parameters)
         return output
 
-    trace_forward(tree, dataclasses.replace(forward, function=watched))
+    trace = trace_forward(tree, dataclasses.replace(forward, function=watched))
     # Where shapes don't show which axis stacks the layers, the computation will.
     for path, shape in shapes.items():
         if len(record.possible_stacks(path, shape)) > 1:
             del record.seen[path]
-    return record
+    return record, trace

@@ -91,14 +91,19 @@ def forward_pass(
 
 
 def with_computation(
-    observed: ObservedModel, forward: ForwardPass | None
+    observed: ObservedModel,
+    forward: ForwardPass | None,
+    trace: "ForwardTrace | None" = None,
 ) -> dict[str, Param]:
-    """The model's `Param`s, with what the forward pass does with each of them."""
+    """The model's `Param`s, with what the forward pass does with each of them.
+
+    `trace` is that of `forward`, if the caller has made it already.
+    """
     tree, params = observed.tree, observed.layers
     if forward is None or not params:
         return dict(params)
     try:
-        trace = trace_forward(tree, forward)
+        trace = trace or trace_forward(tree, forward)
     except ForwardPassError as error:
         if not forward.is_implied:
             raise
