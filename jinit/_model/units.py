@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
+from jinit._frameworks.walk import PARAMETER
 from jinit._graph.computation import Computation
 from jinit._graph.uses import Use
 from jinit._graph.wiring import UnitWalk, hidden_kernels
@@ -101,30 +102,40 @@ def _layer_names(params: Mapping[str, Param]) -> dict[str, str]:
     return names
 
 
-def _layer_numbers(
-    tree: Tree, params: Mapping[str, Param], computation: Computation
-) -> dict[Use, tuple[int, int]]:
-    """The number of each use's layer, from the start and from the end.
+class _LayerId(NamedTuple):
+    """What the uses of one layer have in common."""
 
-    A layer that runs several times counts by its first run, and by its last from the
-    end. A tied table is two layers: the lookup and the head.
-    """
-    names = _layer_names(params)
-    layers: dict[Use, Hashable] = {}
+    name: str
+    place: tuple[int, ...]  # in its stack
+    is_lookup: bool = False  # a tied table is two layers: the lookup and the head
+
+
+def _layers_of_uses(
+    tree: Tree, names: Mapping[str, str], computation: Computation
+) -> dict[Use, _LayerId]:
+    """The layer of each use, in running order. A lone parameter's use has none."""
+    layers = {}
     for use in computation.uses:
         main = use.owner or use
         name = names.get(tree.leaves[main.view.leaf].path)
         if name is not None:
-            layers[use] = (name, _place(main), main.kind == "lookup")
+            layers[use] = _LayerId(name, _place(main), main.kind == "lookup")
+    return layers
 
+
+def _numbered(layers: Mapping[Use, _LayerId]) -> dict[_LayerId | None, set[int]]:
+    """Each layer's number from the start and from the end. Any other key has none.
+
+    A layer that runs several times counts by its first run, and by its last from the
+    end.
+    """
     runs = [layer for use, layer in layers.items() if use.owner is None]
-    from_start = {layer: n for n, layer in enumerate(dict.fromkeys(runs))}
-    from_end = {layer: -1 - n for n, layer in enumerate(dict.fromkeys(runs[::-1]))}
-    return {
-        use: (from_start[layer], from_end[layer])
-        for use, layer in layers.items()
-        if layer in from_start
-    }
+    numbers: dict[_LayerId | None, set[int]] = defaultdict(set)
+    for number, layer in enumerate(dict.fromkeys(runs)):
+        numbers[layer].add(number)
+    for number, layer in enumerate(dict.fromkeys(reversed(runs))):
+        numbers[layer].add(-1 - number)
+    return numbers
 
 
 def _place(use: Use) -> tuple[int, ...]:
@@ -136,16 +147,20 @@ def with_order_and_wiring(
     tree: Tree, params: Mapping[str, Param], computation: Computation
 ) -> dict[str, Param]:
     """`params`, which hold the rest of what `computation` says already."""
-    hidden_layers = HiddenLayers(tree, params, computation)
-    numbers_of_use = _layer_numbers(tree, params, computation)
+    hidden_layers, names = HiddenLayers(tree, params, computation), _layer_names(params)
+    layers = _layers_of_uses(tree, names, computation)
+    numbers = _numbered(layers)
     updated = dict(params)
     for number, leaf in enumerate(tree.leaves):
-        uses = computation.uses_of.get(number)
-        if not uses:
+        if leaf.purpose != PARAMETER:
             continue
+        uses = computation.uses_of.get(number, [])
         numbers_at: dict[tuple[int, ...], set[int]] = defaultdict(set)
         for use in uses:
-            numbers_at[_place(use)].update(numbers_of_use.get(use, ()))
+            numbers_at[_place(use)] |= numbers[layers.get(use)]
+        if not uses and leaf.path in names:
+            # The reader loses a kernel that passes a function, but not its bias.
+            numbers_at[()] = numbers[_LayerId(names[leaf.path], ())]
         # A context's `order` is the node of its layer's first use. That tells which
         # layer of a stack the context is for.
         places = {(use.owner or use).node.number: _place(use) for use in uses}
@@ -154,7 +169,7 @@ def with_order_and_wiring(
             contexts = tuple(
                 dataclasses.replace(
                     context,
-                    numbers=frozenset(numbers_at[places[context.order]]),
+                    numbers=frozenset(numbers_at[places.get(context.order, ())]),
                     hidden_layers=hidden_layers,
                 )
                 for context in spec.contexts

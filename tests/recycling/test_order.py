@@ -67,6 +67,14 @@ def test_a_tied_table_is_the_first_layer_and_the_last():
         assert selected(Tied(), TOKENS, order) == {"table/embedding"}
 
 
+def test_a_kernel_that_passes_a_function_goes_with_its_bias():
+    def binary_dot(x, kernel, *args, **kwargs):
+        return jax.lax.dot_general(x, jax.numpy.sign(kernel), *args, **kwargs)
+
+    net = nn.Sequential([nn.Dense(4), nn.relu, nn.Dense(2, dot_general=binary_dot)])
+    assert selected(net, VECTORS, -1) == {"layers_2/kernel", "layers_2/bias"}
+
+
 def test_order_needs_the_computation_and_is_read_from_a_file(key, tmp_path):
     file = tmp_path / "rules.yaml"
     jinit.save_rules([(jinit.where(order=-1), jinit.zeros)], file)

@@ -138,7 +138,7 @@ def network(case, cases):
     return params, lambda p, x: rest(p, relu(first(p["a"], x)), x), abs(x)
 
 
-QUICK = ["two heads", "concatenated", "halves of a kernel", "groups", "channels first"]
+QUICK = ["concatenated", "groups", "channels first"]
 SLOW = [case for case in (*AFTER_DENSE, *AFTER_CONV) if case not in QUICK]
 
 
