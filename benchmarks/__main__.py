@@ -229,6 +229,15 @@ def diagnosis() -> None:
 
 
 @section
+def recycling() -> None:
+    seconds = run("recycling")
+    work = "A training step that recycles every 1,000 steps"
+    row(work, seconds["recycling"], {"one that doesn't": seconds["plain"]})
+    period = {"1,000 steps": 1000 * seconds["plain"]}
+    row("One recycling", seconds["one recycling"], period)
+
+
+@section
 def llama() -> None:
     cases = run("llama_on_paper").values()
     worst = min(cases, key=lambda case: case["share"] / case["peak"])
