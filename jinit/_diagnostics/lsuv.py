@@ -15,7 +15,7 @@ from jinit._diagnostics.model import TracedModel
 from jinit._diagnostics.probing import evaluate
 from jinit._display.progress import Progress
 from jinit._frameworks.adapter import Rngs
-from jinit._params.param import Param, parts, spec_of
+from jinit._params.param import Param, spec_of
 from jinit._rules.actions import keep
 from jinit._rules.rules import Rule
 from jinit._rules.selectors import Required, SelectorLike, as_selector, where
@@ -140,7 +140,7 @@ def _first_calls(
     """The first call of each layer that is to be rescaled."""
     calls: dict[tuple[str, int | None], LayerCall] = {}
     for layer in traced.layers:
-        layer_parts, stack_size = parts(layer.param), math.prod(layer.stack_shape)
+        layer_parts, stack_size = layer.param.parts, math.prod(layer.stack_shape)
         count, remainder = divmod(len(layer_parts), stack_size)
         if layer.index is not None and not remainder:
             layer_parts = layer_parts[layer.index * count :][:count]
@@ -156,7 +156,7 @@ def _unmeasured(traced: TracedModel, is_skipped: Callable[[Param], bool]) -> lis
     for path, param in traced.params.items():
         # Where no kernel was found at all, any matrix may be one.
         may_be_kernel = _is_kernel(param) or (not measured and len(param.shape) > 1)
-        is_wanted = may_be_kernel and not all(map(is_skipped, parts(param)))
+        is_wanted = may_be_kernel and not all(map(is_skipped, param.parts))
         if is_wanted and path not in measured:
             paths.append(path)
     return paths

@@ -10,7 +10,6 @@ import numpy as np
 
 from jinit._diagnostics.layers import LayerCall
 from jinit._diagnostics.model import TracedModel
-from jinit._params.param import stack_axes_of
 
 SHAKE = 0.01
 _SHAKEN_STEPS = 16  # of a recurrence, up to which it gets the whole shake
@@ -75,7 +74,7 @@ def started(traced: TracedModel, zeroed: Iterable[LayerCall]) -> list[Any]:
     for number, leaf in enumerate(traced.tree.leaves):
         param = traced.params.get(leaf.path)
         if param is not None and param.role in ("scale", "other"):
-            axes = tuple(set(range(len(leaf.shape))) - set(stack_axes_of(param)))
+            axes = tuple(set(range(len(leaf.shape))) - set(param.stack_axis))
             values = abs(np.asarray(leaf.value).astype(complex) + param.offset)
             is_shut = values.max(axes, keepdims=True, initial=0) < _SHUT
             if is_shut.any():

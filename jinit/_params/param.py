@@ -351,9 +351,5 @@ def stack_sizes(param: Param) -> Shape:
     return param._stack or tuple(param.shape[axis] for axis in param.stack_axis)
 
 
-def stack_axes_of(leaf: Param) -> Shape:
-    return leaf.stack_axis
-
-
 def parts(leaf: Param) -> list[Param]:
     return list(leaf.parts)
