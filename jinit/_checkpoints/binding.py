@@ -150,9 +150,11 @@ class SourceBinding:
         tensor, param = self._tensor(piece), self.source.params.get(piece.name)
         self._check_range(match)
         if piece.name in self.source.exact:
-            if math.prod(tensor.shape) != math.prod(view.shape):
+            if math.prod(tensor.shape) == math.prod(view.shape):
+                return SourceValues(tensor.reshaped(view.shape))
+            if tensor.ndim != len(view.shape):
                 raise MisfitError
-            return SourceValues(tensor.reshaped(view.shape))
+            return SourceValues(tensor)  # for `grow` or `resize`
 
         absent: frozenset[int] = frozenset()
         rank = len(view.shape)

@@ -68,6 +68,15 @@ def test_a_wrong_formula_is_named(text, message):
         load({"w": text}, SHAPE)
 
 
+def test_a_formulas_result_can_grow():
+    source = jinit.checkpoint({"b": TENSORS["b"]}, layout="flax", leaves={"w": "<b>"})
+    tree, key = {"w": np.ones((7, 4, 2), "f4")}, jax.random.key(0)
+    with pytest.raises(ValueError, match=r"\(6, 4, 2\)"):
+        jinit.reinit(key, tree, {"**": jinit.copy_from(source)})
+    grown = jinit.reinit(key, tree, {"**": jinit.copy_from(source, grow=jinit.zeros)})
+    np.testing.assert_array_equal(grown["w"], [*TENSORS["b"], np.zeros((4, 2))])
+
+
 def test_a_prefix_that_the_source_lacks():
     np.testing.assert_array_equal(load({"w": "<model.b>"}, SHAPE), TENSORS["b"])
 
