@@ -307,6 +307,9 @@ def _calls_at(step: GraphStep) -> Iterator[KernelCall]:
     if step.kind != "contract":
         return
     is_stored = [bool(array.upstream) and not array.is_data for array in step.inputs]
+    if all(is_stored):
+        # Learned queries are repeated for the batch, or normalized. A kernel is not.
+        is_stored = list(map(_is_only_rearranged, step.inputs))
     if is_stored.count(True) != 1:
         return
     side = is_stored.index(True)
@@ -314,6 +317,16 @@ def _calls_at(step: GraphStep) -> Iterator[KernelCall]:
         call = KernelCall(step, side, weight, chain)
         if call.is_one_matrix:
             yield call
+
+
+def _is_only_rearranged(array: GraphArray) -> bool:
+    """Whether an array holds a weight's entries, none changed and none repeated."""
+    while array.weight is None:
+        step = array.step
+        if step is None or step.kind != "move" or array.size > step.inputs[0].size:
+            return False
+        array = step.inputs[0]
+    return True
 
 
 def _weights_behind(

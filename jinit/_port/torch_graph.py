@@ -226,9 +226,9 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
         if all(array.is_data for array in step.inputs):
             return
         for side, array in enumerate(step.inputs):
-            is_other_stored = not step.inputs[1 - side].is_data
-            is_input = array.is_data or not _has_source(array)
-            if is_other_stored and is_input and array not in self.graph.values:
+            other = step.inputs[1 - side]
+            is_other_stored = _has_source(other) and not other.is_data
+            if is_other_stored and array not in self.graph.values:
                 self.graph.values[array] = as_numpy(operands[side]).copy()
         if is_transposed:
             assert step.contraction is not None
