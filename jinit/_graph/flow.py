@@ -301,11 +301,19 @@ class FlowBuilder:
                 if which.from_parameter:
                     return _applied(node.op, [self._term(x) for x in node.inputs])
                 return self._mixed(cases, [1] * len(cases))
+            case "concat" if node.op.is_scanned and self._is_recurrence(node):
+                return self._add("states", [self._term(node.inputs[-1])])
             case "concat":
                 return self._mixed(node.inputs, [piece.size for piece in node.inputs])
             case "insert":
                 return self._mixed(node.inputs, _replaced_sizes(node))
         return self._add("unknown")
+
+    def _is_recurrence(self, stack: Node) -> bool:
+        """Whether a loop's results come from a cell."""
+        loop = stack.address
+        cells = [use.node for use in self._graph.uses if use.is_recurrent]
+        return any(x.address[: len(loop)] == loop for x in cells)
 
     def _extreme(self, node: Node) -> _Term:
         """A maximum, or a minimum as the negative of the negatives' maximum."""

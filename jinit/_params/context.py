@@ -27,6 +27,7 @@ FlowKind: TypeAlias = Literal[
     "scores",  # its inputs are queries and keys
     "attention",  # its input is the values
     "units",  # some of a layer's units, which are independent of the others
+    "states",  # of a cell over a sequence. Its input is the last that was read
     "concat",
     "max",
     "copy",  # a result that is used more than once

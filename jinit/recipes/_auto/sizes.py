@@ -29,6 +29,9 @@ from jinit.recipes._auto.stacks import PlainStacks, matrix_shape
 HEAD_SIZE = 0.35  # the std of the first outputs
 _ATTENTION_SIZE = 0.5  # and of the first attention logits
 _MOST_IMBALANCE = 5  # between fixed positions and the tokens that they are added to
+# A cell's state starts small, and grows as its gates learn. A layer that made up for
+# the small state would soon be too large, so it counts as at least this.
+_STATE_SIZE = 0.5
 _SHUT = 0.1  # a learned factor below this is meant to grow, and is not to be undone
 
 
@@ -405,6 +408,8 @@ class ModelSizes:
             case "max":
                 # Neighbours are alike, so only some of them count as independent.
                 return largest_of(known[0], math.sqrt(node.number))
+            case "states" if known[0].size < _STATE_SIZE:
+                return Signal(0.0, _STATE_SIZE)
             case "concat":
                 return _side_by_side(known, node.values)
         return known[0]
