@@ -5,13 +5,13 @@ parameter serves, which turns them into masks for `masked`.
 """
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from jinit._core.arguments import fingerprint
 from jinit._core.errors import bullets
 from jinit._jax.tracers import is_traced
 from jinit._params.param import Param, hidden_layers_of
@@ -38,6 +38,16 @@ class WiredToUnits(Selector):
             if any(param.path in hidden_layers[path].neighbours for path in self.masks):
                 return True
         return param.path in self.masks
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, WiredToUnits):
+            return NotImplemented
+        if is_traced(*self.masks.values(), *other.masks.values()):
+            return self is other
+        return fingerprint(dict(self.masks)) == fingerprint(dict(other.masks))
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.masks))
 
     def __repr__(self) -> str:
         return "<wired to the units>"
@@ -69,10 +79,19 @@ def _check_masks(masks: Mapping[str, Any], hidden_layers: Mapping[str, Wiring]) 
         )
 
 
-def recycling_action(masks: Mapping[str, Any], init: ActionLike) -> PerParam:
-    """The action for the parts that `WiredToUnits` selects."""
-    survey = functools.partial(_entries_to_change, masks)
-    return PerParam(_recycled, "recycled units", (init,), survey)
+def recycling_action(selector: WiredToUnits, init: ActionLike) -> PerParam:
+    """The action for the parts that `selector` selects."""
+    return PerParam(_recycled, "recycled units", (init,), _EntrySurvey(selector))
+
+
+@dataclasses.dataclass(frozen=True)
+class _EntrySurvey:
+    """Calls `_entries_to_change`. Unlike a closure, it is equal by value."""
+
+    selector: WiredToUnits
+
+    def __call__(self, model: ModelView) -> "_Entries":
+        return _entries_to_change(self.selector.masks, model)
 
 
 class _Entries(NamedTuple):

@@ -58,5 +58,6 @@ def recycle(masks: Mapping[str, ArrayLike], init: ActionLike = _LECUN_NORMAL) ->
 
     Reference: Sokar et al., 2023.
     """
-    selector = NeedsComputation(WiredToUnits(masks), "the units' wiring")
-    return [(selector, recycling_action(masks, init))]
+    wired = WiredToUnits(masks)
+    action = recycling_action(wired, init)
+    return [(NeedsComputation(wired, "the units' wiring"), action)]

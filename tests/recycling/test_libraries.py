@@ -252,3 +252,10 @@ def test_it_needs_the_wiring_of_the_whole_model(key):
     del layers["head/kernel"]
     with pytest.raises(ValueError, match="changes 'head/kernel'"):
         jinit.plan(variables, rules, layers=layers)
+
+
+def test_the_recipe_is_saved_with_its_masks(tmp_path):
+    rules = jinit.recipes.recycle({"Dense_0/kernel": DEAD})
+    jinit.save_rules(rules, tmp_path / "rules.yaml")
+    assert jinit.load_rules(tmp_path / "rules.yaml") == rules
+    assert rules != jinit.recipes.recycle({"Dense_0/kernel": ~DEAD})
