@@ -22,7 +22,7 @@ from jinit._frameworks.walk import PARAMETER
 from jinit._graph.own_values import held_value, traced_values
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.calling import ModelCall
-from jinit._model.leaks import holds_tracer
+from jinit._model.leaks import holds_tracer, reuses_numpy_buffer
 from jinit._model.reading import (
     parameter_shapes,
     read_module,
@@ -74,7 +74,7 @@ def is_built(model: Any) -> bool:
 
 def trace(call: ModelCall) -> ObservedModel:
     """Observes the init with nothing computed, or raises what its tracing raised."""
-    return _read(_trace_in_any_way(call))
+    return _read(_first_that_works(_trace_for_values, _ways_to_trace(call)))
 
 
 def run(call: ModelCall) -> ObservedModel:
@@ -85,7 +85,7 @@ def run(call: ModelCall) -> ObservedModel:
 def trace_or_run(call: ModelCall) -> ObservedModel:
     """Traces the init. If that fails, and all its arguments are real, runs it."""
     try:
-        recorded = _trace_in_any_way(call)
+        recorded = _first_that_works(_trace_once, _ways_to_trace(call))
     except Exception as error:  # The user's code may fail in any way.
         if call.shape_only:
             error.add_note("With arrays in place of shapes, the init needs no trace.")
@@ -114,10 +114,10 @@ def with_starts(
     return marked
 
 
-def _trace_in_any_way(call: ModelCall) -> _RecordedInit:
+def _ways_to_trace(call: ModelCall) -> list[ModelCall]:
     plain_calls = list(call.on_each_mesh())
     eager_calls = [plain.evaluating_constants() for plain in plain_calls]
-    return _first_that_works(_trace_once, plain_calls + eager_calls)
+    return plain_calls + eager_calls
 
 
 def _first_that_works(
@@ -169,6 +169,17 @@ def _trace_once(call: ModelCall) -> _RecordedInit:
     for number, aval in zip(outputs, jaxpr.out_avals, strict=True):
         tree.leaves[number].value = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
     return _RecordedInit(call, tree, record, jaxpr, tuple(outputs))
+
+
+def _trace_for_values(call: ModelCall) -> _RecordedInit:
+    """As `_trace_once`, but raises if the jaxpr may give other values than the init."""
+    recorded = _trace_once(call)
+    if reuses_numpy_buffer(recorded.jaxpr):
+        raise ValueError(
+            "The init reads one NumPy array in several places, and a trace can't tell "
+            "whether it changes in between. Wrap each use in jnp.array(...)."
+        )
+    return recorded
 
 
 def _run_once(call: ModelCall) -> _RecordedInit:

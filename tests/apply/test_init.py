@@ -232,6 +232,30 @@ def test_constants_that_become_python_numbers_or_static(key):
     np.testing.assert_allclose(jinit.init(key, build)(X), build(key)(X), rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda buffer, key: jnp.array(buffer),
+        lambda buffer, key: jnp.array(buffer[1:]) * jax.random.normal(key),
+        pytest.param(
+            lambda buffer, key: jax.random.normal(key) * buffer,
+            marks=pytest.mark.runs_as_is,
+        ),
+    ],
+)
+def test_a_numpy_buffer_that_is_refilled_between_leaves(use, key):
+    def init(key):
+        buffer, leaves = np.zeros(3, "f4"), []
+        for value in (1, 2):
+            buffer[:] = value
+            leaves.append(jax.block_until_ready(use(buffer, key)))
+        return leaves
+
+    first, second = jinit.init(key, init)
+    np.testing.assert_allclose(second, init(key)[1], rtol=1e-6)
+    np.testing.assert_allclose(2 * first, second, rtol=1e-6)
+
+
 @pytest.mark.runs_as_is
 def test_a_random_array_in_a_closure(key):
     def build(key):
