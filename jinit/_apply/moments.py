@@ -21,7 +21,13 @@ from jinit._apply import placement
 from jinit._apply.regions import changed_entries
 from jinit._core.errors import bullets
 from jinit._core.sharding import in_device_memory, is_offloaded
-from jinit._frameworks.optax import Moment, MomentSearch, Naming, StateNode
+from jinit._frameworks.optax import (
+    Moment,
+    MomentSearch,
+    Naming,
+    StateNode,
+    is_rectified,
+)
 from jinit._frameworks.walk import PARAMETER, Keys
 from jinit._jax.tracers import is_tracing
 from jinit._model.tree import Tree
@@ -137,6 +143,7 @@ def reset_moments(
     fresh_states = _FreshStates(fresh, model)
     _check_is_state(search, model)
     _check_one_optimizer_each(moments)
+    _check_needs_no_warm_up(moments)
     for moment in moments:
         _check_can_restart(moment, plans[moment.parameter], fresh_states)
     starts = [_start_of(moment, fresh_states) for moment in moments]
@@ -182,6 +189,16 @@ def _check_one_optimizer_each(moments: Sequence[Moment]) -> None:
                 f"{names} both fit the planned tree. Pass only the one that is meant, "
                 "or plan on the tree that holds them all."
             )
+
+
+def _check_needs_no_warm_up(moments: Sequence[Moment]) -> None:
+    """Raises for RAdam, if the state comes with the `tx` that shows it."""
+    holders = {moment.optimizer: _holder(moment) for moment in moments}
+    if any(is_rectified(getattr(holder, "tx", None)) for holder in holders.values()):
+        raise ValueError(
+            "RAdam warms up by a step count that all entries share, and that can't "
+            "restart for some. Start a new state with tx.init(params)."
+        )
 
 
 def _check_can_restart(moment: Moment, plan: PlannedLeaf, fresh: _FreshStates) -> None:

@@ -5,6 +5,7 @@ are trees like the parameters. The name of such a field says how it starts. Opta
 imported, so a hand-written or a restored state is read alike.
 """
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -47,6 +48,28 @@ _SHARED_FIELDS = {
 # A "b1" among hyperparameters is no bias, and Muon's coefficients are constants.
 _SETTINGS = {"hyperparams", "hyperparams_states", "ns_coeffs"}
 _MODEL_FIELDS = ("params", "model")
+
+
+def is_rectified(tx: Any) -> bool:
+    """Whether an optimizer has RAdam in it, whose state looks just like Adam's.
+
+    An optimizer is a pair of functions, which close over those that it is made of.
+    """
+    seen_ids, pending = set(), [tx]
+    while pending:
+        piece = pending.pop()
+        if id(piece) in seen_ids:
+            continue
+        seen_ids.add(id(piece))
+        if isinstance(piece, tuple | list):
+            pending += piece
+        elif isinstance(piece, dict):
+            pending += piece.values()
+        elif inspect.isfunction(piece) and piece.__module__.startswith("optax."):
+            if piece.__qualname__.partition(".")[0] in ("radam", "scale_by_radam"):
+                return True
+            pending += inspect.getclosurevars(piece).nonlocals.values()
+    return False
 
 
 class StateArray(NamedTuple):

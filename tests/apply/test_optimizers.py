@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.training.train_state import TrainState
 
 import jinit
 
-# They hold a step size, a model of the loss or a subspace for all entries together.
+# They have a step size, a warm-up, a model of the loss or a subspace for all entries.
 REFUSED = {
     "dadapt_adamw",
     "dog",
@@ -21,6 +22,7 @@ REFUSED = {
     "momo",
     "momo_adam",
     "prodigy",
+    "radam",
 }
 QUICK = {"adam", "adabelief", "rprop", "acprop", "dog"}
 WITH_ARGUMENTS = {
@@ -90,20 +92,39 @@ def test_the_next_steps_are_those_of_a_new_optimizer(key, name):
     if name in REFUSED:
         state = jax.eval_shape(tx.init, first)
         with pytest.raises(ValueError, match=r"(?i)start a new state"):
-            plan.reset(state, state)
+            plan.reset(TrainState(0, None, first, tx, state), state)
         return
 
     train, init = trainer(name, tx), jax.jit(tx.init)
-    # RAdam's warm-up depends on the step count alone, so it goes on as a new Adam.
-    train_new = trainer(name, optax.adam(1e-3)) if name == "radam" else train
     for noise in (0.0, 3.0):
         params, state = train(first, init(first), 1000, noise)
         params = plan.apply(key, params)
         fresh = init(params)
         distances = []
-        for run, start in ((train, plan.reset(state, fresh)), (train_new, fresh)):
-            moved, _ = run(params, start, 20, noise)
+        for start in (plan.reset(state, fresh), fresh):
+            moved, _ = train(params, start, 20, noise)
             distances.append(
                 np.linalg.norm(np.asarray(moved["kernel"])[:, CHANGED] - 1)
             )
         assert 0.1 < distances[0] / distances[1] < 2, noise
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda make: make(1e-3),
+        lambda make: optax.chain(optax.clip(1.0), make(1e-3)),
+        lambda make: optax.inject_hyperparams(make)(1e-3),
+        lambda make: optax.partition({"all": make(1e-3)}, {"kernel": "all"}),
+    ],
+)
+def test_a_train_state_tells_radam_from_adam(wrap):
+    params = {"kernel": np.ones(SHAPE, "f4")}
+    plan = jinit.plan(params, {"kernel": jinit.zeros})
+
+    def state_of(tx):
+        return TrainState(0, None, params, tx, jax.eval_shape(tx.init, params))
+
+    assert isinstance(plan.reset(state_of(wrap(optax.adam))), TrainState)
+    with pytest.raises(ValueError, match="RAdam"):
+        plan.reset(state_of(wrap(optax.radam)))
