@@ -117,9 +117,10 @@ def _has_bias(scale: Param, layers: Mapping[str, Param]) -> bool:
 
 def _changes_values(alternative: Alternative, target: Target, matcher: Matcher) -> bool:
     """Whether the rules that won a leaf would draw other values under this reading."""
-    other_parts = with_spec(target.leaf, alternative.spec).parts
+    other_leaf = with_spec(target.leaf, alternative.spec)
+    other_matcher = matcher.supposing(other_leaf)
     # A reading with one more stack axis has more parts, which are all alike.
-    for claim, other_part in zip(target.claims, other_parts, strict=False):
+    for claim, other_part in zip(target.claims, other_leaf.parts, strict=False):
         action = claim.action
         if claim.winner is None or action == keep or actions_in(action, CopyFrom):
             continue
@@ -129,7 +130,8 @@ def _changes_values(alternative: Alternative, target: Target, matcher: Matcher) 
         if alternative.moves_axes and has_users_axes and not claim.is_by_recipe:
             continue
         try:
-            other_draw = _draw(matcher.claim(other_part, claim.winner), matcher)
+            other_claim = other_matcher.claim(other_part, claim.winner)
+            other_draw = _draw(other_claim, other_matcher)
         except ValueError:  # The action doesn't fit that reading, so it isn't meant.
             continue
         if not _are_alike(_draw(claim, matcher), other_draw):

@@ -19,10 +19,13 @@ from jinit._params.param import Param, spec_of
 from jinit._params.spec import Spec
 
 _HAIKU_PATH = re.compile(r"(^|/)(linear(_\d+)?/w|conv\d_d(_\d+)?/w|embeddings|offset)$")
-# Flax puts "Scan" or "Vmap" before the name of a class that it stacks.
-_STACK_NAME = re.compile(r"scan|vmap|layer_stack", re.IGNORECASE)
+# Flax puts "Scan" or "Vmap" before the name of a class that it stacks. And "layers"
+# that are not numbered are usually scanned.
+_STACK_NAME = re.compile(r"(?i:scan|vmap|layer_stack)|\b(layers|blocks)/[^\d/][^/]*$")
+_DEPTHWISE_NAME = re.compile(r"depth|dw", re.IGNORECASE)
 _AUTOMATIC_CONV_NAME = re.compile(r"(^|/)(Conv(Transpose)?_\d+|conv\d_d(_\d+)?)$")
 _FIRST_CONV_PATH = re.compile(r"Conv_0|conv_?[01]|([^/]+/)?conv\d_d")
+_COLOURS = 3
 
 
 class Alternative(NamedTuple):
@@ -72,12 +75,15 @@ class KernelAlternatives:
         self._is_haiku = any(map(_HAIKU_PATH.search, leaves))
 
         self._widths = set()  # the numbers of outputs that some layer has
+        self._convolutions_by_inputs: dict[int, list[Param]] = defaultdict(list)
         # By a leaf's name: the input axes of those matrices whose bias shows them.
         self._proven_inputs: dict[str, set[Shape | None]] = defaultdict(set)
         for path, leaf in leaves.items():
             weight = spec_of(leaf).weight
             if weight.has_axes:
                 self._widths.add(weight.size_of(weight.out_axes))
+            if weight.has_axes and weight.spatial_axes:
+                self._convolutions_by_inputs[_channels(leaf)[0]].append(leaf)
             if len(set(weight.shape)) == 2 and self._bias_fits_outputs(leaf):
                 self._proven_inputs[_name(path)].add(weight.in_axes)
 
@@ -134,10 +140,21 @@ class KernelAlternatives:
             layout = stock.conv if is_flax_layout else stock.outputs_first
             stack = _as_stack(spec, layout(shape[1:]))
             yield Alternative(stack, "a stack of convolutions", moves_axes=True)
+        if self._may_have_window_last(leaf):
+            as_in_lax = dataclasses.replace(spec, weight=stock.outputs_first(shape))
+            description = "stored as (outputs, inputs, *window)"
+            yield Alternative(as_in_lax, description, moves_axes=True)
         if len(shape) == 3 and "conv" not in _parent(leaf.path).lower():
             dense = dataclasses.replace(spec, layer="dense")
             dense = dense.with_weight(in_axes=(0, 1))
             yield Alternative(dense, "a dense layer on two axes", moves_axes=True)
+
+    def _may_have_window_last(self, leaf: Param) -> bool:
+        """Whether its channels look more like a window than its window does."""
+        inputs, outputs = _channels(leaf)
+        if len(leaf.shape) != 4 or leaf.stack_axis or self._bias(leaf) is not None:
+            return False
+        return inputs == outputs and outputs in (1, 3, 5, 7) and max(_window(leaf)) > 7
 
     def _neighbours(self, leaf: Param) -> list[Param]:
         """The leaves of the other modules that have the same parent as its module."""
@@ -148,23 +165,35 @@ class KernelAlternatives:
     def _possible_groups(self, leaf: Param) -> int:
         """The groups that a convolution may have. 1 if it looks like a plain one."""
         inputs, outputs = _channels(leaf)
-        if not inputs or outputs % inputs:
+        if not inputs or outputs % inputs or inputs == _COLOURS:
             return 1
-        kernels = [other for other in self._neighbours(leaf) if other.role == "kernel"]
-        spatial = [kernel for kernel in kernels if math.prod(_window(kernel)) > 1]
         if inputs == 1:
-            # It is depthwise, unless it reads a grey image for a plain convolution.
-            is_first = _FIRST_CONV_PATH.fullmatch(_parent(leaf.path))
-            feeds_plain = any(_channels(kernel)[0] == outputs for kernel in spatial)
-            return 1 if is_first and feeds_plain else outputs
-        # As in ResNeXt: no layer has as few outputs as it has inputs, and a pointwise
-        # convolution beside it has as many as it has outputs.
-        pointwise = [kernel for kernel in kernels if set(_window(kernel)) == {1}]
-        follows_one = any(_channels(kernel)[1] == outputs for kernel in pointwise)
-        is_spatial = math.prod(_window(leaf)) > 1
-        if is_spatial and follows_one and inputs not in self._widths:
-            return outputs // inputs
+            return 1 if self._reads_grey_image(leaf) else outputs
+        if inputs in self._widths or math.prod(_window(leaf)) == 1:
+            return 1
+        # No layer has so few outputs. It reads either the data, or groups of a layer
+        # that is as wide as itself: a pointwise one as in ResNeXt, or any if the data
+        # go elsewhere.
+        for other in self._neighbours(leaf):
+            if other.role == "kernel" and _channels(other)[1] == outputs:
+                is_pointwise = set(_window(other)) == {1}
+                if is_pointwise or self._convolutions_by_inputs[_COLOURS]:
+                    return outputs // inputs
         return 1
+
+    def _reads_grey_image(self, leaf: Param) -> bool:
+        """Whether a kernel with one input starts a model, and so is not depthwise.
+
+        It must feed a plain convolution, where a depthwise one feeds a pointwise one.
+        """
+        module, by_inputs = _parent(leaf.path), self._convolutions_by_inputs
+        if _DEPTHWISE_NAME.search(module):
+            return False
+        is_only_start = len(by_inputs[1]) == 1 and not by_inputs[_COLOURS]
+        if not is_only_start and not _FIRST_CONV_PATH.fullmatch(module):
+            return False
+        followers = by_inputs[_channels(leaf)[1]]
+        return any(math.prod(_window(kernel)) > 1 for kernel in followers)
 
     def _may_be_stack(self, leaf: Param) -> bool:
         """Whether the first axis of a convolution's window could count layers."""

@@ -62,6 +62,7 @@ class _LeafGroup:
     parent_name: str
     shapes: Mapping[str, Shape]  # by the name of a leaf
     siblings: Mapping[str, Mapping[str, Shape]]  # its parent's modules, itself included
+    is_in_stack: bool  # whether a module around it is scanned
 
     def find(self, names: Collection[str]) -> str | None:
         """The first of `names` that is a leaf here."""
@@ -94,11 +95,14 @@ def infer(
         children[parent_path][module_name] = modules[module_path]
     with_statistics = {path.rpartition("/")[0] for path in statistics}
 
+    stacks = _stacked_modules(shapes)
+
     inferred = {}
     for module_path, leaves in modules.items():
         parent_path, _, module_name = module_path.rpartition("/")
         parent_name = parent_path.rpartition("/")[2]
-        module = _LeafGroup(module_name, parent_name, leaves, children[parent_path])
+        siblings, is_in_stack = children[parent_path], module_path.startswith(stacks)
+        module = _LeafGroup(module_name, parent_name, leaves, siblings, is_in_stack)
         paths = {name: join(module_path, name) for name in leaves}
         known = {name: custom[path] for name, path in paths.items() if path in custom}
         if known:
@@ -109,6 +113,26 @@ def infer(
             spec = specs.get(name) or _leaf_of_plain_tree(name, leaves)
             inferred[path] = dataclasses.replace(spec, inferred=True)
     return inferred
+
+
+def _stacked_modules(shapes: Mapping[str, Shape]) -> tuple[str, ...]:
+    """The paths, each with its "/", of the modules that a stacked norm shows scanned.
+
+    The norm's scale has a row for each layer, and all other leaves start with as many.
+    """
+    counts = {}
+    for path, shape in shapes.items():
+        norm, _, name = path.rpartition("/")
+        holder, _, norm_name = norm.rpartition("/")
+        is_scale = name in aliases.SCALE and _NORM.search(norm_name)
+        if holder and is_scale and len(shape) == 2 and min(shape) > 1:
+            counts[f"{holder}/"] = shape[:1]
+    stacks = []
+    for holder, count in counts.items():
+        inside = [shape for path, shape in shapes.items() if path.startswith(holder)]
+        if all(shape[:1] == count for shape in inside):
+            stacks.append(holder)
+    return tuple(stacks)
 
 
 def bias_beside(name: str, shapes: Mapping[str, Shape]) -> Shape | None:
@@ -182,6 +206,8 @@ def _linear(module: _LeafGroup) -> Specs:
     projection = _attention_projection(module)
     has_heads = projection is not None and _has_heads(module, kernel, bias, projection)
     stack_axes = tuple(range(len(kernel) - 3)) if has_heads else _stack_of(kernel, bias)
+    if module.is_in_stack and len(kernel) == 3 and bias is None:
+        has_heads, stack_axes = False, (0,)
 
     # From here on, the shapes are those of one layer of the stack.
     kernel = without_axes(kernel, stack_axes)
@@ -284,7 +310,8 @@ def _kernel_axes(
     has_usual_window = name != "weight" and bias is None and _has_usual_window(shape)
     if not (bias_fits or has_usual_window or _CONV.search(module_name)):
         return "other", stock.plain(shape)
-    is_torch = name == "weight" and not bias_fits
+    # PyTorch's layout is also that of `lax.conv`.
+    is_torch = not bias_fits and (name == "weight" or bias == shape[:1])
     kernel = stock.outputs_first(shape, None) if is_torch else stock.conv(shape, None)
     if is_transposed:
         return "conv_transpose", stock.transposed(kernel, 1, swapped=swapped)

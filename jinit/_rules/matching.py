@@ -5,6 +5,7 @@ the innermost out, and the fallbacks. The first that matches wins. The result is
 `Claim`: the part, the winner, and the winner's action with `per_param` decided.
 """
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -129,6 +130,14 @@ class Matcher:
 
         if leaves and not any(map(context_of, leaves.values())):
             self._check_needs_no_computation()
+
+    def supposing(self, leaf: Param) -> "Matcher":
+        """A matcher of the same rules, for which one leaf is read as `leaf`."""
+        other = copy.copy(self)
+        other._leaves = {**self._leaves, leaf.path: leaf}
+        other._parts = {**self._parts, leaf.path: leaf.parts}
+        other._views = {}
+        return other
 
     def _in_order(self, owners: Iterable[ModuleRules]) -> Iterator[RankedRule]:
         """The given rules and those of these modules, in the order of trying them."""

@@ -51,6 +51,28 @@ class Llama(nn.Module):
         return x + nn.Dense(16, use_bias=False, name="down")(nn.silu(up))
 
 
+class GreyEncoder(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.Conv(8, (5, 5), use_bias=False, name="stem")(x)
+        return nn.Sequential([nn.Conv(8, (3, 3)), nn.Conv(8, (1, 1))])(x)
+
+
+class GatedBlock(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        up = nn.Dense(40, use_bias=False, name="up")(nn.RMSNorm()(x))
+        return x + nn.Dense(3, use_bias=False, name="down")(nn.silu(up)), None
+
+
+class ScannedWithoutBiases(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        axes, rngs = {"params": 0}, {"params": True}
+        stack = nn.scan(GatedBlock, variable_axes=axes, split_rngs=rngs, length=2)
+        return stack(name="layers")(x, None)[0]
+
+
 def haiku_convnet(x):
     x = hk.Conv2D(16, 3, with_bias=False, name="stem")(x)
     return hk.nets.MLP([24, 10])(hk.Conv2D(8, 3)(x).mean((1, 2)))
@@ -68,6 +90,10 @@ def haiku_transformer(tokens):
         (Mlp(), IMAGE),
         (Digits(), GREY),
         (ResNet(), IMAGE),
+        (ResNet(), GREY),
+        (GreyEncoder(), GREY),
+        (nn.Sequential([nn.Conv(6, (3, 3)), nn.Conv(6, (1, 1))]), IMAGE),
+        (ScannedWithoutBiases(), IMAGE),
         (Transformer(depth=1), TOKENS),
         (Transformer(depth=2, scan=True), TOKENS),
         (Llama(), TOKENS),
@@ -108,6 +134,11 @@ RESNEXT = {
     "Conv_0": shapes(kernel=(1, 1, 64, 128)),
     "Conv_1": shapes(kernel=(3, 3, 4, 128)),
 }
+STEM = {"stem": shapes(kernel=(3, 3, 3, 32))}
+GROUPED = STEM | {"conv": shapes(kernel=(3, 3, 8, 32))}
+DEPTHWISE = STEM | {"conv": shapes(kernel=(3, 3, 32, 8))}
+DEPTHWISE |= {"middle": shapes(kernel=(3, 3, 1, 32))}
+SCANNED_1D = {"layers": {"Conv_0": shapes(kernel=(3, 3, 8, 8))}}
 STACKED_NORM = {"conv": shapes(kernel=(3, 3, 8, 8)), "norm": shapes(scale=(3, 8))}
 
 
@@ -124,6 +155,10 @@ STACKED_NORM = {"conv": shapes(kernel=(3, 3, 8, 8)), "norm": shapes(scale=(3, 8)
         (shapes(w=(8, 6, 4)), JAX.he_normal(), JAX.he_normal(batch_axis=0), "stack"),
         ({"dw": shapes(kernel=(3, 3, 1, 64))}, "xavier_normal", "he_normal", "64 gr"),
         (RESNEXT, "orthogonal", "he_normal", "32 groups"),
+        (GROUPED, "xavier_normal", "he_normal", "4 groups"),
+        (DEPTHWISE, "xavier_normal", "he_normal", "32 groups"),
+        ({"conv": shapes(w=(16, 16, 3, 3))}, "he_normal", "normal", "outputs, inputs"),
+        (SCANNED_1D, "he_normal", "normal", "stack"),
         ({"deconv": shapes(kernel=(4, 4, 8, 8))}, "he_normal", "normal", "strides"),
     ],
 )
@@ -136,6 +171,16 @@ def test_a_guess_never_decides_a_value(tree, refused, accepted, doubt):
     ):
         jinit.plan(tree, [(matrices, refused)])
     assert jinit.plan(tree, [(matrices, accepted)])
+
+
+def test_a_bias_shows_a_convolution_with_its_outputs_first():
+    tree = {"conv": shapes(w=(16, 8, 3, 3), b=(16,))}
+    assert jinit.plan(tree, {"conv/w": "he_normal"})["conv/w"][0].fan_in == 72
+
+
+def test_a_recipe_that_looks_at_whole_leaves_sees_the_other_reading():
+    with pytest.raises(ValueError, match="a stack of convolutions"):
+        jinit.plan(SCANNED_1D, recipes.keras_default())
 
 
 def test_a_recipe_on_a_depthwise_kernel(key):
