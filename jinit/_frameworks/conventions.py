@@ -2,21 +2,34 @@
 
 Linen's variables are a dict of collections, Haiku's a pair of dicts, and
 `nnx.to_pure_dict` drops all types. So keys alone must tell parameters from running
-statistics and from the rest. No library is imported here.
+statistics and from the rest. Neither Flax nor Haiku is imported here.
 """
 
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from jinit._frameworks.walk import OTHER, PARAMETER, STATISTIC, ChildKind, Keys, Purpose
-from jinit._params.paths import ancestors, join, path_of
+import jax
+
+from jinit._frameworks.walk import (
+    OTHER,
+    PARAMETER,
+    STATISTIC,
+    ChildKind,
+    Keys,
+    Purpose,
+    is_array,
+)
+from jinit._params.paths import ancestors, join, key_name, path_of
+from jinit._random.precision import kind_of
 
 _STATISTICS_COLLECTIONS = {"batch_stats", "model_state"}
 _TRANSIENT_COLLECTIONS = {"cache", "intermediates", "perturbations", "opt_state"}
 _COLLECTIONS = _STATISTICS_COLLECTIONS | _TRANSIENT_COLLECTIONS
-# What a training state keeps beside the model: "ema", "target_params", "rngs".
-_FOR_TRAINING = re.compile(r".*param.*|(ema|opt|optimizer|rngs?|metrics)(_.*)?")
+_FOR_TRAINING = re.compile(r"(opt|optimizer|rngs?|metrics)(_.*)?")
+_ONLY_IN_TRAINING_STATES = {"step", "epoch", "opt_state", "optimizer"}
+# Such as "ema" and "target_params", but also "frozen_params", which a model needs.
+_MAY_REPEAT_PARAMETERS = re.compile(r".*param.*|(ema|target)(_.*)?")
 _TRANSIENT = ChildKind(OTHER, is_transient=True)
 # Leaves that are no parameters if a dict holds them all.
 _TELLING_NAMES = {
@@ -24,7 +37,6 @@ _TELLING_NAMES = {
     ("running_mean", "running_var"): ChildKind(STATISTIC),
     ("cached_key", "cached_value", "cache_index"): _TRANSIENT,
     ("cached_key", "cached_value"): _TRANSIENT,
-    ("key", "count"): _TRANSIENT,  # a random stream of NNX
 }
 _HAIKU_PARAMETERS = {"w", "b", "w_i", "scale", "offset", "embeddings"}
 _STATISTIC_STARTS = {
@@ -109,7 +121,7 @@ def special_children(
         # Without a "params", the children that are no known collection are parameters.
         others = children if "params" in children else _COLLECTIONS
         return {
-            **{name: _other_collection(name, children.get(name)) for name in others},
+            **{name: _other_collection(name, children) for name in others},
             **dict.fromkeys(_STATISTICS_COLLECTIONS, statistics),
             "params": parameters,
         }
@@ -117,15 +129,43 @@ def special_children(
         for names, kind in _TELLING_NAMES.items():
             if all(name in children for name in names):
                 return dict.fromkeys(names, kind)
+        is_stream = "key" in children and "count" in children
+        if is_stream and not _has_float_arrays(children["key"]):  # as NNX stores one
+            return dict.fromkeys(("key", "count"), _TRANSIENT)
     return {}
 
 
-def _other_collection(name: str, child: Any) -> ChildKind:
+def _other_collection(name: str, children: Mapping[str, Any]) -> ChildKind:
     """What lies beside "params": the model's constants, or something of a training."""
-    is_for_training = name in _TRANSIENT_COLLECTIONS or _FOR_TRAINING.fullmatch(name)
-    if is_for_training or not isinstance(child, Mapping):
+    child = children.get(name)
+    if name in _TRANSIENT_COLLECTIONS or _FOR_TRAINING.fullmatch(name):
         return _TRANSIENT
-    return ChildKind(OTHER, is_named=False)
+    if _MAY_REPEAT_PARAMETERS.fullmatch(name) and _repeats(child, children["params"]):
+        return _TRANSIENT
+    if isinstance(child, Mapping):
+        return ChildKind(OTHER, is_named=False)
+    if _ONLY_IN_TRAINING_STATES.isdisjoint(children) and _has_float_arrays(child):
+        return ChildKind(OTHER)
+    return _TRANSIENT
+
+
+def _leaf_keys(tree: Any) -> set[Keys]:
+    return {tuple(map(key_name, path)) for path, _ in jax.tree.leaves_with_path(tree)}
+
+
+def _repeats(tree: Any, params: Any) -> bool:
+    """Whether `tree` has a leaf under a parameter's keys, perhaps in a wrapper."""
+    parameter_keys = _leaf_keys(params)
+    for keys in _leaf_keys(tree):
+        if any(keys[start:] in parameter_keys for start in range(len(keys))):
+            return True
+    return False
+
+
+def _has_float_arrays(tree: Any) -> bool:
+    """Whether it holds more than counters, keys and single numbers."""
+    arrays = filter(is_array, jax.tree.leaves(tree))
+    return any(array.shape and kind_of(array.dtype) in ("f", "c") for array in arrays)
 
 
 def _is_haiku_pair(node: Any, haiku_ran: bool) -> bool:

@@ -274,6 +274,39 @@ def test_a_stored_key_is_copied_but_no_stream_and_no_training():
     assert not any(leaf.any() for leaf in jax.tree.leaves((copy.step, copy.opt_state)))
 
 
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"frozen_params": {"base": {"kernel": zeros(2, 2)}}},
+        {"lora_params": {"fc": {"a": zeros(2, 1)}}},
+        {"ema": {"quantizer": {"codebook": zeros(4, 2)}}},
+        {"features": zeros(2, 2)},
+        {"masks": [zeros(2, 2)]},
+    ],
+)
+def test_what_a_model_keeps_beside_its_params_is_copied_under_any_name(beside):
+    new = {"params": {"fc": {"kernel": zeros(2, 2)}}, **beside}
+    old = jax.tree.map(lambda array: array + 1, new)
+    copy = jinit.reinit(KEY, new, {"**": jinit.copy_from(old)})
+    assert all(np.all(leaf) for leaf in jax.tree.leaves(copy))
+    with pytest.raises(ValueError, match="lacks statistics or buffers"):
+        jinit.plan(new, {"**": jinit.copy_from(old["params"])})
+
+
+def test_what_a_training_keeps_beside_the_params_is_not_left_over():
+    params = {"fc": dense(2, 2)}
+    saved = {"params": params, "ema": {"params": params}, "best_params": params}
+    saved |= {"step": np.array(3), "losses": zeros(3)}
+    assert jinit.plan(params, {"**": jinit.copy_from(saved)})["fc/bias"][0].changes
+
+
+def test_a_memory_of_keys_and_counts_is_no_random_stream():
+    old = {"key": zeros(4, 2) + 1, "count": zeros(4) + 1, "w": zeros(2) + 1}
+    new = jax.tree.map(np.zeros_like, old)
+    copy = jinit.reinit(KEY, new, {"**": jinit.copy_from(old)})
+    assert all(np.all(leaf) for leaf in copy.values())
+
+
 def test_one_path_in_two_collections():
     old = {"params": {"w": zeros(2) + 1}, "constants": {"w": zeros(2) + 2}}
     new = jax.tree.map(np.zeros_like, old)
@@ -319,6 +352,13 @@ def test_a_rename_reaches_numbered_names():
     copy = jinit.copy_from(old, rename={"Block": "layers"})
     new = jinit.reinit(KEY, {"layers": {"bias": zeros(3, 2)}}, {"**": copy})
     assert new["layers"]["bias"][:, 0].tolist() == [0, 1, 2]
+
+
+def test_a_rename_may_spell_a_number_otherwise():
+    old = {f"layers_{n}": {"bias": zeros(2) + n + 1} for n in range(2)}
+    copy = jinit.copy_from(old, rename={"layers.0": ("layers.0", "layers.2")})
+    new = jinit.reinit(KEY, {"layers": {"bias": zeros(3, 2)}}, {"**": copy})
+    assert new["layers"]["bias"][:, 0].tolist() == [1, 2, 1]
 
 
 def test_a_weight_that_no_layer_explains_is_not_transposed_on_a_guess():
