@@ -215,7 +215,8 @@ class Leftovers:
                 lines.append("jinit.port pairs the layers by running both models.")
         if any(target.is_parameter for target in self._missing) or self._missing_layers:
             lines.append("Give what is new another rule first, such as jinit.keep.")
-        if any("head" in target.leaf.path for target in self._missing):
+        lacks_head = any("head" in target.leaf.path for target in self._missing)
+        if lacks_head and not source.is_tree:
             lines.append(
                 "A file may lack a head that is tied to its embedding. To copy the "
                 "table into both, rename it to a tuple of the two."

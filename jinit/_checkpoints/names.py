@@ -113,7 +113,7 @@ def _runs_in(names: Iterable[str]) -> set[Segments]:
 
 
 def with_numbered_forms(renames: Renames, names: Iterable[str]) -> Renames:
-    """Lets {"Block": "layers"} rename Block_3, if no segment is just "Block"."""
+    """Lets "Block" or "Block.3" rename Block_3, if no name has them as they are."""
     if not renames:
         return renames
     runs, extended = _runs_in(names), dict(renames)
@@ -123,6 +123,12 @@ def with_numbered_forms(renames: Renames, names: Iterable[str]) -> Renames:
         if number.isdecimal() and old in renames and old not in runs:
             extended.setdefault(run, tuple((*new, number) for new in renames[old]))
             extended.pop(old, None)
+    absent = {key_of(old): old for old in renames if old not in runs}
+    for run in runs - renames.keys():
+        respelled = absent.get(key_of(run))
+        if respelled is not None:
+            extended[run] = renames[respelled]
+            extended.pop(respelled, None)
     return extended
 
 
