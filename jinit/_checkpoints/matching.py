@@ -197,8 +197,9 @@ class NameMatcher:
     def _is_first_layer(self, piece: TensorPiece, key: NameKey, view: Param) -> bool:
         """Whether Haiku's first `block` has the name of our stack of all the blocks."""
         may_be_stack = bool(view.stack_axis) or self._rank(piece) < len(view.shape)
-        has_number = not self._is_as_named(piece) and bool(self._free(key, 1))
-        return may_be_stack and has_number
+        # A single number is no stack. It may be the 0 of `(model, state)`.
+        has_numbers = not self._is_as_named(piece) and len(self._free(key, 1)) > 1
+        return may_be_stack and has_numbers
 
     def _free(self, key: NameKey, depth: int) -> dict[StackPlace, TensorPiece]:
         """For each place, a piece with this key that no leaf has taken."""
