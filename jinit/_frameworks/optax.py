@@ -65,7 +65,11 @@ def is_rectified(tx: Any) -> bool:
             pending += piece
         elif isinstance(piece, dict):
             pending += piece.values()
-        elif inspect.isfunction(piece) and piece.__module__.startswith("optax."):
+        elif inspect.ismethod(piece):
+            pending.append(piece.__self__)
+        elif type(piece).__name__ == "MultiSteps":
+            pending.append(vars(piece))
+        elif inspect.isfunction(piece) and str(piece.__module__).startswith("optax."):
             if piece.__qualname__.partition(".")[0] in ("radam", "scale_by_radam"):
                 return True
             pending += inspect.getclosurevars(piece).nonlocals.values()

@@ -114,6 +114,8 @@ def test_the_next_steps_are_those_of_a_new_optimizer(key, name):
     [
         lambda make: make(1e-3),
         lambda make: optax.chain(optax.clip(1.0), make(1e-3)),
+        lambda make: optax.MultiSteps(make(1e-3), 2),
+        lambda make: optax.chain(optax.MultiSteps(make(1e-3), 2)),
         lambda make: optax.inject_hyperparams(make)(1e-3),
         lambda make: optax.partition({"all": make(1e-3)}, {"kernel": "all"}),
     ],
