@@ -14,6 +14,7 @@ from benchmarks.models import Llama70B
 from jinit._apply.init import Initialization, plan_init
 from jinit._engine.compiler import start_compiling
 from jinit._model.calling import ModelCall
+from jinit._model.forward import forward_pass
 from jinit._model.tracing import trace
 
 COLLECTIVES = (
@@ -34,7 +35,8 @@ def compile_only(
     """
     key = jax.random.key(0)
     observed = trace(ModelCall(model, key, args, None))
-    plans = plan_init(observed, rules, "keep")
+    forward = forward_pass(model, args, None, inputs=None, forward=None, rngs=key)
+    plans = plan_init(observed, rules, "keep", forward)
     jobs = Initialization(key, observed, plans, shardings).jobs()
     with ThreadPoolExecutor() as pool, jax.set_mesh(None):
         futures = start_compiling(jobs, pool)
@@ -65,7 +67,7 @@ def compile_only(
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 64)
-    recipe = jinit.recipes.llama(residual="**/{wo,w2}/kernel", head="output/kernel")
+    recipe = jinit.recipes.llama()
     results = {}
     for scan, axes in (
         (False, AxisType.Auto),

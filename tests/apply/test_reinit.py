@@ -377,7 +377,6 @@ def test_numpy_leaves_of_float64(key):
             {"**": lambda key, shape, dtype: NUMPY_RNG.normal(size=shape)},
             "ignores its key",
         ),
-        ({"head/bias": lambda key, shape, dtype: shape[5]}, "head/bias.*IndexError"),
         ({"**": lambda param: jinit.zeros}, "per_param"),
         ({"**": nn.initializers.zeros_init}, r"Write zeros_init\(\)"),
         (
@@ -389,6 +388,11 @@ def test_numpy_leaves_of_float64(key):
 def test_faults_in_the_users_functions(rules, message, variables, key):
     with pytest.raises((ValueError, TypeError), match=message):
         jinit.reinit(key, variables, rules)
+
+
+def test_an_initializers_own_error_keeps_its_type_and_names_the_leaf(variables, key):
+    with pytest.raises(IndexError, match="while making 'head/bias'"):
+        jinit.reinit(key, variables, {"head/bias": lambda key, shape, dtype: shape[5]})
 
 
 def test_a_fault_of_ours_is_not_blamed_on_the_rule(variables, monkeypatch):
