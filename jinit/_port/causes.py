@@ -49,6 +49,16 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
+def epsilons_in(steps: Sequence[GraphStep]) -> list[float]:
+    """The small numbers that these steps add before a root, in rising order."""
+    epsilons = []
+    for step in steps:
+        is_small = step.kind == "add" and 0 < (step.scalar or 0) < 1
+        if is_small and any(reader.name in ROOTS for reader in step.outputs[0].readers):
+            epsilons.append(float(f"{step.scalar:.3g}"))
+    return sorted(epsilons)
+
+
 class _ActivationSpan(NamedTuple):
     name: str
     steps: frozenset[GraphStep]
@@ -85,13 +95,12 @@ class _Segment:
         epsilons = []
         scales = [w for w in self.weights() if self.usage.uses[w].role == "multiply"]
         for step in self.steps:
-            is_small = step.kind == "add" and 0 < (step.scalar or 0) < 1
-            if is_small and any(r.name in ROOTS for r in step.outputs[0].readers):
+            for epsilon in epsilons_in([step]):
                 later = [
                     w for w in scales if self.usage.uses[w].step.number > step.number
                 ]
                 norm = later[0].name if later else "a norm"
-                epsilons.append((float(f"{step.scalar:.3g}"), norm))
+                epsilons.append((epsilon, norm))
         return epsilons
 
     def activations(self) -> list[_ActivationSpan]:
@@ -190,7 +199,33 @@ class Explanation:
         alike = [theirs for theirs in near if theirs.fan_in == call.fan_in]
         return next(iter(alike or near), None)
 
+    def _misfit(self) -> str | None:
+        """The message for a kernel that is wider or narrower than their next one."""
+        search = self._search
+        untouched = [
+            call
+            for call in search.theirs.calls
+            if not search.ledger.is_touched(call.weight)
+        ]
+        for call in self._ours.calls:
+            candidate = search.placed.get(call.weight)
+            is_placed = candidate is not None and candidate.formula is not None
+            if is_placed or not untouched or search.has_candidates(call.weight):
+                continue
+            ours, theirs = call.weight, untouched[0].weight
+            if call.fan_in == untouched[0].fan_in:
+                return (
+                    "The forward passes first differ in a layer's size: the reference "
+                    f"has nothing for our {ours.name} {ours.array.shape}. Its next "
+                    f"layer is {theirs.name} {theirs.array.shape}. If ours is new, "
+                    "claim it with rules=."
+                )
+        return None
+
     def message(self) -> str:
+        misfit = self._misfit()
+        if misfit is not None:
+            return misfit
         difference, factor = (
             self._stop.measurement.difference,
             self._stop.measurement.factor,
@@ -276,6 +311,13 @@ class Explanation:
                     f"reference's {theirs.weight.name} has {their_value}"
                 )
 
+    def epsilon_gap(self) -> float:
+        """The most by which the epsilons differ, if both sides have as many norms."""
+        ours, theirs = epsilons_in(self._ours.steps), epsilons_in(self._theirs.steps)
+        if len(ours) != len(theirs):
+            return 0.0
+        return float(np.abs(np.subtract(ours, theirs)).max(initial=0))
+
     def _epsilon(self) -> Iterator[str]:
         ours, theirs = self._ours.epsilons(), self._theirs.epsilons()
         if len(ours) != len(theirs):
@@ -359,12 +401,13 @@ class Explanation:
             is_placed = search.placed.keys() >= set(self._stop.weights)
             if is_placed and not search.ledger.is_touched(weight):
                 yield f"we have nothing for the reference's {weight.name} there"
-        idle = [w.name for w in search.recording.weights if not w.array.readers]
+        sizes = {weight.array.size for weight in self._stop.weights}
         if self._stop.call is not None:
-            size = self._stop.call.weight.array.size
-            idle = [name for name in idle if search.tensors[name].size == size]
-            if idle:
+            sizes = {self._stop.call.weight.array.size}
+        for weight in search.recording.weights:
+            if not weight.array.readers and weight.array.size in sizes:
                 yield (
                     f"perhaps the example, which doesn't reach the reference's "
-                    f"{idle[0]}. Pass a larger one"
+                    f"{weight.name}. Pass a larger one"
                 )
+                return

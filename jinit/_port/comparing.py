@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,34 +62,66 @@ class OutputPair(NamedTuple):
     ours: str
     theirs: str
     difference: float
+    is_guess: bool  # only their values say that the two belong together
 
 
 def pair_outputs(
-    ours: Mapping[str, np.ndarray], theirs: Mapping[str, np.ndarray], in_order: bool
+    ours: Mapping[str, np.ndarray],
+    theirs: Mapping[str, np.ndarray],
+    in_order: bool,
+    forced: Mapping[str, str],
 ) -> list[OutputPair]:
-    """Pairs outputs of one size: by their keys, by their order, or else by values."""
+    """Pairs outputs of one size: by their keys, by their order, or else by values.
+
+    `forced` gives their output for some of ours, whatever the rest says.
+    """
+
+    def difference(our_name: str, their_name: str) -> float:
+        return output_difference(ours[our_name], theirs[their_name])
+
     names_by_size: dict[int, tuple[list[str], list[str]]] = defaultdict(
         lambda: ([], [])
     )
-    for side, outputs in enumerate((ours, theirs)):
-        for name, values in outputs.items():
-            names_by_size[values.size][side].append(name)
-    pairs = []
+    for name in ours:
+        if name not in forced:
+            names_by_size[ours[name].size][0].append(name)
+    for name in theirs:
+        if name not in forced.values():
+            names_by_size[theirs[name].size][1].append(name)
+
+    declared, guessed = dict(forced), {}
     for our_names, their_names in names_by_size.values():
-        differences = np.zeros((len(our_names), len(their_names)))
-        for row, column in np.ndindex(differences.shape):
-            our_values, their_values = ours[our_names[row]], theirs[their_names[column]]
-            differences[row, column] = output_difference(our_values, their_values)
-        if in_order and sorted(our_names) == sorted(their_names):
-            places = list(enumerate(map(their_names.index, our_names)))
-        elif in_order and len(our_names) == len(their_names):
-            places = [(row, row) for row in range(len(our_names))]
-        else:
-            chosen = scipy.optimize.linear_sum_assignment(np.minimum(differences, 1e9))
-            places = list(zip(*chosen, strict=True))
-        for row, column in places:
-            difference = float(differences[row, column])
-            pairs.append(OutputPair(our_names[row], their_names[column], difference))
+        declared |= _declared_pairs(our_names, their_names, in_order)
+        our_rest = [name for name in our_names if name not in declared]
+        their_rest = [name for name in their_names if name not in declared.values()]
+        costs = np.zeros((len(our_rest), len(their_rest)))
+        for row, column in np.ndindex(costs.shape):
+            costs[row, column] = min(difference(our_rest[row], their_rest[column]), 1e9)
+        rows, columns = scipy.optimize.linear_sum_assignment(costs)
+        for row, column in zip(rows, columns, strict=True):
+            guessed[our_rest[row]] = their_rest[column]
+    return [
+        OutputPair(name, their_name, difference(name, their_name), name in guessed)
+        for name, their_name in (declared | guessed).items()
+    ]
+
+
+def _declared_pairs(
+    our_names: Sequence[str], their_names: Sequence[str], in_order: bool
+) -> dict[str, str]:
+    """The outputs that have the same key, or the same place in a tuple.
+
+    The order of a dict says nothing, since JAX sorts its keys.
+    """
+
+    def has_key(name: str) -> bool:
+        return any(map(str.isalpha, name))
+
+    pairs = {name: name for name in filter(has_key, our_names) if name in their_names}
+    our_places = [name for name in our_names if not has_key(name)]
+    their_places = [name for name in their_names if not has_key(name)]
+    if in_order and len(our_places) == len(their_places):
+        pairs.update(zip(our_places, their_places, strict=True))
     return pairs
 
 

@@ -61,6 +61,15 @@ def varied(example: Example) -> Example | None:
     return Example(ours, jax.tree.unflatten(structure, theirs)) if has_changed else None
 
 
+def magnified(example: Example, factor: int) -> Example:
+    """The example with all its floats multiplied by a factor."""
+
+    def scaled(value: Any) -> Any:
+        return value * factor if _is_float(value) else value
+
+    return Example(*jax.tree.map(scaled, (list(example.ours), list(example.theirs))))
+
+
 def _arranged_alike(old: np.ndarray, new: np.ndarray, theirs: np.ndarray) -> Any:
     """`new`, rearranged as `theirs` is from `old`. None if it is no such thing."""
     if old.size != theirs.size:

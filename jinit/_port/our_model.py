@@ -16,7 +16,7 @@ from jinit._frameworks.registry import adapter_of
 from jinit._frameworks.walk import OTHER, STATISTIC
 from jinit._model.forward import ForwardPass, trace_forward
 from jinit._model.tree import Leaf, Tree
-from jinit._port.comparing import output_difference, pair_outputs
+from jinit._port.comparing import OutputPair, output_difference, pair_outputs
 from jinit._port.graph import GraphArray, Weight, steps_before
 from jinit._port.jax_graph import GraphRunner, JaxGraph, LeafParts, leaf_parts
 from jinit._port.layers import LARGEST_VECTOR, WeightUsage
@@ -181,22 +181,29 @@ class OurModel:
         outputs = self.graph.outputs.values()
         return any(array.upstream & self._claimed_bits for array in outputs)
 
+    def output_pairs(
+        self, runner: GraphRunner, recording: Recording, in_order: bool
+    ) -> list[OutputPair]:
+        """The reference's output for each of ours that no claimed leaf feeds."""
+        ours = {
+            name: runner.value(output)
+            for name, output in self.graph.outputs.items()
+            if not output.upstream & self._claimed_bits
+        }
+        theirs = {name: recording.values[a] for name, a in recording.outputs.items()}
+        return pair_outputs(ours, theirs, in_order, recording.forced_outputs)
+
     def compare_outputs(
         self, runner: GraphRunner, recording: Recording, in_order: bool
     ) -> OutputComparison:
         """The largest difference between our outputs and the reference's."""
-        ours, compared = {}, []
-        for name, output in self.graph.outputs.items():
+        compared = []
+        for output in self.graph.outputs.values():
             if output.upstream & self._claimed_bits:
                 compared += self._compare_before_claimed(runner, output, recording)
-            else:
-                ours[name] = runner.value(output)
-        theirs = {name: recording.values[a] for name, a in recording.outputs.items()}
-        for our_name, their_name, difference in pair_outputs(ours, theirs, in_order):
-            arrays = [self.graph.outputs[our_name]]
-            compared.append(
-                OutputComparison(difference, arrays, recording.outputs[their_name])
-            )
+        for pair in self.output_pairs(runner, recording, in_order):
+            ours, theirs = self.graph.outputs[pair.ours], recording.outputs[pair.theirs]
+            compared.append(OutputComparison(pair.difference, [ours], theirs))
 
         # An output without a counterpart is fine, if it has no weights of its own.
         arrays = [array for comparison in compared for array in comparison.arrays]

@@ -1,5 +1,6 @@
 """`port`: from the user's arguments to a checked `Port`."""
 
+import copy
 import importlib.util
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,8 +19,8 @@ from jinit._model.describe import describe, observe
 from jinit._model.forward import ForwardPass, forward_pass
 from jinit._model.tree import Tree
 from jinit._params.param import parts
-from jinit._port.causes import Explanation
-from jinit._port.examples import Example, starts_with_a_constant, varied
+from jinit._port.causes import Explanation, epsilons_in
+from jinit._port.examples import Example, magnified, starts_with_a_constant, varied
 from jinit._port.formula import Formula
 from jinit._port.graph import GraphArray
 from jinit._port.options import options_for
@@ -34,6 +35,9 @@ from jinit._rules.rules import Rule, Rules, as_rules
 if TYPE_CHECKING:
     from jinit._port.reference import Reference
     from jinit._port.torch_layers import CellForm
+
+_SMALL_VARIANCE = 1e-3  # about that of a fresh embedding, as a norm's input
+_MAGNIFICATION = 30  # takes values of size 1 well past the cap of a relu6
 
 
 def port(
@@ -97,7 +101,8 @@ def port(
     if model_forward is None:
         raise TypeError(
             "port needs to run the model. For a constructor pass inputs=(x,), and for "
-            "a plain init function also forward=lambda params, x: ...."
+            "a plain init function also forward=lambda params, x: .... For Haiku pass "
+            "forward=lambda params, x: net.apply(params, None, x)."
         )
     if reference_inputs is None:
         reference_inputs = list(filter(_holds_data, model_forward.inputs))
@@ -217,6 +222,8 @@ class _Porting:
             self._progress.stage("checking")
             errors = [self._error(leaves, e, in_order, cell_form) for e in examples]
             if max(errors) <= self._tolerance:
+                if len(examples) > 1:  # The two sides share inputs of floats.
+                    self._check_large_values(leaves, example, in_order, cell_form)
                 error = errors[0 if examples[0] is given else -1]
                 return self._result(search, formulas, leaves, error)
         raise ValueError(self._final_complaint(search, max(errors)))
@@ -225,27 +232,38 @@ class _Porting:
         """Tries each reading of the reference. Raises for the one that got furthest."""
         failures: list[tuple[Search, Sequence[Stop]]] = []
         for recording, in_order, cell_form in self._readings(example):
-            tensors = self._theirs.shaken
-            search = Search(
-                self._ours, example.ours, recording, tensors, self._tolerance, in_order
-            )
-            try:
-                with np.errstate(all="ignore"):
-                    search.run(self._progress)
-            except MismatchError as error:
-                failures.append((search, error.stops))
+            search, failed_stops = self._attempt(example, recording, in_order)
+            if failed_stops is not None:
+                failures.append((search, failed_stops))
                 continue
             # If our cells have two biases, one of them got the sum and one nothing.
             if recording.has_cells and cell_form == "summed" and self._lacking(search):
                 failures.append((search, search.stops))
                 continue
             self._check_activations(search)
+            self._check_epsilons(search)
+            self._check_twin_outputs(search, example, in_order)
             return search, in_order, cell_form
         search, stops = max(failures, key=lambda failure: len(failure[1]))
         if stops is search.stops:
             self._check_proven(search)
         with np.errstate(all="ignore"):
             raise ValueError(Explanation(search, _first_to_differ(stops)).message())
+
+    def _attempt(
+        self, example: Example, recording: Recording, in_order: bool
+    ) -> tuple[Search, Sequence[Stop] | None]:
+        """A search that has run and, if it failed, the stops up to its failure."""
+        tensors = self._theirs.shaken
+        search = Search(
+            self._ours, example.ours, recording, tensors, self._tolerance, in_order
+        )
+        try:
+            with np.errstate(all="ignore"):
+                search.run(self._progress)
+        except MismatchError as error:
+            return search, error.stops
+        return search, None
 
     def _readings(
         self, example: Example
@@ -271,6 +289,64 @@ class _Porting:
                 explanation = Explanation(search, stop)
                 if any(explanation.activation()):
                     raise ValueError(explanation.message())
+
+    def _check_epsilons(self, search: Search) -> None:
+        """An epsilon hardly shows on an example of size 1, but does on small values."""
+        if epsilons_in(self._ours.graph.steps) == epsilons_in(search.recording.steps):
+            return
+        for stop in search.stops:
+            if stop.measurement.theirs is not None:
+                explanation = Explanation(search, stop)
+                if explanation.epsilon_gap() / _SMALL_VARIANCE > self._tolerance:
+                    raise ValueError(explanation.message())
+
+    def _check_twin_outputs(
+        self, search: Search, example: Example, in_order: bool
+    ) -> None:
+        """Raises if an output of ours could as well be another of the reference's.
+
+        Two heads of one shape, such as a mean and a log-variance, also agree swapped.
+        """
+        for pair in self._ours.output_pairs(search.runner, search.recording, in_order):
+            if not pair.is_guess:
+                continue
+            for twin in search.recording.twins_of(pair.theirs):
+                recording = copy.copy(search.recording)
+                recording.forced_outputs = {pair.ours: twin}
+                _, failed_stops = self._attempt(example, recording, in_order)
+                if failed_stops is None:
+                    raise ValueError(
+                        f"Nothing shows whether our output{pair.ours.rstrip('/')} is "
+                        f"the reference's output{pair.theirs} or its output{twin}: "
+                        "both fit, with different weights. Return what the reference "
+                        "does, a tuple in its order or a dict with its keys, if need "
+                        "be from a forward=."
+                    )
+
+    def _check_large_values(
+        self, leaves: Sequence[Any], example: Example, in_order: bool, form: "CellForm"
+    ) -> None:
+        """Raises for activations that agree only on small values, as relu and relu6 do.
+
+        Large values also magnify rounding, so no other difference counts here.
+        """
+        large = magnified(example, _MAGNIFICATION)
+        try:
+            error = self._error(leaves, large, in_order, form)
+        except ValueError:  # The reference may refuse values out of its range.
+            return
+        if not 10 * self._tolerance < error < np.inf:
+            return
+        recording = self._theirs.record(large.theirs, form)
+        search, failed_stops = self._attempt(large, recording, in_order)
+        if failed_stops:
+            with np.errstate(all="ignore"):
+                explanation = Explanation(search, _first_to_differ(failed_stops))
+                if any(explanation.activation()):
+                    raise ValueError(
+                        f"The models agree on the example, but not on {_MAGNIFICATION} "
+                        f"times its values. {explanation.message()}"
+                    )
 
     def _formulas(self, search: Search) -> dict[int, Formula]:
         """By number, the formula of each leaf that comes whole from the reference."""

@@ -40,3 +40,18 @@ class Recording(ForwardGraph):
         self.samples: dict[GraphArray, np.ndarray] = {}
         self.attention: dict[GraphArray, AttentionSummary | None] = {}
         self.has_cells = False
+        self.forced_outputs: dict[str, str] = {}  # by the names of our outputs
+
+    def twins_of(self, name: str) -> list[str]:
+        """The outputs of this one's size that come from other weights of like sizes."""
+
+        def sizes(output: GraphArray) -> tuple[int, list[int]]:
+            weights = self.weights_in(output.upstream)
+            return output.size, sorted(weight.array.size for weight in weights)
+
+        output = self.outputs[name]
+        return [
+            other_name
+            for other_name, other in self.outputs.items()
+            if other.upstream != output.upstream and sizes(other) == sizes(output)
+        ]
