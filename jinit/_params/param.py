@@ -349,7 +349,3 @@ def without_owners(param: Param) -> Param:
 def stack_sizes(param: Param) -> Shape:
     """The sizes of the stack that a leaf is, or that a part belongs to."""
     return param._stack or tuple(param.shape[axis] for axis in param.stack_axis)
-
-
-def parts(leaf: Param) -> list[Param]:
-    return list(leaf.parts)

@@ -18,7 +18,6 @@ from jinit._frameworks.walk import is_array
 from jinit._model.describe import describe, observe
 from jinit._model.forward import ForwardPass, forward_pass
 from jinit._model.tree import Tree
-from jinit._params.param import parts
 from jinit._port.causes import Explanation, epsilons_in
 from jinit._port.examples import Example, magnified, starts_with_a_constant, varied
 from jinit._port.formula import Formula
@@ -172,7 +171,7 @@ def _claimed_leaves(tree: Tree, layers: Any, rules: Sequence[Rule]) -> set[int]:
             continue
         is_claimed = []
         for path in leaf.paths:
-            winners = map(matcher.winner, parts(layers[path]))
+            winners = map(matcher.winner, layers[path].parts)
             is_claimed.append([bool(w and w.rule in named) for w in winners])
         if any(map(all, is_claimed)):
             claimed.add(number)
