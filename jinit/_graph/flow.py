@@ -8,7 +8,7 @@ any softmax, also of one that runs over blocks of keys, work out to a mean.
 
 import dataclasses
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -26,6 +26,7 @@ from jinit._graph.nodes import (
     is_partial_sum,
     is_rescaling,
     linear_form,
+    partial_sums,
     reachable,
 )
 from jinit._graph.weights import View
@@ -248,7 +249,28 @@ class FlowBuilder:
             return self._weighted_sum(node)
         if _accumulates(node):
             return self._add("unknown")
+        if _is_difference(node):
+            return self._difference(node)
         return self._computed(node)
+
+    def _difference(self, node: Node) -> _Term:
+        """A difference, in which a signal doesn't cancel its own other entries.
+
+        Were they equal, `h - 0.99 * roll(h)` would seem tiny, and be amplified.
+        """
+        form = linear_form(node)
+        if not any(map(_holds_other_entries, form)):
+            return self._computed(node)
+        terms = [self._term(source) for source in form]
+        counts = Counter[int]()
+        for term in terms:
+            counts.update(_expression(term).signals)
+        for place, source in enumerate(form):
+            signals = _expression(terms[place]).signals
+            is_shared = any(counts[signal] > 1 for signal in signals)
+            if is_shared and _holds_other_entries(source):
+                terms[place] = self._add("copy", [terms[place]])
+        return _applied(_linear(form.values(), _shift_of(node)), terms)
 
     def _normalized(self, norm: Normalization) -> _Term:
         if norm.kind == "softmax":
@@ -339,6 +361,32 @@ class FlowBuilder:
 
 def _is_noise(node: Node) -> bool:
     return node.from_key and not node.from_parameter and not node.from_input
+
+
+def _is_difference(node: Node) -> bool:
+    """Whether a node is a whole linear form with terms of both signs, in no norm."""
+    if node.kind != "linear" or node.norm or is_partial_sum(node):
+        return False
+    coefficients = linear_form(node).values()
+    return min(coefficients) < 0 < max(coefficients)
+
+
+def _shift_of(total: Node) -> float:
+    """The number that a linear form adds to its terms."""
+    shifts: dict[Node, float] = {}
+    for node in partial_sums(total):
+        terms = [shifts.get(operand, 0.0) for operand in node.inputs]
+        shifts[node] = float(compute(node.op, terms))
+    return shifts[total]
+
+
+def _holds_other_entries(node: Node) -> bool:
+    """Whether a node is a shifted, gathered or pooled array, up to a factor."""
+    while node.kind == "linear" and len(node.inputs) == 1:
+        node = node.inputs[0]
+    if node.kind == "move":
+        return bool(node.op.destinations or node.op.flipped)
+    return node.kind in ("slice", "reshape", "pick", "concat", "sum")
 
 
 def _replaced_sizes(insert: Node) -> list[int]:

@@ -217,3 +217,22 @@ def test_pickled_layers_give_the_same_plan():
     again = pickle.loads(pickle.dumps(layers))
     plans = [jinit.plan(shapes, AUTO, layers=each) for each in (layers, again)]
     assert str(plans[0]) == str(plans[1])
+
+
+DIFFERENCES = {
+    "leaky": lambda h: h - 0.99 * jnp.roll(h, 1, 0),
+    "steps": lambda h: h[1:] - h[:-1],
+    "second": lambda h: h[2:] + h[:-2] - 2 * h[1:-1],
+    "edges": lambda h: h[IDS] - h[np.arange(64)[::-1]],
+    "pairs": lambda h: h[:, None] - h[None],
+    "trend": lambda h: h - 0.95 * nn.avg_pool(h, (9,), padding="SAME"),
+    "shifted": lambda h: (h + 3) - 0.99 * h[::-1] - 3,
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_a_signal_does_not_cancel_its_own_other_entries(name):
+    def forward(p, x):
+        return DIFFERENCES[name](x @ p["a"]) @ p["b"]
+
+    assert 0.2 < output_size(forward, square("a", "b"), X) < 0.5
