@@ -236,3 +236,22 @@ def test_a_signal_does_not_cancel_its_own_other_entries(name):
         return DIFFERENCES[name](x @ p["a"]) @ p["b"]
 
     assert 0.2 < output_size(forward, square("a", "b"), X) < 0.5
+
+
+def test_a_quotient_whose_divisor_may_vanish_has_no_size():
+    def forward(p, x):
+        # RWKV's running average, with a sum of weights that grows in each step.
+        def step(sums, entries):
+            weight, value = jnp.exp(entries[0]), entries[1]
+            total, count = 0.9 * sums[0] + weight * value, 0.9 * sums[1] + weight
+            return (total, count), total / count
+
+        start = (jnp.zeros(WIDTH), jnp.zeros(WIDTH))
+        return lax.scan(step, start, (x @ p["k"], x @ p["v"]))[1] @ p["head"]
+
+    def plain_quotient(p, x):
+        return (x @ p["v"]) / (x @ p["k"]) @ p["head"]
+
+    for function in (forward, plain_quotient):
+        (head,) = planned(function, square("k", "v", "head"), X)["head"]
+        assert "unknown" in head.reason

@@ -18,6 +18,7 @@ Function: TypeAlias = Callable[..., np.ndarray]
 InputMode: TypeAlias = Literal["whole", "centred", "mirrored"]
 
 _SAMPLES = 2**14
+_LARGEST_SHARE = 0.1  # of a mean square, that one sample may have
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61, 67, 71)
 _SIZES = [2 ** (-step / 4) for step in range(21)]
 _MOST_GROWTH = 2  # of the gradient's mean square, over a whole stack
@@ -95,7 +96,7 @@ def _kept(function: Function, mode: InputMode, points: np.ndarray) -> np.ndarray
 def signal_after(
     function: Function, signals: tuple[Signal, ...], mode: InputMode = "whole"
 ) -> Signal:
-    """What a function makes of independent signals."""
+    """What a function makes of independent signals. NaN if a rare value decides it."""
     if len(signals) == 1 and not signals[0].quantiles:
         points, weights = normal_quadrature()
         values = _kept(function, mode, signals[0].mean + signals[0].std * points)
@@ -104,6 +105,10 @@ def signal_after(
         values = np.ravel(function(*arrays))
         weights = np.full(len(values), 1 / len(values))
     mean = float(weights @ values)
+    # A quotient whose divisor may be near 0 has no size: other samples give another.
+    squares = weights * values**2
+    if len(values) > 1 and squares.max() > _LARGEST_SHARE * squares.sum():
+        return Signal(math.nan, math.nan)
     return Signal(mean, float(np.sqrt(weights @ (values - mean) ** 2)))
 
 
