@@ -29,6 +29,7 @@ from jinit._graph.nodes import (
     partial_sums,
     reachable,
 )
+from jinit._graph.norms import is_normalized
 from jinit._graph.weights import View
 from jinit._jax.primitives import PRODUCT, Operation, compute
 from jinit._params.context import FlowInput, FlowKind, FlowNode, Formula, OwnValue
@@ -154,7 +155,8 @@ class FlowBuilder:
 
         def missing(step: Node) -> list[Node]:
             is_computed = step.kind in _FOLLOWED
-            is_opened = is_computed and not step.is_fixed and not step.is_data
+            is_input = step.is_data and not _is_rescaled_norm(step)
+            is_opened = is_computed and not step.is_fixed and not is_input
             if not is_opened or self._view_of(step) or _is_noise(step):
                 return []
             return [operand for operand in step.inputs if operand not in self._terms]
@@ -181,7 +183,9 @@ class FlowBuilder:
         view = self._view_of(node)
         if node.value is not None:
             return node.value
-        if node.is_data:
+        if node.norm and node.norm.output is node and is_normalized(node):
+            return self._normalized(node.norm)
+        if node.is_data and not _is_rescaled_norm(node):
             return self._add("input")
         if view is not None:
             return self._parameter(view)
@@ -387,6 +391,11 @@ def _holds_other_entries(node: Node) -> bool:
     if node.kind == "move":
         return bool(node.op.destinations or node.op.flipped)
     return node.kind in ("slice", "reshape", "pick", "concat", "sum")
+
+
+def _is_rescaled_norm(node: Node) -> bool:
+    """Whether a node only moves or scales the result of a norm."""
+    return is_normalized(node) and is_rescaling(node)
 
 
 def _replaced_sizes(insert: Node) -> list[int]:

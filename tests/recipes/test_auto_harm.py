@@ -255,3 +255,21 @@ def test_a_quotient_whose_divisor_may_vanish_has_no_size():
     for function in (forward, plain_quotient):
         (head,) = planned(function, square("k", "v", "head"), X)["head"]
         assert "unknown" in head.reason
+
+
+@pytest.mark.parametrize("factor", [1, 20])
+def test_a_norm_of_the_inputs_sets_their_size(factor):
+    def forward(p, x):
+        return factor * (x / jnp.linalg.norm(x, axis=-1, keepdims=True)) @ p["a"]
+
+    assert 0.3 < output_size(forward, square("a"), 50 * X) < 0.4
+
+
+def test_a_first_branch_has_its_norm_too():
+    def forward(p, x):
+        for name in "abc":
+            x += zoo.rms(x) @ p[name]
+        return x
+
+    plan = planned(forward, square(*"abc"), X)
+    assert plan["a"][0].std == pytest.approx(plan["c"][0].std)
