@@ -273,3 +273,15 @@ def test_a_first_branch_has_its_norm_too():
 
     plan = planned(forward, square(*"abc"), X)
     assert plan["a"][0].std == pytest.approx(plan["c"][0].std)
+
+
+def test_logits_behind_an_unknown_operation_are_unknown():
+    def rotated(h):
+        pairs = lax.complex(h[:, ::2], h[:, 1::2]) * np.exp(1j * np.arange(64))[:, None]
+        return jnp.concatenate([pairs.real, pairs.imag], -1)
+
+    def forward(p, x):
+        logits = rotated(x @ p["q"]) @ rotated(x @ p["k"]).T
+        return x + nn.softmax(logits) @ (x @ p["v"])
+
+    assert "logits unknown" in planned(forward, square(*"qkv"), X)["q"][0].reason

@@ -190,7 +190,7 @@ class ModelSizes:
         """The size of queries or keys. The flow has them at their `target` instead."""
         usual, scores = self.target(part), self._scores.get(context(part).runs[0])
         if scores is None:
-            return usual
+            return Target(None, "logits unknown")
         queries, keys = map(self._evaluate, scores.node.inputs)
         logits = math.nan
         if queries and keys:
