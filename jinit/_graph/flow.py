@@ -229,7 +229,10 @@ class FlowBuilder:
             # A kernel is to see the whole function that feeds it.
             term = self._term(uses[0].data)
             term = self._originals.get(term, term)
-            return self._add("kernel", [term], count, node=node)
+            view = uses[0].view
+            is_whole = len(uses) == 1 and not view.offset
+            values = self._own_value(view.leaf).quantiles if is_whole else ()
+            return self._add("kernel", [term], count, values, node)
         if node.norm and node.norm.output is node:
             return self._normalized(node.norm)
         if attention and node is attention.scores:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
+from flax import nnx
 from jax import lax
 
 import jinit
@@ -285,3 +286,13 @@ def test_logits_behind_an_unknown_operation_are_unknown():
         return x + nn.softmax(logits) @ (x @ p["v"])
 
     assert "logits unknown" in planned(forward, square(*"qkv"), X)["q"][0].reason
+
+
+def test_an_adapter_at_zero_leaves_the_size_known():
+    def build(key):
+        rngs = nnx.Rngs(key)
+        adapted = nnx.LoRALinear(WIDTH, WIDTH, lora_rank=2, rngs=rngs)
+        return nnx.Sequential(adapted, nn.relu, nnx.Linear(WIDTH, WIDTH, rngs=rngs))
+
+    model = jinit.init(KEY, build, inputs=(X,), rules=AUTO)
+    assert 0.28 < rms(model(X)) < 0.42

@@ -432,6 +432,8 @@ class ModelSizes:
     def _kernel_output(self, run: int) -> Signal | None:
         """The signal of a kernel's product, before any bias or factor."""
         part = self._kernels.get(run)
+        if part is None and self._flow[run].values == (0.0,):
+            return Signal(0.0, 0.0)  # an adapter's last factor, which starts at zero
         if part is None or part.role == "embedding":
             return None
         place = context(part)
