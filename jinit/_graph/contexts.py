@@ -22,6 +22,7 @@ from jinit._graph.nodes import (
 from jinit._graph.signals import activations
 from jinit._graph.specs import fused_layout, labels_of
 from jinit._graph.uses import Use
+from jinit._jax.primitives import PERIODIC
 from jinit._params.context import LayerContext, OwnValue
 from jinit._params.spec import Spec
 
@@ -96,6 +97,7 @@ class Contexts:
             flat_images=tuple(self._flat_images.get(view.leaf, {}).items()),
             grid=() if is_no_table else grid_of(graph.parameters[view.leaf]),
             carry=carries[0] if carries else None,
+            sets_frequencies=self._levels[first.node] == 1 and _feeds_a_wave(first),
             is_in_logits=not graph.logits.isdisjoint(reachable([first.node], _moved)),
             multiplier=view.multiplier if is_exact else math.nan,
             output_factor=_scaled_output(first)[1],
@@ -110,6 +112,20 @@ class Contexts:
         if is_up:
             context = dataclasses.replace(context, activated=activated_units(kernels))
         return _with_surroundings(context, kernels[0])
+
+
+def _feeds_a_wave(use: Use) -> bool:
+    """Whether a kernel's output goes into a sine or a cosine, up to a factor."""
+
+    def onwards(node: Node) -> list[Node]:
+        return [user for user in node.users if is_rescaling(user)]
+
+    if use.kind != "kernel":
+        return False
+    for node in reachable([use.output], onwards):
+        if any(user.op.function in PERIODIC for user in node.users):
+            return True
+    return False
 
 
 def _moved(node: Node) -> list[Node]:

@@ -118,6 +118,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "rsqrt": lambda values: 1 / np.sqrt(values),
     "select_n": lambda which, *cases: np.choose(np.int64(which), cases, mode="clip"),
 }
+PERIODIC = frozenset({"sin", "cos"})
 PRODUCT = Operation("product", "mul", coefficients=(1, 1))
 SELECT = Operation("select", "select_n")
 SQUARE = Operation("elementwise", "square")

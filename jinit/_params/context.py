@@ -137,6 +137,7 @@ class LayerContext:
     flat_images: tuple[tuple[int, FlatImage], ...] = ()
     grid: tuple[int, ...] = ()  # of a position table: the image that it is added to
     carry: CarryGate | None = None
+    sets_frequencies: bool = False  # it takes the model's inputs to a sine or a cosine
     is_in_logits: bool = False  # it is added to an attention's logits
 
     # The fixed number that the model multiplies the weight by. NaN if an array or a

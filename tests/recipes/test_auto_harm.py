@@ -296,3 +296,25 @@ def test_an_adapter_at_zero_leaves_the_size_known():
 
     model = jinit.init(KEY, build, inputs=(X,), rules=AUTO)
     assert 0.28 < rms(model(X)) < 0.42
+
+
+@pytest.mark.parametrize(
+    "wave", [lambda h: jnp.sin(30 * h), lambda h: jnp.cos(2 * np.pi * h)]
+)
+def test_the_authors_frequencies_stay(wave):
+    def net(_, x):
+        return nn.Dense(3)(wave(nn.Dense(8, name="first")(x)))
+
+    model, ours = started(net, X)
+    own = by_path(model.init(KEY, X))["first/kernel"]
+    np.testing.assert_allclose(by_path(ours)["first/kernel"], own, rtol=1e-5)
+
+
+def test_a_large_scale_stays_and_is_made_up_for():
+    def net(_, x):
+        norm = nn.RMSNorm(scale_init=nn.initializers.constant(20.0), name="norm")
+        return nn.Dense(WIDTH)(norm(nn.Dense(WIDTH)(x)))
+
+    model, variables = started(net, X)
+    np.testing.assert_array_equal(by_path(variables)["norm/scale"], 20)
+    assert 0.3 < rms(model.apply(variables, X)) < 0.4

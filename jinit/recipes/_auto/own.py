@@ -40,6 +40,8 @@ class OwnStart:
     def purpose(self, part: Param) -> str | None:
         """What shows that the author has chosen the part's value, if anything does."""
         value = context(part).own_value
+        if value.origin == "drawn" and context(part).sets_frequencies:
+            return "the author's frequencies"
         if value.origin != "fixed":
             return None
         if len(value.quantiles) != 1:
@@ -50,7 +52,7 @@ class OwnStart:
         if is_kernel(part):
             is_chosen = number == 0
         elif part.role == "scale":
-            is_chosen = abs(number + part.offset) < 1
+            is_chosen = number + part.offset != 1
         else:
             is_chosen = number != 0 or part.role == "embedding"
         return f"the author's {number:.3g}" if is_chosen else None
