@@ -7,11 +7,13 @@ along its stream, so nested skips cost no more than successive ones.
 
 import dataclasses
 import heapq
+import math
 from collections.abc import Collection, Sequence
 
 from jinit._graph.attention import Attention
 from jinit._graph.nodes import (
     Node,
+    before_rearranging,
     in_order,
     is_partial_sum,
     linear_form,
@@ -30,6 +32,11 @@ class Branch:
     path: Collection[Node]  # all between the stream and the join, but inner branches
     nodes: Collection[Node]  # with what only they take in
     last: Sequence[Use]  # the kernels that end it
+
+
+def _is_total(node: Node) -> bool:
+    """Whether it sums each example up in one number, as a flow's log-determinant."""
+    return math.prod(node.shape[1:]) == 1 and before_rearranging(node).kind == "sum"
 
 
 class _BranchFinder:
@@ -63,6 +70,8 @@ class _BranchFinder:
     def _branch(
         self, join: Node, stream: Node, coefficient: float, terms: Sequence[Node]
     ) -> Branch | None:
+        if _is_total(stream):
+            return None
         forks = self._forks(stream)
         path: set[Node] = set()
         last: dict[Use, None] = {}
@@ -153,10 +162,10 @@ class _BranchFinder:
         fork, shortcut = walked[0], forks[walked[0]]
         lengths = {fork: 0}  # the most kernels on a way from the fork
         ends = [*last, shortcut] if shortcut else last
-        repeated = {use.identity for use in ends}
+        repeated = {use.view.layer for use in ends}
         for node in walked[1:]:
             kernels = self._uses.kernels(node)
-            if any(use.identity in repeated and use not in ends for use in kernels):
+            if any(use.view.layer in repeated and use not in ends for use in kernels):
                 return ()  # a recurrence
             before = [lengths[x] for x in self._sources(node) if x in lengths]
             if before:

@@ -2,6 +2,7 @@
 
 import equinox as eqx
 import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -247,3 +248,26 @@ def test_a_row_of_the_plan_is_true_of_each_of_its_layers():
         False,
         True,
     ]
+
+
+def test_a_sum_of_log_determinants_is_no_stream():
+    def forward(p, x):
+        log_determinant = 0
+        x = x @ p["a"]
+        for name in "bcde":
+            log_scale = jnp.tanh(x @ p[name])
+            x = x[:, ::-1] * jnp.exp(log_scale)
+            log_determinant += log_scale.sum(-1)
+        return x, log_determinant
+
+    assert {layer.depth for layer in read(forward, "abcde").values()} == {None}
+
+
+def test_a_cell_that_uses_its_kernel_in_two_parts_has_no_branch():
+    @hk.transform
+    def net(x):
+        cell = hk.GRU(8)
+        return hk.dynamic_unroll(cell, x, cell.initial_state(None))[0]
+
+    layers = jinit.describe(net, X, forward=lambda p, x: net.apply(p, None, x))
+    assert {layer.depth for layer in layers.values()} == {None}
