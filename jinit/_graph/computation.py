@@ -101,8 +101,8 @@ def _with_gradient(node: Node) -> list[Node]:
 def _spec_of_uses(uses: Sequence[Use]) -> Spec | None:
     """What all the uses of a leaf agree that it is, if they do."""
     if any(use.kind == "lookup" for use in uses):
-        # A table may also be the head, and its rows tokens.
-        uses = [use for use in uses if use.kind not in ("kernel", "token")]
+        # A table may also be the head, its rows tokens, and a codebook is subtracted.
+        uses = [use for use in uses if use.kind not in ("kernel", "token", "other")]
     if len({use.node.address for use in uses}) == 1:
         # A loop's last step drops its carry, so a term may look like a bias there.
         uses = [use for use in uses if use.kind == "other"] or uses

@@ -206,7 +206,10 @@ class _UseFinder:
         data = next((operand for operand in node.inputs if operand.is_data), None)
         use = Use("other", view, node, data, through(view.layout, node, side))
         if node.kind in _INSERTING:
-            use.kind = "token" if view.size > 1 else "other"
+            # A vector that is appended end to end, as a policy's log-std, is no token.
+            along = view.axes([node.op.axis]) if node.op.axis is not None else ()
+            is_appended = view.rank == 1 and any(view.shape[axis] > 1 for axis in along)
+            use.kind = "token" if view.size > 1 and not is_appended else "other"
         elif data is None or use.layout is None:
             pass
         elif node.kind == "linear" and node.op.coefficients[side] > 0:

@@ -271,3 +271,27 @@ def test_a_cell_that_uses_its_kernel_in_two_parts_has_no_branch():
 
     layers = jinit.describe(net, X, forward=lambda p, x: net.apply(p, None, x))
     assert {layer.depth for layer in layers.values()} == {None}
+
+
+@pytest.mark.parametrize(
+    "distances",
+    [
+        lambda z, codes: jnp.sum((z[:, None] - codes) ** 2, -1),
+        lambda z, codes: jnp.sum(codes**2, -1) - 2 * z @ codes.T,
+    ],
+)
+def test_a_codebook_is_a_table(distances):
+    def forward(p, x):
+        z = x @ p["a"]
+        return p["b"][distances(z, p["b"]).argmin(1)] - z
+
+    codebook = read(forward, "ab")["b"]
+    assert (codebook.role, codebook.guessed) == ("embedding", False)
+
+
+def test_a_log_std_beside_the_mean_is_no_token():
+    def forward(p, x):
+        return jnp.concatenate([x @ p["a"], jnp.tile(p["b"], (len(x), 1))], -1)
+
+    params = {"a": jnp.ones((8, 4)), "b": jnp.zeros(4)}
+    assert jinit.describe(params, X, forward=forward)["b"].role == "other"
