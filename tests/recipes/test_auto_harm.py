@@ -318,3 +318,11 @@ def test_a_large_scale_stays_and_is_made_up_for():
     model, variables = started(net, X)
     np.testing.assert_array_equal(by_path(variables)["norm/scale"], 20)
     assert 0.3 < rms(model.apply(variables, X)) < 0.4
+
+
+def test_a_factorization_with_a_table_of_biases_starts_small():
+    def forward(p, ids):
+        return (p["users"][ids] * p["items"][ids]).sum(-1) + p["offsets"][ids, 0]
+
+    shapes = {"users": (64, WIDTH), "items": (64, WIDTH), "offsets": (64, 1)}
+    assert output_size(forward, shapes, np.arange(64)) < 0.5

@@ -266,7 +266,8 @@ class ModelSizes:
         elif part.layer == "token":
             size, reason = self.embedding_size / 2, "half the signal's size"
         elif not self.has_kernels:
-            size, reason = (part.fan_out or 1) ** -0.5, "no kernel: small first output"
+            size = min((part.fan_out or 1) ** -0.5, HEAD_SIZE)
+            reason = "no kernel: small first output"
         else:
             size, reason = self.embedding_size, "the signal's size"
         factor = 1 if part.layer == "token" else abs(place.output_factor)
