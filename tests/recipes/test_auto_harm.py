@@ -326,3 +326,16 @@ def test_a_factorization_with_a_table_of_biases_starts_small():
 
     shapes = {"users": (64, WIDTH), "items": (64, WIDTH), "offsets": (64, 1)}
     assert output_size(forward, shapes, np.arange(64)) < 0.5
+
+
+def test_a_flow_of_many_couplings_stays_finite():
+    def forward(p, x):
+        for number in range(12):
+            kept, changed = jnp.split(x, 2, -1)
+            hidden = nn.relu(kept @ p["up"][number])
+            log_scale, shift = jnp.split(hidden @ p["down"][number], 2, -1)
+            x = jnp.concatenate([changed * jnp.exp(log_scale) + shift, kept], -1)
+        return x
+
+    shapes = {"up": (12, WIDTH // 2, WIDTH)} | square("down", depth=(12,))
+    assert 0.8 < output_size(forward, shapes, X) < 1.5

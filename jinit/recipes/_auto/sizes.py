@@ -174,7 +174,12 @@ class ModelSizes:
         if place.activation == "exponential":
             # A factor such as the 0.5 of exp(0.5 * logvar) is not undone.
             most = min(1 / max(place.slope, 1), abs(place.output_factor))
-            return Target(HEAD_SIZE * most, "small, for an exponential")
+            # Each enlarges what the next one reads, as a flow's couplings do.
+            count = self._exponentials_in_a_row
+            reason = "small, for an exponential"
+            if count > 1:
+                reason = f"small, for {count} exponentials in a row"
+            return Target(HEAD_SIZE * most / count, reason)
         if part.head:
             return Target(HEAD_SIZE / max(place.slope, 1), "small first output")
         if part.residual and part.depth not in self._ending_in_norm:
@@ -185,6 +190,15 @@ class ModelSizes:
         if size < 1:
             return Target(size, f"critical at std {size:.2g}")
         return Target(size, "keeps the size")
+
+    @functools.cached_property
+    def _exponentials_in_a_row(self) -> int:
+        """How many kernels that feed an exponential run one after the other."""
+        turns_by_level = {}
+        for part in self._kernels.values():
+            if context(part).activation == "exponential":
+                turns_by_level[context(part).level] = context(part).turns
+        return max(sum(turns_by_level.values()), 1)
 
     def attention_target(self, part: Param) -> Target:
         """The size of queries or keys. The flow has them at their `target` instead."""
