@@ -45,7 +45,9 @@ def _running_order(node: Node) -> tuple[int, list[int]]:
     while node.inputs and node.kind != "dot":
         if node.kind == "slice":
             starts = [*node.op.starts, *starts]
-        node = max(node.inputs, key=lambda x: (x.is_learned, x.is_data))
+        node = max(
+            node.inputs, key=lambda operand: (operand.is_learned, operand.is_data)
+        )
     return node.number, starts
 
 
@@ -82,6 +84,7 @@ def _passed_on(node: Node, operands: Mapping[int, _FromScores]) -> _FromScores:
 
 
 def find_attention(nodes: Sequence[Node], uses: Uses) -> list[Attention]:
+    """Follows each product of two signals, to see if its exponential weighs data."""
     attentions = []
     made: dict[Node, _FromScores] = {}
 
@@ -93,9 +96,13 @@ def find_attention(nodes: Sequence[Node], uses: Uses) -> list[Attention]:
     for node in nodes:
         if not node.is_learned or uses.kernels(node):
             continue
-        operands = {side: made[x] for side, x in enumerate(node.inputs) if x in made}
+        operands = {
+            side: made[operand]
+            for side, operand in enumerate(node.inputs)
+            if operand in made
+        }
         sides = [side for side in operands if operands[side].is_exponential]
-        if node.kind != "dot" or not all(x.is_data for x in node.inputs):
+        if node.kind != "dot" or not all(operand.is_data for operand in node.inputs):
             if operands:
                 made[node] = _passed_on(node, operands)
         elif sides:
@@ -108,6 +115,6 @@ def find_attention(nodes: Sequence[Node], uses: Uses) -> list[Attention]:
                     weights.scores, query_side, weights.factor, logits, node, sides[0]
                 )
             )
-        elif all(x.is_learned and not x.is_gate for x in node.inputs):
+        elif all(operand.is_learned and not operand.is_gate for operand in node.inputs):
             made[node] = _FromScores(node, Layout.whole(node.shape))
     return attentions

@@ -50,6 +50,7 @@ class _BranchFinder:
         self.branches: dict[Node, Branch] = {}
 
     def visit(self, total: Node) -> None:
+        """Notes the branch that ends in a linear form, if one does."""
         form = linear_form(total)
         terms = in_order(term for term in form if term.is_data and form[term])
         # In h + gate * (y - h), the difference is half of an interpolation.
@@ -64,12 +65,15 @@ class _BranchFinder:
                 if branch is not None:
                     self._mark(branch)
                     return
-        if any(self._uses.kernels(x) and x.shape == total.shape for x in terms):
+        if any(
+            self._uses.kernels(term) and term.shape == total.shape for term in terms
+        ):
             self._conditions.update(term for term in terms if not term.is_learned)
 
     def _branch(
         self, join: Node, stream: Node, coefficient: float, terms: Sequence[Node]
     ) -> Branch | None:
+        """The branch that the other terms make, if `stream` is what skips them."""
         if _is_total(stream):
             return None
         forks = self._forks(stream)
@@ -167,7 +171,9 @@ class _BranchFinder:
             kernels = self._uses.kernels(node)
             if any(use.view.layer in repeated and use not in ends for use in kernels):
                 return ()  # a recurrence
-            before = [lengths[x] for x in self._sources(node) if x in lengths]
+            before = [
+                lengths[source] for source in self._sources(node) if source in lengths
+            ]
             if before:
                 lengths[node] = max(before) + min(len(kernels), 1)
         del lengths[fork]
@@ -175,7 +181,9 @@ class _BranchFinder:
             return lengths.keys()
         # If the skip path has a kernel, the other path is a branch only if it is
         # nonlinear and has 2 or more kernels. This excludes LoRA and parallel layers.
-        is_nonlinear = any(x.kind == "elementwise" and not x.norm for x in lengths)
+        is_nonlinear = any(
+            step.kind == "elementwise" and not step.norm for step in lengths
+        )
         is_nested = any(node in self.branches for node in lengths)
         is_branch = lengths.get(end, 0) > 1 and is_nonlinear and not is_nested
         return lengths.keys() if is_branch else ()
@@ -189,7 +197,7 @@ class _BranchFinder:
                 if not operand.is_data or operand in nodes or operand in self.branches:
                     continue
                 is_table = any(
-                    x.kind == "lookup" for x in self._uses.at.get(operand, ())
+                    use.kind == "lookup" for use in self._uses.at.get(operand, ())
                 )
                 if not is_table and all(user in nodes for user in operand.users):
                     nodes.add(operand)
@@ -215,7 +223,9 @@ class _BranchFinder:
                 if use.kind == "kernel" or node.kind == "product" or use.norm:
                     use.join = branch.join
         for node in branch.path:
-            if node.kind == "linear" and any(x in self._uses.at for x in node.inputs):
+            if node.kind == "linear" and any(
+                operand in self._uses.at for operand in node.inputs
+            ):
                 for added in node.inputs:
                     is_shared = any(user not in branch.nodes for user in added.users)
                     if is_shared and added is not branch.stream:

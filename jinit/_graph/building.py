@@ -210,6 +210,7 @@ class GraphBuilder:
         return self._like(node, op, list(form))
 
     def _product(self, node: Node) -> Node:
+        """A product with a number, or with a dropout mask, is a linear node."""
         left, right = node.inputs
         is_division = node.op.coefficients[1] < 0
         factor = _mean_factor(right)
@@ -223,6 +224,7 @@ class GraphBuilder:
         return node
 
     def _select(self, node: Node) -> Node:
+        """A choice that is known is its case, and a random one the cases' mean."""
         which, *cases = node.inputs
         if which.value is not None:
             return cases[min(max(int(which.value), 0), len(cases) - 1)]
@@ -238,10 +240,13 @@ class GraphBuilder:
     def _insert(self, node: Node) -> Node:
         """An update of an array: `node.inputs` become the old values and the new."""
         old, *others = node.inputs
-        new = max(reversed(others), key=lambda x: (x.is_float, len(x.shape)))
+        new = max(
+            reversed(others), key=lambda operand: (operand.is_float, len(operand.shape))
+        )
         return self._like(node, node.op, [old, new])
 
     def _scatter(self, node: Node) -> Node:
+        """An array with updates added to it, as a linear node."""
         target, indices, updates = node.inputs
         is_whole = updates.shape == node.shape and None not in node.destinations(0)
         if not is_whole:
@@ -252,6 +257,7 @@ class GraphBuilder:
         return self._linear(node, [target, updates], node.op.coefficients or (1, 1))
 
     def _sum(self, node: Node) -> Node:
+        """The sum of a stack is a linear node, and that of a product a dot."""
         (operand,), (dims,) = node.inputs, node.op.consumed
         if _is_stack(operand, dims):
             return self._sum_of_stack(node, operand, [1.0] * len(operand.inputs))
@@ -282,6 +288,7 @@ class GraphBuilder:
     def _sum_of_stack(
         self, node: Node, stack: Node, coefficients: Sequence[float]
     ) -> Node:
+        """A weighted sum along a stack, as a linear form of the stacked arrays."""
         axis = stack.op.axis or 0
         terms = [self._entry(stack, axis, index) for index in range(len(coefficients))]
         return self._linear(node, terms, coefficients)
@@ -323,7 +330,10 @@ class GraphBuilder:
             kept = tuple(dim for dim in range(len(node.shape)) if dim != axis)
             expand = Operation("move", destinations=(kept,))
             shape = with_size(node.shape, axis, 1)
-            pieces = [self.add(expand, [x], shape, x.is_float) for x in node.inputs]
+            pieces = [
+                self.add(expand, [operand], shape, operand.is_float)
+                for operand in node.inputs
+            ]
             return self._like(node, Operation("concat", axis=axis), pieces)
         pairs = np.column_stack([node.op.sizes, first.shape])
         spread = Operation("move", destinations=(tuple(range(1, pairs.size, 2)),))
@@ -359,6 +369,7 @@ class GraphBuilder:
     def _slice(
         self, node: Node, starts: Shape, shape: Shape, is_scanned: bool = False
     ) -> Node:
+        """A slice of `node`, or the very piece of a concatenation that it takes."""
         self._weight_slices += int(node.from_parameter and not node.from_input)
         cut = [dim for dim, size in enumerate(shape) if size != node.shape[dim]]
         if len(cut) == 1:
@@ -409,6 +420,7 @@ class GraphBuilder:
         return self.add(squeeze, [piece], shape, node.is_float)
 
     def _split(self, op: Operation, node: Node) -> list[Node]:
+        """A slice for each piece. Without sizes, the axis is unstacked."""
         axis = op.axis or 0
         if not op.sizes:
             return [self._entry(node, axis, index) for index in range(node.shape[axis])]
@@ -420,6 +432,7 @@ class GraphBuilder:
         return pieces
 
     def _cond(self, branches: Any, inputs: list[Node], avals: Any) -> list[Node]:
+        """Runs the branch that is known to be taken, or else selects among all."""
         which, *operands = inputs
         outside = self._address
 

@@ -59,13 +59,17 @@ class Computation:
             self.weight_norms = find_weight_norms(self.nodes)
         mark_gates(self.nodes)
 
-        direct = {leaf: x for leaf, x in self.weight_norms.items() if x.is_direct}
+        direct = {
+            leaf: norm for leaf, norm in self.weight_norms.items() if norm.is_direct
+        }
         self.uses = find_uses(self.nodes, self.weights, direct)
         self.uses_of: dict[int, list[Use]] = defaultdict(list)
         for use in self.uses:
             self.uses_of[use.view.leaf].append(use)
         self.attentions = find_attention(self.nodes, self.uses)
-        self.logits = set[Node]().union(*(x.logits for x in self.attentions))
+        self.logits = set[Node]().union(
+            *(attention.logits for attention in self.attentions)
+        )
         self.branches = find_branches(self.nodes, self.uses, self.attentions)
         projections = Projections(self.uses, self.branches, self.attentions)
         projections.mark_heads(self.outputs)
@@ -73,9 +77,13 @@ class Computation:
         self.carry_gates = find_carry_gates(self.uses, self.branches)
         mark_time_steps(self.uses)
 
-        self.parameters = {x.argument: x for x in self.nodes if x.kind == "parameter"}
+        self.parameters = {
+            node.argument: node for node in self.nodes if node.kind == "parameter"
+        }
         trained = reachable(self.outputs, _with_gradient)
-        self.frozen = {x.argument for x in self.parameters.values() if x not in trained}
+        self.frozen = {
+            node.argument for node in self.parameters.values() if node not in trained
+        }
 
     def read(self, leaf: int) -> Spec | None:
         """What a parameter is. None if it is unused, or used in no one clear way."""
@@ -91,10 +99,13 @@ class Computation:
 
     def is_left_to_author(self, leaf: int) -> bool:
         """Whether a leaf can't learn or is a time step, which no class can know."""
-        return leaf in self.frozen or any(x.is_time_step for x in self.uses_of[leaf])
+        return leaf in self.frozen or any(
+            use.is_time_step for use in self.uses_of[leaf]
+        )
 
 
 def _with_gradient(node: Node) -> list[Node]:
+    """The inputs that a gradient reaches from a node."""
     return [] if node.op.stops_gradient else node.inputs
 
 

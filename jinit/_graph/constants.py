@@ -99,7 +99,9 @@ def samples_of(node: Node) -> np.ndarray | None:
         elif step.kind == "uniform":
             samples[step] = _UNIFORM
         elif step.kind in ENTRYWISE or step.kind in REARRANGING:
-            samples[step] = compute(step.op, [samples[x] for x in step.inputs])
+            samples[step] = compute(
+                step.op, [samples[operand] for operand in step.inputs]
+            )
         else:
             return None
     # Two draws would need samples that are independent of each other.

@@ -132,7 +132,9 @@ def _moved(node: Node) -> list[Node]:
     """Where a node's entries go next, unchanged but for a factor or a sum."""
     if node.kind == "linear" and len(node.inputs) > 1:
         return []
-    return [x for x in node.users if x.kind == "linear" or x.kind in REARRANGING]
+    return [
+        user for user in node.users if user.kind == "linear" or user.kind in REARRANGING
+    ]
 
 
 def _with_surroundings(context: LayerContext, kernel: Use) -> LayerContext:
@@ -140,7 +142,9 @@ def _with_surroundings(context: LayerContext, kernel: Use) -> LayerContext:
     end, output_factor = _scaled_output(kernel)
     ends = activations(end)
     # A softmax's exponential is harmless at any size.
-    exponentials = [x for x in ends if x.curve.kind == "exponential" and not x.norm]
+    exponentials = [
+        last for last in ends if last.curve.kind == "exponential" and not last.norm
+    ]
     curve = (exponentials or ends)[-1].curve
     slope = abs(curve.slope / (end.curve.slope or 1))
     if exponentials:

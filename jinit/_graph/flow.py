@@ -61,6 +61,7 @@ def _linear(coefficients: Iterable[float], shift: float = 0.0) -> Operation:
 
 
 def _expression(term: _Term) -> _Expression:
+    """A term as an expression. A number becomes one without operands."""
     return term if isinstance(term, _Expression) else _Expression(_linear((), term))
 
 
@@ -86,7 +87,9 @@ def _flow_input(term: _Term) -> FlowInput:
     steps = []
     for part in ordered:
         if part.operation is not None:
-            steps.append((part.operation, tuple(places[x] for x in part.operands)))
+            steps.append(
+                (part.operation, tuple(places[operand] for operand in part.operands))
+            )
     arguments = tuple(part.source for part in ordered[: len(sources)])
     return FlowInput(Formula(tuple(steps)), arguments)
 
@@ -112,8 +115,12 @@ class FlowBuilder:
         self._attended: dict[Node, _Term] = {}
         # What a mask or a count that is made of inputs is, if all inputs are 1.
         self._typical: dict[Node, float] = {}
-        self._attentions = {x.scores: x for x in graph.attentions}
-        self._attentions |= {x.mixture: x for x in graph.attentions}
+        self._attentions = {
+            attention.scores: attention for attention in graph.attentions
+        }
+        self._attentions |= {
+            attention.mixture: attention for attention in graph.attentions
+        }
         for node in graph.nodes:
             if node.is_learned:
                 self._terms[node] = self._shortened(node, self._signal(node))
@@ -174,6 +181,7 @@ class FlowBuilder:
         return weight.views[0] if weight.views[0].is_exact else None
 
     def _parameter(self, view: View) -> _Term:
+        """Adds a read of a parameter. The term has the view's factor and offset."""
         self.reads[view.layer].append(len(self.flow))
         source = self._add("parameter", values=self._own_value(view.leaf).quantiles)
         return _applied(_linear([view.multiplier], view.offset), [source])
@@ -200,6 +208,7 @@ class FlowBuilder:
         return self._add("unknown")
 
     def _typical_value(self, node: Node) -> float:
+        """What a node that is made of inputs alone is, if all inputs are 1."""
         is_test = node.kind == "elementwise" and not node.is_float
         if is_test or node.kind in ("input", "pick", "unknown", "select"):
             return 1.0
@@ -244,14 +253,18 @@ class FlowBuilder:
         if node in graph.branches:
             branch = graph.branches[node]
             form = linear_form(node)
-            total = _applied(_linear(form.values()), [self._term(x) for x in form])
+            total = _applied(
+                _linear(form.values()), [self._term(source) for source in form]
+            )
             terms = [total, self._term(branch.stream)]
             return self._add("join", terms, abs(branch.coefficient), node=node)
         if node in graph.unit_slices:
             half = _half_of(*graph.unit_slices[node])
             return self._add("units", [self._term(node.inputs[0])], half)
         if node in graph.uses.weight_norm_steps:
-            return self._term(next(x for x in node.inputs if x.is_data))
+            return self._term(
+                next(operand for operand in node.inputs if operand.is_data)
+            )
         if node.kind == "dot":
             return self._weighted_sum(node)
         if _accumulates(node):
@@ -280,6 +293,7 @@ class FlowBuilder:
         return _applied(_linear(form.values(), _shift_of(node)), terms)
 
     def _normalized(self, norm: Normalization) -> _Term:
+        """The term of a norm's result, after its scales. A softmax is a number."""
         if norm.kind == "softmax":
             return norm.size
         term: _Term = self._add(norm.kind, [self._term(norm.input)], norm.size)
@@ -318,7 +332,9 @@ class FlowBuilder:
             case "product":
                 return _applied(node.op, [self._factor(node, side) for side in (0, 1)])
             case "linear" | "elementwise":
-                return _applied(node.op, [self._term(x) for x in node.inputs])
+                return _applied(
+                    node.op, [self._term(operand) for operand in node.inputs]
+                )
             case "sum" if not math.isnan(node.op.entries):
                 return _applied(
                     _linear([node.op.entries]), [self._term(node.inputs[0])]
@@ -328,7 +344,9 @@ class FlowBuilder:
             case "select":
                 which, *cases = node.inputs
                 if which.from_parameter:
-                    return _applied(node.op, [self._term(x) for x in node.inputs])
+                    return _applied(
+                        node.op, [self._term(operand) for operand in node.inputs]
+                    )
                 return self._mixed(cases, [1] * len(cases))
             case "concat" if node.op.is_scanned and self._is_recurrence(node):
                 return self._add("states", [self._term(node.inputs[-1])])
@@ -342,7 +360,7 @@ class FlowBuilder:
         """Whether a loop's results come from a cell."""
         loop = stack.address
         cells = [use.node for use in self._graph.uses if use.is_recurrent]
-        return any(x.address[: len(loop)] == loop for x in cells)
+        return any(cell.address[: len(loop)] == loop for cell in cells)
 
     def _extreme(self, node: Node) -> _Term:
         """A maximum, or a minimum as the negative of the negatives' maximum."""
@@ -367,6 +385,7 @@ class FlowBuilder:
 
 
 def _is_noise(node: Node) -> bool:
+    """Whether a node depends on a random key, and on no parameter or input."""
     return node.from_key and not node.from_parameter and not node.from_input
 
 
@@ -429,4 +448,6 @@ def _accumulates(node: Node) -> bool:
     if node.repeats == 1 or node.kind != "linear":
         return False
     earlier = reachable([node], back)
-    return any(x.address == node.address and x.steps != node.steps for x in earlier)
+    return any(
+        step.address == node.address and step.steps != node.steps for step in earlier
+    )

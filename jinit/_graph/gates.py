@@ -38,7 +38,11 @@ def _kept_state(
 ) -> tuple[Node, int] | None:
     """The sum that takes gated data from before `since`, and that data's sign."""
     for product in gate.users:
-        sums = [x for x in product.users if x.kind == "linear" and x not in joins]
+        sums = [
+            user
+            for user in product.users
+            if user.kind == "linear" and user not in joins
+        ]
         if product.kind != "product" or not sums:
             continue
         for operand in product.inputs:

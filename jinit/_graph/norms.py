@@ -48,7 +48,9 @@ def mark_norms(nodes: Sequence[Node]) -> None:
             continue
         data = [operand for operand in node.inputs if operand.is_data]
         statistics = [operand for operand in data if operand in reductions]
-        latest = max(statistics, key=lambda x: reductions[x].number, default=None)
+        latest = max(
+            statistics, key=lambda operand: reductions[operand].number, default=None
+        )
         if node.kind in ("product", "linear") and len(data) == 2 and latest:
             _mark_if_normalized(node, latest, reductions[latest])
         elif node.kind == "product" and len(data) == 1:
@@ -89,7 +91,11 @@ def _steps_since_parting(end: Node) -> list[Node] | None:
 
 def _signals(node: Node) -> list[Node]:
     """A node's data, without the masks that inputs give to a learned signal."""
-    return [x for x in node.inputs if x.is_data and x.is_learned == node.is_learned]
+    return [
+        operand
+        for operand in node.inputs
+        if operand.is_data and operand.is_learned == node.is_learned
+    ]
 
 
 def _run_probes(steps: Sequence[Node]) -> dict[Node, Any]:
@@ -109,10 +115,12 @@ def _run_probes(steps: Sequence[Node]) -> dict[Node, Any]:
 
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two results are equal to a thousandth, and not all zero."""
     return bool(abs(first - second).max() < 1e-3 * abs(first).max())
 
 
 def _mark_if_normalized(node: Node, statistic: Node, reduction: Node) -> None:
+    """Runs the steps up to `node` on the probes, and marks what they prove to be."""
     steps = _steps_since_parting(node)
     if steps is None or reduction not in steps[1:]:
         return
@@ -140,7 +148,9 @@ def _mark_if_normalized(node: Node, statistic: Node, reduction: Node) -> None:
         if step.norm is None or norm.kind == "norm":
             step.norm = norm
         if step.kind == "product":
-            norm.scales += tuple(x for x in step.inputs if _is_weight(x))
+            norm.scales += tuple(
+                operand for operand in step.inputs if _is_weight(operand)
+            )
 
 
 def _is_weight(node: Node) -> bool:
@@ -162,5 +172,7 @@ def _mark_if_running(node: Node, data: Node) -> None:
     # Where the tree doesn't say what its statistics are, a subtracted mean shows it.
     is_centred = data.kind == "linear" and min(data.op.coefficients) < 0
     if is_centred or variances[0].kind == "statistic":
-        scales = tuple(x for x in parts if _is_weight(x) and x.curve.kind != "root")
+        scales = tuple(
+            part for part in parts if _is_weight(part) and part.curve.kind != "root"
+        )
         node.norm = Normalization("norm", data, node, None, statistic, scales=scales)

@@ -57,7 +57,9 @@ class Projections:
         attentions: Sequence[Attention],
     ) -> None:
         self._uses, self._branches = uses, branches
-        self._on_paths = set[Node]().union(*(x.path for x in branches.values()))
+        self._on_paths = set[Node]().union(
+            *(branch.path for branch in branches.values())
+        )
         self._attentions = {attention.scores: attention for attention in attentions}
         self._attentions |= {attention.mixture: attention for attention in attentions}
         self.unit_slices: dict[Node, tuple[View, Layout]] = {}
@@ -149,7 +151,8 @@ class Projections:
     def _is_first(self, use: Use) -> bool:
         """Whether it is a dense layer, and no other in its branch makes its input."""
         for node in self._way_in(use):
-            is_earlier = any(x.depth == use.depth for x in self._uses.kernels(node))
+            kernels = self._uses.kernels(node)
+            is_earlier = any(kernel.depth == use.depth for kernel in kernels)
             if is_earlier and node.kind == "dot" and node in self._on_paths:
                 return False
         return use.node.kind == "dot"
@@ -204,7 +207,7 @@ class Projections:
 
         def back(node: Node) -> list[Node]:
             is_layer = any(
-                x.kind in ("kernel", "scale") for x in self._uses.at.get(node, ())
+                use.kind in ("kernel", "scale") for use in self._uses.at.get(node, ())
             )
             is_scaled = node.norm is not None and bool(node.norm.scales)
             is_mixed = node in self._branches or node in self._attentions
@@ -220,10 +223,12 @@ class Projections:
 
 
 def _input_count(use: Use) -> int:
+    """How many inputs a kernel sums over."""
     return math.prod(use.view.shape[axis] for axis in use.in_axes)
 
 
 def _width(use: Use) -> int:
+    """How many outputs a kernel has, in one of its experts."""
     outputs = set(use.view.axes()) - {*use.in_axes, *use.batch_axes}
     return math.prod(use.view.shape[axis] for axis in outputs)
 

@@ -25,7 +25,8 @@ def mark_curves(nodes: Sequence[Node]) -> None:
             node.curve = arrays[0].curve
         else:
             operands = [
-                x.curve.values if x.value is None else x.value for x in node.inputs
+                operand.curve.values if operand.value is None else operand.value
+                for operand in node.inputs
             ]
             node.curve = Curve(compute(node.op, operands))
         is_in_place = not node.op.destinations and not node.op.flipped
@@ -55,6 +56,7 @@ def separate(nodes: Sequence[Node]) -> dict[Node, Weight]:
 def _separate(
     nodes: Sequence[Node], tokens: Collection[int | None]
 ) -> dict[Node, Weight]:
+    """One pass of `separate`, in which the leaves in `tokens` count as data."""
     weights: dict[Node, Weight] = {}
     for node in nodes:
         weight = None
@@ -74,7 +76,9 @@ def mark_gates(nodes: Sequence[Node]) -> None:
         if not data:
             continue
         floats = [operand for operand in data if operand.is_float]
-        has_weight = any(x.from_parameter and not x.is_data for x in node.inputs)
+        has_weight = any(
+            operand.from_parameter and not operand.is_data for operand in node.inputs
+        )
         is_layer = has_weight and (node.kind in CONTRACTIONS or not floats)
         inherits = all(operand.is_gate for operand in floats) and not is_layer
         is_squashed = node.curve.kind in ("sigmoid", "exponential")
@@ -83,7 +87,7 @@ def mark_gates(nodes: Sequence[Node]) -> None:
 
 def carriers(node: Node) -> list[Node]:
     """The inputs whose signal a node passes on, without those that only weigh it."""
-    data = [x for x in node.inputs if x.is_data and x.is_float]
+    data = [operand for operand in node.inputs if operand.is_data and operand.is_float]
     if node.norm and node.norm.output is node:
         return [operand for operand in data if operand is not node.norm.statistic]
     if len(data) > 1 and node.kind not in ("linear", "concat", "insert"):

@@ -29,11 +29,13 @@ def _within_layer(axes: Iterable[int], stack: Shape) -> Shape:
 
 
 def _vector(use: Use) -> Geometry:
+    """The geometry of a parameter without inputs and outputs."""
     stack = tuple(use.view.place)
     return Geometry(without_axes(use.view.shape, stack), in_tree=True, stack_axes=stack)
 
 
 def _matrix(use: Use, inputs: Shape, outputs: Shape, batch: Shape) -> Geometry:
+    """The geometry of a parameter with these axes of its leaf."""
     weight = _vector(use)
     return dataclasses.replace(
         weight,
@@ -45,6 +47,7 @@ def _matrix(use: Use, inputs: Shape, outputs: Shape, batch: Shape) -> Geometry:
 
 
 def _table(use: Use) -> Geometry:
+    """The geometry of an embedding or of tokens. Both fans are a row's width."""
     view = use.view
     axes = [axis for axis in range(len(view.shape)) if axis not in view.place]
     rows = use.in_axes if use.kind == "lookup" else tuple(axes[:-1])
@@ -75,6 +78,7 @@ def _kernel(use: Use) -> Geometry | None:
 
 
 def _convolution(use: Use, window: ConvWindow, kernel: Geometry) -> Geometry:
+    """A kernel's geometry with its groups, and its stride or its centre taps."""
     groups = max(window.groups // kernel.size_of(kernel.batch_axes), 1)
     kernel = dataclasses.replace(kernel, groups=groups)
     is_flipped = bool(use.view.flipped)

@@ -79,11 +79,13 @@ class Uses:
 
 
 def _is_one_hot(node: Node) -> bool:
+    """Whether a node compares indices with a fixed range, as `one_hot` does."""
     source = before_rearranging(node)
-    return source.op == EQUALITY and any(x.is_fixed for x in source.inputs)
+    return source.op == EQUALITY and any(operand.is_fixed for operand in source.inputs)
 
 
 def _kernel(view: View, node: Node, side: int) -> Use:
+    """The use of a view that is contracted: a kernel, or a lookup by one-hot rows."""
     data = node.inputs[1 - side]
     layout = at_destinations(view.layout, node, side)
     in_axes = view.axes(node.op.consumed[side])
@@ -123,6 +125,7 @@ class _UseFinder:
         self.uses = Uses()
 
     def visit(self, node: Node) -> None:
+        """Notes the uses at a node. Nodes must come in running order."""
         if self._magnitudes and self._applies_weight_norm(node):
             self.uses.weight_norm_steps.add(node)
             self._pass_on(node)
@@ -143,7 +146,11 @@ class _UseFinder:
 
     def _applies_weight_norm(self, node: Node) -> bool:
         """Whether this applies a weight norm to the output of its kernel."""
-        weights = [self._weights[x] for x in node.inputs if x in self._weights]
+        weights = [
+            self._weights[operand]
+            for operand in node.inputs
+            if operand in self._weights
+        ]
         if node.kind != "product" or len(weights) != 1:
             return False
         viewed = {view.leaf for view in weights[0].views}
@@ -156,7 +163,9 @@ class _UseFinder:
             return []
         for data, rows in (node.inputs, node.inputs[::-1]):
             source = before_rearranging(rows)
-            lookups = [x for x in self.uses.at.get(source, ()) if x.kind == "lookup"]
+            lookups = [
+                use for use in self.uses.at.get(source, ()) if use.kind == "lookup"
+            ]
             experts = [use for use, _ in self._unbiased.get(data, ()) if use.batch_axes]
             if lookups and experts:
                 del self.uses.at[source]
@@ -224,7 +233,9 @@ class _UseFinder:
         # Of joined kernels, a bias has the one that is as far along as itself.
         start = min(layout.starts)
         layers = self._unbiased.get(data, []) if len(data.users) == 1 else []
-        for owner, outputs in sorted(layers, key=lambda x: min(x[1].starts) != start):
+        for owner, outputs in sorted(
+            layers, key=lambda layer: min(layer[1].starts) != start
+        ):
             moved = through(outputs, use.node, side)
             if moved and _covers(view, layout, owner, moved):
                 use.kind, use.owner, owner.bias = "bias", owner, use
@@ -249,7 +260,10 @@ def _note_multiplied(use: Use, data: Node) -> None:
 def _is_linear_in_signal(node: Node) -> bool:
     """Whether a bias could as well be added after this node as before it."""
     if node.kind in ("product", "dot"):
-        return node.norm is not None or sum(x.is_learned for x in node.inputs) == 1
+        return (
+            node.norm is not None
+            or sum(operand.is_learned for operand in node.inputs) == 1
+        )
     is_padding = bool(node.op.padding)
     return is_padding or node.kind in REARRANGING | {"linear", "pick", "sum"}
 
@@ -259,6 +273,7 @@ def find_uses(
     weights: Mapping[Node, Weight],
     weight_norms: Mapping[int, WeightNorm],
 ) -> Uses:
+    """Every meeting of a parameter with the data, and which kind it is."""
     finder = _UseFinder(weights, weight_norms)
     for node in nodes:
         if node.is_learned:

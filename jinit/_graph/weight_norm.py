@@ -74,7 +74,9 @@ def _function_of(node: Node, known: Mapping[Node, _Monomial]) -> _Monomial | Non
     if not all(array in known for array in arrays):
         return None
     probe = np.array([1.0, 4.0, 16.0])
-    operands = [probe if x.value is None else x.value for x in node.inputs]
+    operands = [
+        probe if operand.value is None else operand.value for operand in node.inputs
+    ]
     at_1, at_4, at_16 = compute(node.op, operands).tolist()
     if len(arrays) == 1 and at_1 > 0 and at_4 > 0:
         power = round(math.log2(at_4 / at_1)) / 2 if at_4 < math.inf else 0
@@ -83,7 +85,9 @@ def _function_of(node: Node, known: Mapping[Node, _Monomial]) -> _Monomial | Non
             scale = at_1 if node.kind == "linear" and not node.op.shift else 1.0
             return result and result._replace(number=result.number * scale)
     factors = sum((known[array].factors for array in arrays), ())
-    is_of_one = all(x.leaf == factors[0].leaf and x.spanned is None for x in factors)
+    is_of_one = all(
+        factor.leaf == factors[0].leaf and factor.spanned is None for factor in factors
+    )
     if node.is_data or not is_of_one:
         return None
     return _Monomial((factors[0]._replace(power=1.0, is_direct=False),))
@@ -124,8 +128,16 @@ def _paired(magnitude: _Factor, kernel: _Factor, spanned: Shape) -> list[int | N
 
 def _as_weight_norm(product: _Monomial) -> tuple[int, WeightNorm] | None:
     """The magnitude's leaf and the weight norm, if that is what a product is."""
-    norms = [x for x in product.factors if x.spanned is not None and x.power == -1]
-    plain = {x.leaf: x for x in product.factors if x.spanned is None and x.power == 1}
+    norms = [
+        factor
+        for factor in product.factors
+        if factor.spanned is not None and factor.power == -1
+    ]
+    plain = {
+        factor.leaf: factor
+        for factor in product.factors
+        if factor.spanned is None and factor.power == 1
+    }
     if len(norms) != 1 or len(plain) != 2 or norms[0].leaf not in plain:
         return None
     kernel, spanned = plain.pop(norms[0].leaf), norms[0].spanned or ()
@@ -145,7 +157,10 @@ def find_weight_norms(nodes: Sequence[Node]) -> dict[int, WeightNorm]:
     """The weight norms, by the leaves that are their magnitudes."""
     known: dict[Node, _Monomial] = {}
     weight_norms: dict[int, WeightNorm] = {}
-    if not any(x.kind == "sum" and x.from_parameter and not x.is_data for x in nodes):
+    if not any(
+        node.kind == "sum" and node.from_parameter and not node.is_data
+        for node in nodes
+    ):
         return weight_norms
     for node in nodes:
         product = None

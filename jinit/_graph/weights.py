@@ -200,17 +200,19 @@ def weight_of(node: Node, weights: Mapping[Node, Weight]) -> Weight | None:
     if 0 in operands and indexed_dims(node):
         # Whole matrices are experts, still to meet the data. Rows are embeddings.
         views = tuple(picked(view, node) for view in operands[0].views)
-        return Weight(views) if views and all(x.rank > 1 for x in views) else None
+        return Weight(views) if views and all(view.rank > 1 for view in views) else None
     is_window = node.kind == "pick" and 0 in operands
     if any(operand.is_data for operand in node.inputs) and not is_window:
         return None
     if len(operands) == 1 and node.kind in CONTRACTIONS:
         return None  # a layer on a constant input
-    has_noise = any(x.from_key and not x.from_parameter for x in node.inputs)
+    has_noise = any(
+        operand.from_key and not operand.from_parameter for operand in node.inputs
+    )
     if node.kind == "product" and has_noise:
         return Weight()  # the size of a noise is its author's to set
     for weight in operands.values():
-        if node.kind not in _KEEPS_VIEWS and any(x.picked for x in weight.views):
+        if node.kind not in _KEEPS_VIEWS and any(view.picked for view in weight.views):
             return None
     return _combined(node, operands)
 

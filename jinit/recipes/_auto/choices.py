@@ -72,6 +72,7 @@ def _orthogonal(part: Param, stacks: PlainStacks, gain: float) -> Scheme:
 
 
 def _kernel(part: Param, model: ModelSizes) -> Explained:
+    """The start of a kernel whose input has a known size."""
     place, stacks = context(part), model.stacks
     input_size, length = model.input_size(place.runs[0]), stacks.lengths[place.runs[0]]
     assert input_size is not None
@@ -105,6 +106,7 @@ def _kernel(part: Param, model: ModelSizes) -> Explained:
 
 
 def _recurrent(part: Param) -> Explained:
+    """A cell's recurrent kernel: orthogonal, and gate by gate if it holds several."""
     rows, columns = flax_shape(spec_of(part).weight)[-2:]
     gain = 1 / abs(context(part).output_factor)
     if columns > rows and columns % rows == 0 and len(part.out_axis or ()) == 1:
@@ -124,6 +126,7 @@ def _carrying(part: Param, carry: CarryGate, logit: float) -> Explained:
 
 
 def _bias(part: Param, model: ModelSizes) -> Explained:
+    """Zero, but for a bias that makes a gate remember or opens it."""
     carry = context(part).carry
     if part.gate == "forget":
         return Explained(effective(part, 1.0), "an effective 1: remembers")
@@ -137,6 +140,7 @@ def _bias(part: Param, model: ModelSizes) -> Explained:
 
 
 def _choose(part: Param, model: ModelSizes) -> Explained:
+    """The start of any one part, and the reason for it."""
     place = context(part)
     purpose = model.own.purpose(part)
     if purpose is not None:

@@ -78,7 +78,9 @@ class Bound:
 
     def __call__(self, *arrays: np.ndarray) -> np.ndarray:
         given = map(np.divide, arrays, self.divisors or [1] * len(arrays))
-        arguments = [next(given) if x is None else x for x in self.numbers]
+        arguments = [
+            next(given) if number is None else number for number in self.numbers
+        ]
         return np.asarray(self.formula(*arguments), float)
 
 

@@ -9,6 +9,7 @@ _MOST = 0.6  # of the kernels. Fixup starts half of them at zero, and means it
 
 
 def context(part: Param) -> LayerContext:
+    """A part's place in the model. It is blank if no computation was read."""
     return context_of(part) or LayerContext()
 
 

@@ -70,6 +70,10 @@ def is_chosen_by_auto(part: Param) -> bool:
     return is_known and part.layer != "lora"
 
 
+def _makes_logits(part: Param) -> bool:
+    return part.projection in ("query", "key")
+
+
 class ModelSizes:
     """All that `auto` must know of a whole model to choose for one of its parts."""
 
@@ -83,7 +87,7 @@ class ModelSizes:
         self._last_kernels: dict[int, Param] = {}  # by their joins
         self._key_factors: dict[int, float] = {}  # by the runs that make keys
         # Of a fused kernel, what matters further on is not its queries or keys.
-        for part in sorted(parts, key=lambda x: x.projection not in ("query", "key")):
+        for part in sorted(parts, key=_makes_logits, reverse=True):
             # A correction may have come from another reading of the model.
             if len(context(part).flow) == len(self._flow):
                 self._note(part)
@@ -94,21 +98,23 @@ class ModelSizes:
         carries = [context(part).carry for part in biases]
         self.highways = sum(not carry.is_in_cell for carry in carries if carry)
         self.has_kernels = any(map(is_kernel, parts))
-        turns = {x.depth: x.calls for x in parts if is_kernel(x) and x.residual}
+        turns = {
+            part.depth: part.calls
+            for part in parts
+            if is_kernel(part) and part.residual
+        }
         self._branches = max(sum(turns.values()), 1)
 
         scales = [part for part in parts if part.role == "scale"]
         self._ending_in_norm = {part.depth for part in scales if part.residual}
-        self._normed = {part.depth for part in scales}
-        for run, part in self._kernels.items():
-            sources = self._flow[run].inputs[0].sources
-            if any(self._flow[source].kind == "norm" for source in sources):
-                self._normed.add(part.depth)
+        self._normed = self._normed_depths(scales)
+
         tied = [part for part in parts if part.role == "embedding" and part.head]
         self.tied_tables = {context(part).runs: part for part in tied}
         sizes = [tied_std(part) * abs(context(part).output_factor) for part in tied]
         self.embedding_size = min(filter(math.isfinite, sizes), default=1.0)
-        self._is_drowned = _MOST_IMBALANCE * self.embedding_size < self._beside(tied)
+        positions_size = self._positions_size(tied)
+        self._is_drowned = positions_size > _MOST_IMBALANCE * self.embedding_size
 
         self._scores = self._attention_inputs()
         self.stacks = PlainStacks(self._flow, self._kernels, biased, self._number_at)
@@ -129,7 +135,16 @@ class ModelSizes:
         if is_kernel(part) and part.projection == "key":
             self._key_factors |= dict.fromkeys(place.runs, abs(place.output_factor))
 
-    def _beside(self, tables: list[Param]) -> float:
+    def _normed_depths(self, scales: list[Param]) -> set[int | None]:
+        """The branches that hold a norm, with a scale or without."""
+        depths = {part.depth for part in scales}
+        for run, part in self._kernels.items():
+            sources = self._flow[run].inputs[0].sources
+            if any(self._flow[source].kind == "norm" for source in sources):
+                depths.add(part.depth)
+        return depths
+
+    def _positions_size(self, tables: list[Param]) -> float:
         """The size of the largest fixed array that meets a table: its positions."""
         reads = set[int]().union(*(context(table).reads for table in tables))
         largest = 0.0
@@ -156,9 +171,13 @@ class ModelSizes:
                 continue
             queries, keys = (reachable(side.sources, back) for side in node.inputs)
             runs = [place for place in (*queries, *keys) if place in self._kernels]
-            is_normed = any(self._flow[x].kind == "norm" for x in (*queries, *keys))
+            is_normed = any(
+                self._flow[place].kind == "norm" for place in (*queries, *keys)
+            )
             factors = [abs(context(self._kernels[run]).output_factor) for run in runs]
-            key_factors = [self._key_factors[x] for x in keys if x in self._key_factors]
+            key_factors = [
+                self._key_factors[place] for place in keys if place in self._key_factors
+            ]
             scores = _Scores(
                 node, is_normed, math.prod(factors), max(key_factors, default=0)
             )
@@ -218,7 +237,8 @@ class ModelSizes:
             return Target(None, "logits unknown")
         # Only the product of all factors counts, wherever the model has put them. If
         # it shrinks the logits, queries and keys make up for it equally.
-        key_size = scores.key_factor * max(1, (logits * scores.factor) ** -0.5) or 1
+        enlargement = max(1, (logits * scores.factor) ** -0.5)
+        key_size = scores.key_factor * enlargement or 1
         if is_query:
             size = _ATTENTION_SIZE / logits / key_size
             return Target(size, f"logits at std {_ATTENTION_SIZE}")
@@ -255,11 +275,16 @@ class ModelSizes:
 
     @functools.cached_property
     def _shrinking_joins(self) -> int:
+        """How many joins multiply their stream by less than 1."""
         return sum(node.kind == "join" and node.number < 1 for node in self._flow)
 
     def _stream_start(self, join: FlowNode, stream: Signal) -> float:
         """The size that a stream would have without what its branches have added."""
-        sources = [x for x in join.inputs[1].sources if self._number_at(x) is None]
+        sources = [
+            source
+            for source in join.inputs[1].sources
+            if self._number_at(source) is None
+        ]
         earlier = self._signal(sources[0]) if len(sources) == 1 else None
         if earlier is None or sources[0] not in self._stream_starts or not earlier.size:
             return stream.size
@@ -383,12 +408,15 @@ class ModelSizes:
     ) -> Signal | None:
         """A formula's signal. It is unknown if an unknown source matters to it."""
         replaced = replaced or {}
-        signals = [replaced.get(x) or self._signal(x) for x in flow_input.sources]
+        signals = [
+            replaced.get(source) or self._signal(source)
+            for source in flow_input.sources
+        ]
         # An unknown source is tried both very small and very large.
         results = []
         for guess in (0.01, 100.0) if None in signals else (0.0,):
             guessed = [signal or Signal(0.0, guess) for signal in signals]
-            numbers = tuple(None if x.std else x.mean for x in guessed)
+            numbers = tuple(None if signal.std else signal.mean for signal in guessed)
             varying = tuple(signal for signal in guessed if signal.std)
             function = Bound(flow_input.formula, numbers)
             results.append(signal_after(function, varying, mode))
@@ -396,12 +424,14 @@ class ModelSizes:
         return results[0] if is_settled and math.isfinite(results[0].size) else None
 
     def _signal(self, place: int) -> Signal | None:
+        """The signal at a place in the flow, worked out once. None if unknown."""
         if place not in self._signals:
             self._signals[place] = None  # unknown, should it depend on itself
             self._signals[place] = self._new_signal(place, self._flow[place])
         return self._signals[place]
 
     def _new_signal(self, place: int, node: FlowNode) -> Signal | None:
+        """The signal that a flow node makes of its inputs."""
         match node.kind:
             case "input" | "norm":
                 return Signal(0.0, node.number)

@@ -106,7 +106,9 @@ class PlainStacks:
         self.kernels: dict[int, Param] = {}  # without tied tables and cells' states
         for run, part in sorted(kernels.items()):
             earlier = behind[context(part).runs[-1]]
-            is_looped = bool(earlier) and all(kernels.get(x) is part for x in earlier)
+            is_looped = bool(earlier) and all(
+                kernels.get(feeder) is part for feeder in earlier
+            )
             if part.role == "kernel" or (part.role == "recurrent_kernel" and is_looped):
                 self.kernels[run] = part
         self.feeders = {
@@ -137,14 +139,15 @@ class PlainStacks:
         for run in self.kernels:
             repeats = self._flow[run].repeats
             is_chained = any(
-                self.kernels[x] is self.kernels[run] for x in self.feeders[run]
+                self.kernels[feeder] is self.kernels[run]
+                for feeder in self.feeders[run]
             )
             counts[run] = min(repeats, 100) if is_chained else 1
             up_to[run] = counts[run] + max(
-                (up_to[x] for x in self.feeders[run]), default=0
+                (up_to[feeder] for feeder in self.feeders[run]), default=0
             )
         for run in reversed(self.kernels):
-            later = (counts[x] + onward[x] for x in self._readers[run])
+            later = (counts[reader] + onward[reader] for reader in self._readers[run])
             onward[run] = max(later, default=0)
         return {run: int(up_to[run] + onward[run]) for run in self.kernels}
 
@@ -152,7 +155,11 @@ class PlainStacks:
         """What a run reads, with the slopes, scales and biases that are numbers set."""
         formula, sources = self._flow[run].inputs[0]
         numbers = tuple(map(self._number_at, sources))
-        free = [source for source, x in zip(sources, numbers, strict=True) if x is None]
+        free = [
+            source
+            for source, number in zip(sources, numbers, strict=True)
+            if number is None
+        ]
         # Sizes are those after a kernel's fixed factor, so that is taken out.
         factors = tuple(map(self._factor_at, free))
         return KernelInput(Bound(formula, numbers, factors), tuple(free))
@@ -165,6 +172,7 @@ class PlainStacks:
         return abs(context(parts[0]).output_factor) if parts else 1.0
 
     def _source_kinds(self, run: int) -> list[str]:
+        """The kinds of the flow nodes that a run reads."""
         return [self._flow[source].kind for source in self.input_of(run).sources]
 
     def typical_run(self, run: int) -> int:
@@ -194,6 +202,7 @@ class PlainStacks:
         return None
 
     def _can_mirror(self, run: int) -> bool:
+        """Whether a run reads a rectifier, deep in a stack, from units it can pair."""
         part, feeder = self.kernels[run], self.only_feeder(run)
         if feeder is None or part.head or self.lengths[run] < VERY_DEEP:
             return False
@@ -209,8 +218,10 @@ class PlainStacks:
         return self._layer_readers[runs[0]] if runs else []
 
     def mirrors_outputs(self, part: Param) -> bool:
+        """Whether a kernel's reader needs its units in pairs of opposite sign."""
         return any(
-            self.input_mode(x) == "mirrored" for x in self._typical_readers(part)
+            self.input_mode(reader) == "mirrored"
+            for reader in self._typical_readers(part)
         )
 
     def _maker(self, source: int) -> tuple[int, int] | None:
@@ -220,7 +231,7 @@ class PlainStacks:
             return (source, 0) if source in self.kernels else None
         if node.kind != "units" or node.number not in (0, 1):
             return None
-        wholes = [x for x in node.inputs[0].sources if x in self.kernels]
+        wholes = [source for source in node.inputs[0].sources if source in self.kernels]
         if len(wholes) != 1:
             return None
         spec = spec_of(self.kernels[wholes[0]])
@@ -254,6 +265,7 @@ class PlainStacks:
         )
 
     def gated_unit(self, run: int) -> GatedUnit | None:
+        """The nearly linear gated unit that a run reads, if it reads one."""
         return self._units.get(run)
 
     def gated_halves(self, part: Param) -> dict[int, tuple[float, bool]]:
@@ -310,7 +322,9 @@ class PlainStacks:
             kinds = self._source_kinds(run)
             if not feeders or self.lengths[run] < 3 or "norm" in kinds:
                 continue
-            degrees[run] = self._degree(run) * max(degrees[x] for x in feeders)
+            degrees[run] = self._degree(run) * max(
+                degrees[feeder] for feeder in feeders
+            )
             if degrees[run] >= _MOST_DEGREE:
                 ends.append(run)
             if kinds == ["kernel"] and self.lengths[run] >= VERY_DEEP:
