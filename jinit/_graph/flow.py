@@ -269,6 +269,9 @@ class FlowBuilder:
             return self._weighted_sum(node)
         if _accumulates(node):
             return self._add("unknown")
+        if _interleaves(node):
+            pieces = [padded.inputs[0] for padded in node.inputs]
+            return self._mixed(pieces, [piece.size for piece in pieces])
         if _is_difference(node):
             return self._difference(node)
         return self._computed(node)
@@ -387,6 +390,15 @@ class FlowBuilder:
 def _is_noise(node: Node) -> bool:
     """Whether a node depends on a random key, and on no parameter or input."""
     return node.from_key and not node.from_parameter and not node.from_input
+
+
+def _interleaves(node: Node) -> bool:
+    """Whether padded arrays fill each other's gaps, as in an associative scan."""
+    if node.kind != "linear" or node.op.shift or set(node.op.coefficients) != {1}:
+        return False
+    if not all(operand.op.padding for operand in node.inputs):
+        return False
+    return sum(padded.inputs[0].size for padded in node.inputs) == node.size
 
 
 def _is_difference(node: Node) -> bool:

@@ -339,3 +339,14 @@ def test_a_flow_of_many_couplings_stays_finite():
 
     shapes = {"up": (12, WIDTH // 2, WIDTH)} | square("down", depth=(12,))
     assert 0.8 < output_size(forward, shapes, X) < 1.5
+
+
+def test_an_associative_scan_does_not_double_the_signal():
+    def forward(p, x):
+        def combine(earlier, later):
+            return earlier[0] * later[0], later[0] * earlier[1] + later[1]
+
+        decays = jnp.full(x.shape, 0.5)
+        return lax.associative_scan(combine, (decays, x @ p["a"]))[1] @ p["b"]
+
+    assert 0.18 < output_size(forward, square("a", "b"), X) < 0.5
