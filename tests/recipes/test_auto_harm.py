@@ -350,3 +350,12 @@ def test_an_associative_scan_does_not_double_the_signal():
         return lax.associative_scan(combine, (decays, x @ p["a"]))[1] @ p["b"]
 
     assert 0.18 < output_size(forward, square("a", "b"), X) < 0.5
+
+
+def test_a_softmax_before_a_kernel_is_not_amplified():
+    def forward(p, x):
+        return nn.softmax(10 * zoo.rms(x @ p["keys"])) @ p["values"]
+
+    (part,) = planned(forward, square("keys", "values"), X)["values"]
+    assert "unknown" in part.reason
+    assert part.std == pytest.approx(WIDTH**-0.5, rel=1e-4)

@@ -359,6 +359,9 @@ class ModelSizes:
         is_stacked = run in self.stacks.kernels
         mode: InputMode = self.stacks.input_mode(run) if is_stacked else "whole"
         flow_input = self._flow[run].inputs[0]
+        if not flow_input.sources:
+            # The flow has a softmax as 1/n. If it is peaked, it is √n times larger.
+            return None
         signal = self._evaluate(flow_input, mode)
         unit = self.stacks.gated_unit(run)
         if unit:
