@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from jinit._core.geometry import Shape
+from jinit._graph.attention import Attention
 from jinit._graph.constants import quantiles, samples_of
 from jinit._graph.layout import Layout
 from jinit._graph.nodes import (
@@ -87,9 +88,8 @@ def _flow_input(term: _Term) -> FlowInput:
     steps = []
     for part in ordered:
         if part.operation is not None:
-            steps.append(
-                (part.operation, tuple(places[operand] for operand in part.operands))
-            )
+            operands = tuple(places[operand] for operand in part.operands)
+            steps.append((part.operation, operands))
     arguments = tuple(part.source for part in ordered[: len(sources)])
     return FlowInput(Formula(tuple(steps)), arguments)
 
@@ -115,12 +115,10 @@ class FlowBuilder:
         self._attended: dict[Node, _Term] = {}
         # What a mask or a count that is made of inputs is, if all inputs are 1.
         self._typical: dict[Node, float] = {}
-        self._attentions = {
-            attention.scores: attention for attention in graph.attentions
-        }
-        self._attentions |= {
-            attention.mixture: attention for attention in graph.attentions
-        }
+        self._attentions: dict[Node, Attention] = {}  # by their scores and mixtures
+        for attention in graph.attentions:
+            self._attentions[attention.scores] = attention
+            self._attentions[attention.mixture] = attention
         for node in graph.nodes:
             if node.is_learned:
                 self._terms[node] = self._shortened(node, self._signal(node))
@@ -172,6 +170,9 @@ class FlowBuilder:
             for step in in_order(reachable([node], missing)):
                 self._terms[step] = self._side_term(step)
         return self._terms[node]
+
+    def _terms_of(self, nodes: Iterable[Node]) -> list[_Term]:
+        return [self._term(node) for node in nodes]
 
     def _view_of(self, node: Node) -> View | None:
         """The view that a node is, if it is just that."""
@@ -253,18 +254,15 @@ class FlowBuilder:
         if node in graph.branches:
             branch = graph.branches[node]
             form = linear_form(node)
-            total = _applied(
-                _linear(form.values()), [self._term(source) for source in form]
-            )
+            total = _applied(_linear(form.values()), self._terms_of(form))
             terms = [total, self._term(branch.stream)]
             return self._add("join", terms, abs(branch.coefficient), node=node)
         if node in graph.unit_slices:
             half = _half_of(*graph.unit_slices[node])
             return self._add("units", [self._term(node.inputs[0])], half)
         if node in graph.uses.weight_norm_steps:
-            return self._term(
-                next(operand for operand in node.inputs if operand.is_data)
-            )
+            data = [operand for operand in node.inputs if operand.is_data]
+            return self._term(data[0])
         if node.kind == "dot":
             return self._weighted_sum(node)
         if _accumulates(node):
@@ -284,7 +282,7 @@ class FlowBuilder:
         form = linear_form(node)
         if not any(map(_holds_other_entries, form)):
             return self._computed(node)
-        terms = [self._term(source) for source in form]
+        terms = self._terms_of(form)
         counts = Counter[int]()
         for term in terms:
             counts.update(_expression(term).signals)
@@ -335,9 +333,7 @@ class FlowBuilder:
             case "product":
                 return _applied(node.op, [self._factor(node, side) for side in (0, 1)])
             case "linear" | "elementwise":
-                return _applied(
-                    node.op, [self._term(operand) for operand in node.inputs]
-                )
+                return _applied(node.op, self._terms_of(node.inputs))
             case "sum" if not math.isnan(node.op.entries):
                 return _applied(
                     _linear([node.op.entries]), [self._term(node.inputs[0])]
@@ -347,9 +343,7 @@ class FlowBuilder:
             case "select":
                 which, *cases = node.inputs
                 if which.from_parameter:
-                    return _applied(
-                        node.op, [self._term(operand) for operand in node.inputs]
-                    )
+                    return _applied(node.op, self._terms_of(node.inputs))
                 return self._mixed(cases, [1] * len(cases))
             case "concat" if node.op.is_scanned and self._is_recurrence(node):
                 return self._add("states", [self._term(node.inputs[-1])])
