@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from jinit._graph.layout import Layout, through
+from jinit._graph.layout import AxisMap, through
 from jinit._graph.nodes import REARRANGING
 from jinit._graph.uses import Use
 
@@ -23,7 +23,7 @@ def activated_units(uses: Sequence[Use]) -> frozenset[tuple[int, int]]:
     return frozenset(units)
 
 
-def _layouts_at_nonlinearities(use: Use) -> list[Layout]:
+def _layouts_at_nonlinearities(use: Use) -> list[AxisMap]:
     """Follows a kernel's output through linear steps, and notes where it is bent."""
     layouts = []
     pending = [(use.node, use.layout)] if use.layout else []

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jinit._graph.layout import Layout, through
+from jinit._graph.layout import AxisMap, through
 from jinit._graph.nodes import Node, dot_dims, reachable
 from jinit._graph.uses import Uses
 
@@ -34,7 +34,7 @@ class _FromScores(NamedTuple):
     """What is known of a node that was made from a product of data with data."""
 
     scores: Node
-    layout: Layout | None  # of the dimensions of `scores`
+    layout: AxisMap | None  # of the dimensions of `scores`
     factor: float = 1.0
     is_exponential: bool = False
 
@@ -116,5 +116,5 @@ def find_attention(nodes: Sequence[Node], uses: Uses) -> list[Attention]:
                 )
             )
         elif all(operand.is_learned and not operand.is_gate for operand in node.inputs):
-            made[node] = _FromScores(node, Layout.whole(node.shape))
+            made[node] = _FromScores(node, AxisMap.whole(node.shape))
     return attentions

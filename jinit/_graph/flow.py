@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from jinit._core.geometry import Shape
 from jinit._graph.attention import Attention
 from jinit._graph.constants import quantiles, samples_of
-from jinit._graph.layout import Layout
+from jinit._graph.layout import AxisMap
 from jinit._graph.nodes import (
     ENTRYWISE,
     REARRANGING,
@@ -432,7 +432,7 @@ def _replaced_sizes(insert: Node) -> list[int]:
     return [max(insert.size - new, 0), new]
 
 
-def _half_of(view: View, held: Layout) -> float:
+def _half_of(view: View, held: AxisMap) -> float:
     """0 if a slice holds the first half of a layer's units, 1 if the second.."""
     for axis in held.axes():
         if axis < len(view.shape):

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterator
 
-from jinit._graph.layout import Layout, through
+from jinit._graph.layout import AxisMap, through
 from jinit._graph.nodes import ENTRYWISE, REARRANGING, Node, linear_form, reachable
 from jinit._graph.uses import Use, Uses
 from jinit._params.context import CarryGate
@@ -16,8 +16,8 @@ def _is_on_the_way(node: Node, joins: Collection[Node]) -> bool:
 
 
 def _sigmoids(
-    start: Node, layout: Layout, joins: Collection[Node]
-) -> Iterator[tuple[Node, Layout]]:
+    start: Node, layout: AxisMap, joins: Collection[Node]
+) -> Iterator[tuple[Node, AxisMap]]:
     """Each sigmoid of a sum that `start` is a term of, and its layout there."""
     pending, seen = [(start, layout)], set()
     while pending:

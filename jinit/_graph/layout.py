@@ -28,17 +28,17 @@ def is_tracked(dim: Dim) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class AxisMap:
     """The ranges that make up each of an array's dimensions, as in a strided view."""
 
     dims: tuple[Dim, ...]
     starts: Shape  # the first index on each of the parameter's axes
 
     @staticmethod
-    def whole(shape: Shape) -> "Layout":
+    def whole(shape: Shape) -> "AxisMap":
         """The layout of the parameter itself."""
         dims = tuple((AxisRange(size, axis),) for axis, size in enumerate(shape))
-        return Layout(dims, (0,) * len(shape))
+        return AxisMap(dims, (0,) * len(shape))
 
     def ranges(self, dims: Iterable[int] | None = None) -> list[AxisRange]:
         """The ranges of the parameter's axes in these dimensions, or in any."""
@@ -68,8 +68,8 @@ class Layout:
                 indices = np.add.outer(indices, offsets).ravel()
         return indices
 
-    def with_dims(self, dims: Iterable[Dim]) -> "Layout":
-        return Layout(tuple(dims), self.starts)
+    def with_dims(self, dims: Iterable[Dim]) -> "AxisMap":
+        return AxisMap(tuple(dims), self.starts)
 
 
 def _merged(ranges: Iterable[AxisRange]) -> list[AxisRange]:
@@ -86,7 +86,7 @@ def _merged(ranges: Iterable[AxisRange]) -> list[AxisRange]:
     return merged
 
 
-def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
+def _reshaped(layout: AxisMap, shape: Shape) -> AxisMap | None:
     if 0 in shape:
         return None
     pending = _merged(sum(layout.dims, ()))
@@ -109,8 +109,8 @@ def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
 
 
 def window(
-    layout: Layout, dim: int, start: int, size: int, stride: int = 1
-) -> Layout | None:
+    layout: AxisMap, dim: int, start: int, size: int, stride: int = 1
+) -> AxisMap | None:
     """Part of a dimension. It may reach past either end, as into a neighbour."""
     dims, starts = list(layout.dims), list(layout.starts)
     if not is_tracked(dims[dim]):
@@ -123,10 +123,10 @@ def window(
     if outer.axis is not None:
         starts[outer.axis] += start // block * outer.step
     dims[dim] = (AxisRange(size // block, outer.axis, outer.step * stride), *inner)
-    return Layout(tuple(dims), tuple(starts))
+    return AxisMap(tuple(dims), tuple(starts))
 
 
-def _sliced(layout: Layout, node: Node) -> Layout | None:
+def _sliced(layout: AxisMap, node: Node) -> AxisMap | None:
     """A slice by an index that is not known counts as one from the start."""
     for dim, size in enumerate(node.shape):
         if size != node.inputs[0].shape[dim]:
@@ -139,7 +139,7 @@ def _sliced(layout: Layout, node: Node) -> Layout | None:
     return layout
 
 
-def at_destinations(layout: Layout, node: Node, side: int) -> Layout:
+def at_destinations(layout: AxisMap, node: Node, side: int) -> AxisMap:
     """Each dimension where `node` puts it. One that changes its size is lost."""
     shape = node.inputs[side].shape
     if shape == node.shape and not node.op.destinations:
@@ -151,7 +151,7 @@ def at_destinations(layout: Layout, node: Node, side: int) -> Layout:
     return layout.with_dims(dims)
 
 
-def through(layout: Layout, node: Node, side: int) -> Layout | None:
+def through(layout: AxisMap, node: Node, side: int) -> AxisMap | None:
     """The layout of `node`, from that of its input `side`. None if it is lost."""
     if node.kind in ENTRYWISE or node.kind in CONTRACTIONS or node.kind == "move":
         return at_destinations(layout, node, side)

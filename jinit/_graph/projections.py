@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jinit._graph.attention import Attention
 from jinit._graph.branches import Branch
-from jinit._graph.layout import AxisRange, Layout, at_destinations, through
+from jinit._graph.layout import AxisMap, AxisRange, at_destinations, through
 from jinit._graph.nodes import REDUCTIONS, Node, dot_dims, reachable
 from jinit._graph.signals import activations, carriers, is_meeting
 from jinit._graph.uses import Use, Uses
@@ -19,7 +19,7 @@ class Arrival(NamedTuple):
 
     node: Node
     side: int
-    layout: Layout  # as it last was known
+    layout: AxisMap  # as it last was known
     is_exact: bool  # whether that is its layout here
 
 
@@ -31,7 +31,7 @@ class _Route:
     weighed_axes: set[int] = dataclasses.field(default_factory=set)
 
 
-def _weighed_axes(layout: Layout, node: Node, side: int) -> tuple[int, ...]:
+def _weighed_axes(layout: AxisMap, node: Node, side: int) -> tuple[int, ...]:
     """The axes along which other data weighs the output, while the rest pass freely."""
     if node.kind not in ("product", "dot") or node.norm:
         return ()
@@ -62,7 +62,7 @@ class Projections:
         )
         self._attentions = {attention.scores: attention for attention in attentions}
         self._attentions |= {attention.mixture: attention for attention in attentions}
-        self.unit_slices: dict[Node, tuple[View, Layout]] = {}
+        self.unit_slices: dict[Node, tuple[View, AxisMap]] = {}
         self._routes = {
             use: self._follow(use.node, use.layout, use.view)
             for use in uses
@@ -89,7 +89,7 @@ class Projections:
                 of_bias = self._follow(use.bias.node, use.bias.layout, use.bias.view)
                 use.bias.shares = self._shares(use, of_bias)
 
-    def _follow(self, start: Node, layout: Layout, view: View | None = None) -> _Route:
+    def _follow(self, start: Node, layout: AxisMap, view: View | None = None) -> _Route:
         """The route of the array at `start`, in which `view` has that layout."""
         route = _Route()
         seen: set[Arrival] = set()
@@ -133,7 +133,7 @@ class Projections:
             (AxisRange(size, dim if dim in free else None),)
             for dim, size in enumerate(shape)
         ]
-        positions = at_destinations(Layout.whole(shape).with_dims(dims), mixture, side)
+        positions = at_destinations(AxisMap.whole(shape).with_dims(dims), mixture, side)
         for arrival in self._follow(mixture, positions).arrivals:
             if arrival.is_exact:
                 for use in self._uses.kernels(arrival.node):
@@ -183,9 +183,9 @@ class Projections:
             for arrival, fed in readers:
                 _mark_summed_experts(fed, arrival, experts)
 
-    def _shares(self, use: Use, route: _Route) -> list[tuple[Layout, str | None]]:
+    def _shares(self, use: Use, route: _Route) -> list[tuple[AxisMap, str | None]]:
         """Each part of a layer's output that goes its own way, and its projection."""
-        shares: list[tuple[Layout, str | None]] = []
+        shares: list[tuple[AxisMap, str | None]] = []
         for arrival in route.arrivals:
             attention = self._attentions.get(arrival.node)
             label = (

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jinit._core.geometry import Geometry, Shape, without_axes
-from jinit._graph.layout import Layout
+from jinit._graph.layout import AxisMap
 from jinit._graph.nodes import Normalization
 from jinit._graph.uses import Use
 from jinit._jax.primitives import ConvWindow
@@ -162,7 +162,7 @@ def labels_of(use: Use) -> set[str | None]:
 def _segments(uses: Sequence[Use], axis: int) -> list[tuple[str | None, int]]:
     """The label and the length of each run of positions that go the same way."""
     size = uses[0].view.shape[axis]
-    shares: list[tuple[Layout, str | None]] = []
+    shares: list[tuple[AxisMap, str | None]] = []
     for use in uses:
         labels = labels_of(use.owner or use) if not use.shares else ()
         shares += use.shares or [(use.view.layout, label) for label in labels]

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jinit._core.geometry import Shape, with_size
-from jinit._graph.layout import Layout
+from jinit._graph.layout import AxisMap
 from jinit._graph.nodes import REDUCTIONS, Node
 from jinit._graph.weights import View
 from jinit._params.wiring import NO_UNIT
@@ -148,7 +148,7 @@ def on_kernel(units: np.ndarray, node: Node, side: int) -> np.ndarray | None:
     return np.moveaxis(by_output, (0, 1), (output_dim, targets[0]))
 
 
-def _positions(layout: Layout, axis: int) -> np.ndarray:
+def _positions(layout: AxisMap, axis: int) -> np.ndarray:
     """For each entry of an array with this layout, its index on a parameter's axis."""
     rank = len(layout.dims)
     positions = np.full((1,) * rank, layout.starts[axis])
@@ -163,7 +163,7 @@ def _positions(layout: Layout, axis: int) -> np.ndarray:
     return positions
 
 
-def of_kernel_outputs(view: View, layout: Layout, unit_axes: Shape) -> np.ndarray:
+def of_kernel_outputs(view: View, layout: AxisMap, unit_axes: Shape) -> np.ndarray:
     """The map of a layer's output, which has this layout of its kernel's axes."""
     units = np.zeros((1,) * len(layout.dims), int)
     # Kernels may be concatenated or stacked, and a neighbour's outputs lie outside.
@@ -175,7 +175,7 @@ def of_kernel_outputs(view: View, layout: Layout, unit_axes: Shape) -> np.ndarra
     return np.where(is_inside, units, NO_UNIT)
 
 
-def on_parameter(units: np.ndarray, view: View, layout: Layout) -> np.ndarray | None:
+def on_parameter(units: np.ndarray, view: View, layout: AxisMap) -> np.ndarray | None:
     """The map of a stored parameter, from that of an array in which it has `layout`.
 
     None if one of its entries meets several units.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from jinit._core.geometry import Shape
-from jinit._graph.layout import Layout, at_destinations, through
+from jinit._graph.layout import AxisMap, at_destinations, through
 from jinit._graph.nodes import (
     ENTRYWISE,
     REARRANGING,
@@ -31,7 +31,7 @@ class Use:
     view: View
     node: Node
     data: Node | None = None
-    layout: Layout | None = None  # where the parameter's axes are in `node`
+    layout: AxisMap | None = None  # where the parameter's axes are in `node`
     in_axes: Shape = ()
     batch_axes: Shape = ()
     owner: "Use | None" = None  # of a bias
@@ -40,7 +40,7 @@ class Use:
 
     projection: str | None = None
     # For a fused kernel or its bias, the layout of each share and what that is for.
-    shares: list[tuple[Layout, str | None]] = dataclasses.field(default_factory=list)
+    shares: list[tuple[AxisMap, str | None]] = dataclasses.field(default_factory=list)
     join: Node | None = None  # the sum that takes it, if it ends a branch
     depth: int | None = None
     head_size: int | None = None
@@ -99,7 +99,7 @@ def _kernel(view: View, node: Node, side: int) -> Use:
     return Use("kernel", view, node, data, layout, in_axes, batch_axes)
 
 
-def _covers(view: View, layout: Layout, owner: Use, outputs: Layout) -> bool:
+def _covers(view: View, layout: AxisMap, owner: Use, outputs: AxisMap) -> bool:
     """Whether a view has one entry for each of a layer's outputs, and no more."""
     for dim in range(len(layout.dims)):
         extent = layout.extent(dim)
@@ -121,7 +121,7 @@ class _UseFinder:
         self._magnitudes = weight_norms.keys()
         self._directions = {norm.kernel for norm in weight_norms.values()}
         # The nodes that hold the whole output of layers which have no bias yet.
-        self._unbiased: dict[Node, list[tuple[Use, Layout]]] = {}
+        self._unbiased: dict[Node, list[tuple[Use, AxisMap]]] = {}
         self.uses = Uses()
 
     def visit(self, node: Node) -> None:
@@ -227,7 +227,7 @@ class _UseFinder:
             _note_multiplied(use, data)
         return use
 
-    def _note_added(self, use: Use, data: Node, layout: Layout) -> None:
+    def _note_added(self, use: Use, data: Node, layout: AxisMap) -> None:
         """An added view is a layer's bias, a norm's bias, or a table of positions."""
         view, side = use.view, use.node.inputs.index(data)
         # Of joined kernels, a bias has the one that is as far along as itself.

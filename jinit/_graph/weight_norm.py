@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jinit._core.geometry import Shape
-from jinit._graph.layout import Layout, at_destinations, through
+from jinit._graph.layout import AxisMap, at_destinations, through
 from jinit._graph.nodes import CONTRACTIONS, ENTRYWISE, REARRANGING, Node
 from jinit._jax.primitives import compute
 
@@ -26,7 +26,7 @@ class WeightNorm(NamedTuple):
 class _Factor(NamedTuple):
     leaf: int
     shape: Shape  # the leaf's
-    layout: Layout
+    layout: AxisMap
     power: float = 1.0
     spanned: Shape | None = None  # for the leaf's norm, the axes that it sums over
     is_direct: bool = True  # False for another function of the leaf, such as its exp
@@ -165,7 +165,7 @@ def find_weight_norms(nodes: Sequence[Node]) -> dict[int, WeightNorm]:
     for node in nodes:
         product = None
         if node.kind == "parameter":
-            whole = _Factor(node.argument, node.shape, Layout.whole(node.shape))
+            whole = _Factor(node.argument, node.shape, AxisMap.whole(node.shape))
             product = _Monomial((whole,))
         elif any(operand in known for operand in node.inputs):
             product = _monomial(node, known)

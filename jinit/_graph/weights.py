@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from jinit._core.geometry import Shape
 from jinit._graph.layout import (
+    AxisMap,
     AxisRange,
-    Layout,
     at_destinations,
     is_tracked,
     through,
@@ -25,7 +25,7 @@ class View:
 
     leaf: int
     shape: Shape  # the leaf's. The layout has one axis more, for leaves stacked later
-    layout: Layout
+    layout: AxisMap
     multiplier: float = 1.0
     offset: float = 0.0
     is_exact: bool = True  # False if an array multiplies it too, such as a mask
@@ -66,7 +66,7 @@ class View:
         """Equal for all views of one layer of a stack, whichever part they take."""
         return self.leaf, tuple(self.place.values())
 
-    def overlaps(self, layout: Layout) -> bool:
+    def overlaps(self, layout: AxisMap) -> bool:
         """False for a slice of joined leaves that holds only this one's neighbours."""
         for axis, size in enumerate((*self.shape, 1)):
             ranges = [part for part in layout.ranges() if part.axis == axis]
@@ -94,8 +94,8 @@ class Weight:
 
 def whole_view(node: Node) -> View:
     """The view that a parameter's own node is."""
-    whole = Layout.whole(node.shape)
-    return View(node.argument, node.shape, Layout(whole.dims, (*whole.starts, 0)))
+    whole = AxisMap.whole(node.shape)
+    return View(node.argument, node.shape, AxisMap(whole.dims, (*whole.starts, 0)))
 
 
 def indexed_dims(node: Node) -> Shape:
@@ -118,7 +118,7 @@ def picked(view: View, node: Node) -> View:
     )
 
 
-def _joined(view: View, node: Node, side: int, dim: int) -> Layout | None:
+def _joined(view: View, node: Node, side: int, dim: int) -> AxisMap | None:
     """The layout of a view that reaches across its neighbours in a concatenation."""
     layout = view.layout
     if not is_tracked(layout.dims[dim]) and node.inputs[side].shape[dim] == 1:

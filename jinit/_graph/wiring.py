@@ -20,7 +20,7 @@ import numpy as np
 from jinit._core.geometry import Shape
 from jinit._graph import unit_maps
 from jinit._graph.computation import Computation
-from jinit._graph.layout import Layout, through
+from jinit._graph.layout import AxisMap, through
 from jinit._graph.nodes import (
     ENTRYWISE,
     REDUCTIONS,
@@ -71,7 +71,7 @@ class UnitWalk:
         self._carriers: dict[Node, _Carrier] = {}
         # The statistics that norms take of the units, each with the parameters that
         # it has met, and their layouts in it.
-        self._statistics: dict[Node, list[tuple[Use, Layout]]] = {}
+        self._statistics: dict[Node, list[tuple[Use, AxisMap]]] = {}
         self._maps: dict[Use, np.ndarray | None] = {}  # on the parameters that were met
         self.activations: dict[Node, np.ndarray] = {}
         self.alongside: dict[int, np.ndarray] = {}
@@ -163,7 +163,7 @@ class UnitWalk:
                 units = unit_maps.on_parameter(units, use.view, use.view.layout)
             self._maps[use] = units
 
-    def _parameters_at(self, node: Node) -> list[tuple[Use, Layout]]:
+    def _parameters_at(self, node: Node) -> list[tuple[Use, AxisMap]]:
         """The parameters that enter a node entry by entry, with their layouts there.
 
         A norm may multiply its scale into a statistic, before that meets the units.

@@ -359,3 +359,16 @@ def test_a_softmax_before_a_kernel_is_not_amplified():
     (part,) = planned(forward, square("keys", "values"), X)["values"]
     assert "unknown" in part.reason
     assert part.std == pytest.approx(WIDTH**-0.5, rel=1e-4)
+
+
+@pytest.mark.parametrize("use", [jnp.tanh, lambda w: jnp.fft.fft(w).real])
+def test_a_matrix_that_cannot_be_placed_stays(use, key):
+    params = {"mixer": jax.random.normal(key, (2, 4, 4)), "last": jnp.eye(4)}
+
+    def forward(params, x):
+        return (x @ use(params["mixer"])).sum(0) @ params["last"]
+
+    how = {"inputs": (jnp.ones((3, 4)),), "forward": forward}
+    (part,) = jinit.plan(params, jinit.recipes.auto(), **how)["mixer"]
+    assert not part.changes
+    assert "unknown" in part.reason

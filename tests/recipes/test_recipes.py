@@ -234,15 +234,16 @@ def test_espnet_beyond_kernels(key):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:recipes.* can.t tell")
 def test_keras_cells_and_resnet_convolutions(key):
-    keras = by_path(jinit.init(key, Conformer, rules=recipes.keras_default()))
+    unplaced = ("pos_bias_u", jinit.keep)
+    rules = [unplaced, *recipes.keras_default()]
+    keras = by_path(jinit.init(key, Conformer, rules=rules))
     assert_drawn_from(keras["lstm/dense_i/kernel"], symmetric((6 / (30 + 32)) ** 0.5))
     assert_orthonormal(2 * keras["lstm/dense_h/kernel"].reshape(8, 4, 8).swapaxes(0, 1))
     np.testing.assert_array_equal(
         keras["lstm/dense_h/bias"], np.repeat([0, 1, 0, 0], 8)
     )
-    rules = recipes.resnet(last_norm="bn/*")
+    rules = [unplaced, *recipes.resnet(last_norm="bn/*")]
     resnet = by_path(jinit.init(key, Conformer, rules=rules))
     assert_drawn_from(resnet["conv/kernel"], stats.norm(0, 0.1))
     assert [resnet[path][0] for path in ("alpha", "bn/scale", "ln/scale")] == [7, 0, 1]

@@ -139,12 +139,19 @@ def _bias(part: Param, model: ModelSizes) -> Explained:
     return Explained(zeros, "")
 
 
+def _is_unplaced(part: Param) -> bool:
+    """Whether it is a matrix that neither the computation nor its name explains."""
+    return part.guessed and part.role == "other" and len(part.shape) >= 2
+
+
 def _choose(part: Param, model: ModelSizes) -> Explained:
     """The start of any one part, and the reason for it."""
     place = context(part)
     purpose = model.own.purpose(part)
     if purpose is not None:
         return Explained(keep, purpose)
+    if _is_unplaced(part):
+        return Explained(keep, "use unknown")
     if part.role == "bias":
         return _bias(part, model)
     if part.head:
@@ -191,6 +198,7 @@ def auto() -> Pairs:
         ['keeps the size', 'small first output']
     """
     known = where(role=("kernel", "recurrent_kernel", "embedding", "bias"))
-    chosen = (known | where(role="scale", layer="norm")) & ~where(layer="lora")
+    norm_scales = where(role="scale", layer="norm")
+    chosen = (known | norm_scales | _is_unplaced) & ~where(layer="lora")
     action = PerParam(_choose, "chosen from the computation", survey=ModelSizes)
     return [(NeedsComputation(chosen, "what each layer does"), action)]

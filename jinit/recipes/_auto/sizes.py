@@ -35,7 +35,7 @@ _STATE_SIZE = 0.5
 _SHUT = 0.1  # a learned factor below this is meant to grow, and is not to be undone
 
 
-class Target(NamedTuple):
+class SizeTarget(NamedTuple):
     """The size that an array should have, or None if that is unknown; and why."""
 
     size: float | None
@@ -187,7 +187,7 @@ class ModelSizes:
 
     # What each part should give.
 
-    def target(self, part: Param, half: int = 0) -> Target:
+    def target(self, part: Param, half: int = 0) -> SizeTarget:
         """The size of a kernel's output, after any fixed factor on it."""
         place = context(part)
         if place.activation == "exponential":
@@ -198,17 +198,17 @@ class ModelSizes:
             reason = "small, for an exponential"
             if count > 1:
                 reason = f"small, for {count} exponentials in a row"
-            return Target(HEAD_SIZE * most / count, reason)
+            return SizeTarget(HEAD_SIZE * most / count, reason)
         if part.head:
-            return Target(HEAD_SIZE / max(place.slope, 1), "small first output")
+            return SizeTarget(HEAD_SIZE / max(place.slope, 1), "small first output")
         if part.residual and part.depth not in self._ending_in_norm:
             return self.branch_target(part)
         size = self.stacks.output_sizes(part)[half]
         if self.stacks.gated_halves(part):
-            return Target(size, f"std {size:.2g}, for a nearly linear gated unit")
+            return SizeTarget(size, f"std {size:.2g}, for a nearly linear gated unit")
         if size < 1:
-            return Target(size, f"critical at std {size:.2g}")
-        return Target(size, "keeps the size")
+            return SizeTarget(size, f"critical at std {size:.2g}")
+        return SizeTarget(size, "keeps the size")
 
     @functools.cached_property
     def _exponentials_in_a_row(self) -> int:
@@ -219,32 +219,32 @@ class ModelSizes:
                 turns_by_level[context(part).level] = context(part).turns
         return max(sum(turns_by_level.values()), 1)
 
-    def attention_target(self, part: Param) -> Target:
+    def attention_target(self, part: Param) -> SizeTarget:
         """The size of queries or keys. The flow has them at their `target` instead."""
         usual, scores = self.target(part), self._scores.get(context(part).runs[0])
         if scores is None:
-            return Target(None, "logits unknown")
+            return SizeTarget(None, "logits unknown")
         queries, keys = map(self._evaluate, scores.node.inputs)
         logits = math.nan
         if queries and keys:
             logits = scores.node.number * queries.size * keys.size
         is_query = part.projection == "query"
         if scores.is_normed and is_query and logits > 0:
-            return Target(usual.size, f"normed, logits at std {logits:.2g}")
+            return SizeTarget(usual.size, f"normed, logits at std {logits:.2g}")
         if scores.is_normed:
             return usual
         if not logits > 0:
-            return Target(None, "logits unknown")
+            return SizeTarget(None, "logits unknown")
         # Only the product of all factors counts, wherever the model has put them. If
         # it shrinks the logits, queries and keys make up for it equally.
         enlargement = max(1, (logits * scores.factor) ** -0.5)
         key_size = scores.key_factor * enlargement or 1
         if is_query:
             size = _ATTENTION_SIZE / logits / key_size
-            return Target(size, f"logits at std {_ATTENTION_SIZE}")
-        return Target(key_size, usual.reason)
+            return SizeTarget(size, f"logits at std {_ATTENTION_SIZE}")
+        return SizeTarget(key_size, usual.reason)
 
-    def branch_target(self, part: Param) -> Target:
+    def branch_target(self, part: Param) -> SizeTarget:
         """What a branch's last kernel, or the scale after it, adds to the stream."""
         place = context(part)
         count, turns = self._branches, part.calls
@@ -256,22 +256,22 @@ class ModelSizes:
             # What one layer adds again and again doesn't average out.
             share, reason = share / math.sqrt(turns), f"{reason}; 1/√{turns} runs"
         if not place.joins:  # the user has said that it is residual
-            return Target(share, reason)
+            return SizeTarget(share, reason)
         join = self._flow[place.joins[0]]
         stream = self._evaluate(join.inputs[1])
         is_endless = self._flow[place.joins[-1]].repeats == math.inf
         if stream is None or not stream.size or is_endless:
-            return Target(None, "stream unknown")
+            return SizeTarget(None, "stream unknown")
         start = self._stream_start(join, stream)
         size = share * start * max(join.number, 1)
         # Where each join shrinks the stream, as (h + y) / √2 does, the branch fills it
         # up. A small factor on a single join is one on the model's output.
         if join.number < 1 and (join.number >= 0.5 or self._shrinking_joins > 1):
             if not is_normed and self.stacks.grows_fast(place.runs[0]):
-                return Target(None, "a stable size unknown")
+                return SizeTarget(None, "a stable size unknown")
             lost = math.sqrt(1 - join.number**2) if turns == 1 else 1 - join.number
-            return Target(lost * start, "fills up the stream")
-        return Target(size * min(join.number, 1), reason)
+            return SizeTarget(lost * start, "fills up the stream")
+        return SizeTarget(size * min(join.number, 1), reason)
 
     @functools.cached_property
     def _shrinking_joins(self) -> int:
@@ -290,16 +290,16 @@ class ModelSizes:
             return stream.size
         return self._stream_starts[sources[0]] * stream.size / earlier.size
 
-    def embedding_target(self, part: Param) -> Target:
+    def embedding_target(self, part: Param) -> SizeTarget:
         """The std of a table's entries, as the model sees them."""
         place = context(part)
         if math.isnan(place.multiplier):
-            return Target(None, "its factor unknown")
+            return SizeTarget(None, "its factor unknown")
         if part.head and self._is_drowned:
             # A table that gives small logits would be lost beside the positions.
-            return Target(None, "a size for both tokens and logits unknown")
+            return SizeTarget(None, "a size for both tokens and logits unknown")
         if part.head:
-            return Target(tied_std(part), "tied: small first output")
+            return SizeTarget(tied_std(part), "tied: small first output")
         if place.is_in_logits:
             size, reason = _ATTENTION_SIZE / 5, "small beside the attention logits"
         elif part.layer == "token":
@@ -310,14 +310,14 @@ class ModelSizes:
         else:
             size, reason = self.embedding_size, "the signal's size"
         factor = 1 if part.layer == "token" else abs(place.output_factor)
-        return Target(size / factor, reason)
+        return SizeTarget(size / factor, reason)
 
-    def scale_target(self, part: Param) -> Target:
+    def scale_target(self, part: Param) -> SizeTarget:
         """The value of a norm's scale, as the model sees it."""
         if not part.residual:
-            return Target(1.0, "")
+            return SizeTarget(1.0, "")
         size, reason = self.branch_target(part)
-        return Target(size and size / abs(context(part).output_factor), reason)
+        return SizeTarget(size and size / abs(context(part).output_factor), reason)
 
     def carry_logit(self, part: Param) -> float:
         """1 in a cell. Each of a highway's n layers replaces 1/n of the signal."""
