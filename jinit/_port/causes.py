@@ -139,6 +139,11 @@ class _Segment:
                 return _ActivationSpan(name, frozenset(inside))
         return None
 
+    def has_product_of_data(self) -> bool:
+        """Whether two signals are multiplied as matrices, as queries and keys are."""
+        products = [step for step in self.steps if step.kind == "contract"]
+        return any(all(array.is_data for array in step.inputs) for step in products)
+
     def factor(self) -> float:
         """The product of the constants that multiply the data, outside activations."""
         inside = {step for span in self.activations() for step in span.steps}
@@ -366,6 +371,8 @@ class Explanation:
                 )
         elif ours is None or theirs is None:
             yield f"only {'our model' if ours else 'the reference'} has a softmax there"
+        elif not self._ours.has_product_of_data():
+            return  # A router's or a classifier's softmax is no attention.
         elif abs(ours.masked_share - theirs.masked_share) > 0.02:
             yield (
                 f"the attention's mask: ours hides {ours.masked_share:.0%} of the "

@@ -309,7 +309,15 @@ class _Porting:
         for pair in self._ours.output_pairs(search.runner, search.recording, in_order):
             if not pair.is_guess:
                 continue
-            for twin in search.recording.twins_of(pair.theirs):
+            twins = search.recording.twins_of(pair.theirs)
+            if twins and not in_order and pair.ours != pair.theirs:
+                raise ValueError(
+                    "The outputs agree only if two heads of one shape trade places: "
+                    f"our output{pair.ours} with the reference's output{pair.theirs}. "
+                    "Return them in the reference's order. If you do, compare what is "
+                    "done to each after its last layer."
+                )
+            for twin in twins:
                 recording = copy.copy(search.recording)
                 recording.forced_outputs = {pair.ours: twin}
                 _, failed_stops = self._attempt(example, recording, in_order)

@@ -78,6 +78,14 @@ def test_outputs_with_one_key_must_agree():
         )
 
 
+def test_a_function_on_the_wrong_head_does_not_swap_the_heads():
+    with pytest.raises(ValueError, match="only if two heads of one shape trade places"):
+        port_encoder(
+            lambda head: (jnp.exp(head("mu")), head("logvar")),
+            lambda mu, logvar: (mu, logvar.exp()),
+        )
+
+
 def test_an_epsilon_that_the_example_hides_is_refused():
     torch.manual_seed(0)
     reference = torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.Linear(4, 2))
