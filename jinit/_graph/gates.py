@@ -38,10 +38,11 @@ def _kept_state(
 ) -> tuple[Node, int] | None:
     """The sum that takes gated data from before `since`, and that data's sign."""
     for product in gate.users:
+        # A norm that subtracts the product's mean adds nothing new to it.
         sums = [
             user
             for user in product.users
-            if user.kind == "linear" and user not in joins
+            if user.kind == "linear" and user not in joins and user.norm is None
         ]
         if product.kind != "product" or not sums:
             continue

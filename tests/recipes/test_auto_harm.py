@@ -372,3 +372,16 @@ def test_a_matrix_that_cannot_be_placed_stays(use, key):
     (part,) = jinit.plan(params, jinit.recipes.auto(), **how)["mixer"]
     assert not part.changes
     assert "unknown" in part.reason
+
+
+def test_a_gate_before_a_norm_is_no_carry_gate(key):
+    class Excited(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            hidden = nn.Dense(8)(x)
+            gate = nn.sigmoid(nn.Dense(8, name="gate")(hidden))
+            return nn.Dense(2)(nn.LayerNorm()(hidden * gate))
+
+    rules = jinit.recipes.auto()
+    variables = jinit.init(key, Excited(), jnp.ones((2, 8)), rules=rules)
+    assert not variables["params"]["gate"]["bias"].any()
