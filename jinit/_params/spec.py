@@ -46,7 +46,6 @@ class Cell:
     hidden: int  # the width of its state
     biases: int = 1  # how many stored biases add up in one gate
     forget_offset: float = 0.0  # what the cell adds to its forget gate by itself
-    stacks_inputs: bool = False  # one matrix holds the rows for input and for state
     resets_first: bool = False  # a GRU that resets its state before the matrix
 
 

@@ -246,8 +246,7 @@ def in_haiku_lstm(specs: Specs) -> Specs:
         else:
             inputs = spec.weight.shape[0] - hidden
             rows = (("kernel", inputs), ("recurrent_kernel", hidden))
-            cell = dataclasses.replace(spec.cell, stacks_inputs=True)
-            specs[name] = dataclasses.replace(spec, rows=rows, cell=cell)
+            specs[name] = dataclasses.replace(spec, rows=rows)
     return specs
 
 
