@@ -23,7 +23,7 @@ nav:
   - checkpoints.md
   - recipes.md
   - mup.md
-  - porting.md
+  - compat.md
   - configuration.md
   - diagnostics.md
   - scale.md
