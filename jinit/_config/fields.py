@@ -1,4 +1,6 @@
-"""Reading a configuration's mappings and lists, and saying where a fault is.
+"""Reading a configuration as people write it, and saying where a fault is.
+
+Keys match in any letter case, and numbers and flags may be text.
 
 A reader raises a plain `ValueError`. On its way out, the error passes an `at` for each
 key and index that led to it. These add up to a place: "line 4, rules[1].init".
@@ -6,8 +8,13 @@ key and index that led to it. These add up to a place: "line 4, rules[1].init".
 
 import contextlib
 import dataclasses
+import inspect
+import math
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from jinit._core.errors import did_you_mean
 from jinit._core.registry import canonical
@@ -16,6 +23,8 @@ _T = TypeVar("_T")
 
 
 class FileEntry(NamedTuple):
+    """A key and its value, with the line of the file if that is known."""
+
     key: Any
     value: Any
     line: int | None = None
@@ -55,6 +64,7 @@ def at(step: str, line: int | None = None) -> Iterator[None]:
 
 
 def is_mapping(data: Any) -> bool:
+    """Whether this is a mapping, from a file or from Python."""
     return isinstance(data, FileMapping | Mapping)
 
 
@@ -144,17 +154,95 @@ def called_name(data: Any, what: str) -> str:
     entry = find_entry(data, "name")
     if entry is not None and isinstance(entry.value, str):
         return entry.value
-    found = "a mapping without a name" if is_mapping(data) else brief(data)
+    given = "a mapping without a name" if is_mapping(data) else brief(data)
     raise ValueError(
         f"Expected the name of {what}, or a mapping of `name:` and its arguments, but "
-        f"found {found}."
+        f"found {given}."
     )
 
 
-def called_arguments(data: Any, parameters: Iterable[str]) -> Fields:
-    """The arguments in a call that `called_name` has accepted."""
+def called_arguments(
+    data: Any,
+    parameters: Mapping[str, inspect.Parameter],
+    read: Callable[[Any, inspect.Parameter], Any],
+) -> dict[str, Any]:
+    """The arguments in a call that `called_name` has accepted, each through `read`."""
     if isinstance(data, str):
-        data = {"name": data}
+        return {}
     fields = Fields(data, ["name", *parameters], "{name: normal, stddev: 0.02}")
-    del fields["name"]
-    return fields
+    keys = [key for key in fields if key != "name"]
+    return {key: fields.read(key, read, parameters[key]) for key in keys}
+
+
+_TEXT_LITERAL = re.compile(r"Literal\[[^\]]*['\"]")
+_TRUE_WORDS = ("true", "yes", "on", "1")
+_FALSE_WORDS = ("false", "no", "off", "0")
+
+
+def as_flag(value: Any) -> bool:
+    """True or False, from any of the usual words for them."""
+    word = str(value).strip().lower()
+    if word not in _TRUE_WORDS + _FALSE_WORDS:
+        raise ValueError(f"Expected true or false, but found {brief(value)}.")
+    return word in _TRUE_WORDS
+
+
+def as_number(value: Any) -> Any:
+    """The number that a text spells. Anything else stays as it is."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower().replace("\N{MINUS SIGN}", "-")
+    text = text.replace(".inf", "inf").replace(".nan", "nan")  # as YAML spells them
+    if text != "j":  # which Python would read as 1j
+        for number_type in (int, float, complex):
+            with contextlib.suppress(ValueError):
+                return number_type(text)
+    return value
+
+
+def as_whole(value: Any) -> Any:
+    """As `as_number`, but 12.0 becomes 12, and a list is read item by item."""
+    if is_list(value):
+        return [as_whole(item) for item in value]
+    number = as_number(value)
+    if isinstance(number, float) and number.is_integer():
+        return int(number)
+    return number
+
+
+def expected_types(parameter: inspect.Parameter) -> set[str]:
+    """The names of the types that a parameter takes, by its annotation and default."""
+    # Searched as text, which also works where the annotation is in quotes.
+    annotation = str(parameter.annotation)
+    names = set(re.findall(r"(?<![.\w])\w+", annotation))
+    if "float" in names:
+        # Where a fraction is allowed, 1.0 must stay as it is.
+        names -= {"int", "bool"}
+    if isinstance(parameter.default, str) or _TEXT_LITERAL.search(annotation):
+        names.add("str")
+    if isinstance(parameter.default, bool):
+        names.add("bool")
+    return names
+
+
+def as_data(value: Any) -> Any:
+    """An argument as the lists, numbers and text that YAML and strict JSON can hold."""
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, np.ndarray):
+        if not value.size:
+            raise TypeError(
+                "An empty array would lose its shape, so it can't be saved."
+            )
+        return as_data(value.tolist())
+    if is_list(value):
+        return [as_data(item) for item in value]
+    is_inf_or_nan = isinstance(value, float) and not math.isfinite(value)
+    if is_inf_or_nan or isinstance(value, complex):
+        return str(value)
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    raise TypeError(
+        f"{value!r:.80} is not data, so it can't be saved. Use numbers, strings, lists "
+        "and schemes."
+    )

@@ -36,6 +36,7 @@ def _checked_suffix(path: Any, allowed: tuple[str, ...]) -> str:
 
 
 def _json_mapping(pairs: list[tuple[str, Any]]) -> FileMapping:
+    """Builds a JSON object, keeping its duplicate keys for the error message."""
     return FileMapping([FileEntry(key, value) for key, value in pairs])
 
 

@@ -47,14 +47,14 @@ def _scheme_of(part: PlannedPart) -> Scheme:
 
 
 def _in_tree(weight: Geometry) -> Geometry:
-    """The weight and its kernel marked as part of a tree, as a file implies."""
+    """Sets `in_tree` on a weight and its kernel, as reading a saved plan does."""
     if weight.kernel is not None:
         weight = dataclasses.replace(weight, kernel=_in_tree(weight.kernel))
     return dataclasses.replace(weight, in_tree=True)
 
 
 def _layout_of(leaf: PlannedLeaf) -> LeafLayout:
-    """The layout with which the leaf's schemes were resolved."""
+    """The axes, gates and projections by which the leaf's schemes were drawn."""
     spec = spec_of(leaf.param)
     weight = spec.weight
     if len(leaf.paths) > 1 and not cuts_of(spec):
@@ -117,7 +117,7 @@ def _action_for(
 
 
 def _restart_among(schemes: Sequence[Scheme]) -> ActionLike:
-    """What a statistic restarts at. Its norm's rule says in which layers and units."""
+    """The scheme that a statistic restarts at, without its norm's mask."""
     restart = next(scheme for scheme in schemes if scheme != keep)
     if mask_of(restart) is None:
         return restart

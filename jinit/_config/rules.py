@@ -4,6 +4,7 @@ The data is `{version: 1, rules: [...]}`. An item of the list is either one rule
 call of a recipe, which stands for all the rules that it returns.
 """
 
+import functools
 import inspect
 import itertools
 from collections.abc import Sequence
@@ -13,6 +14,10 @@ from jinit._config import selectors
 from jinit._config.fields import (
     Fields,
     PlacedError,
+    as_data,
+    as_flag,
+    as_number,
+    as_whole,
     brief,
     called_arguments,
     called_name,
@@ -24,8 +29,7 @@ from jinit._config.fields import (
     respell,
 )
 from jinit._config.saved import is_saved_item, read_saved_rule, write_saved_rule
-from jinit._config.schemes import read_argument, read_scheme, to_config
-from jinit._config.values import as_data, as_flag, as_number, as_whole
+from jinit._config.schemes import read_argument, read_scheme, write_action
 from jinit._core.arguments import non_default
 from jinit._core.errors import check_choice, in_context
 from jinit._core.scheme import Action, Scheme
@@ -39,13 +43,12 @@ _FLAGS = ("optional", "fallback")
 _RULE_KEYS = (*selectors.READERS, "init", *_FLAGS, "recipe")
 
 
-def _read_recipe_argument(
-    data: Any, parameter: inspect.Parameter, is_selector: bool
-) -> Any:
-    if is_selector and data is not None:
+def _read_recipe_argument(recipe: Any, data: Any, parameter: inspect.Parameter) -> Any:
+    """An argument of a recipe: a selector, shapes by path, or a plain value."""
+    if takes_selector(recipe, parameter.name) and data is not None:
         return selectors.read_selector(data)
     if is_mapping(data):
-        # Shapes by path, as in muP's `base`. Any key goes, but only once.
+        # As in muP's `base`. Any key goes, but only once.
         paths = {str(entry.key) for entry in entries(data)}
         shapes = Fields(data, paths, "{kernel: [2, 3]}")
         return {path: as_whole(shape) for path, shape in shapes.items()}
@@ -57,15 +60,8 @@ def _read_recipe(data: Any) -> list[Rule]:
     name = respell(called_name(data, "a recipe"), RECIPES)
     check_choice("recipe", name, RECIPES)
     recipe = RECIPES[name]
-    parameters = inspect.signature(recipe).parameters
-    fields = called_arguments(data, parameters)
-    arguments = {
-        key: fields.read(
-            key, _read_recipe_argument, parameters[key], takes_selector(recipe, key)
-        )
-        for key in fields
-    }
-    return recipe(**arguments)
+    read = functools.partial(_read_recipe_argument, recipe)
+    return recipe(**called_arguments(data, inspect.signature(recipe).parameters, read))
 
 
 def _read_item(data: Any) -> list[Rule]:
@@ -90,6 +86,7 @@ def _read_item(data: Any) -> list[Rule]:
 
 
 def _read_list(data: Any) -> list[Rule]:
+    """The rules that all the items of a list make, in order."""
     if not is_list(data):
         raise ValueError(
             f"Expected a list of rules, but found {brief(data)}. Each starts "
@@ -130,7 +127,7 @@ def _write_recipe(origin: Origin) -> dict[str, Any]:
 
 
 def _write_rule(rule: Rule) -> dict[str, Any]:
-    """The item for a single rule. A scheme without arguments is written as its name."""
+    """The item for a single rule."""
     if isinstance(rule.selector, SavedPaths):
         return write_saved_rule(rule.selector, rule.action)
     try:
@@ -140,7 +137,7 @@ def _write_rule(rule: Rule) -> dict[str, Any]:
                 "rule in Python, after load_rules."
             )
         item = selectors.write_selector(rule.selector)
-        config = to_config(rule.action)
+        item["init"] = write_action(rule.action)
     except TypeError:
         origin = origin_of(rule)
         if origin is None:
@@ -149,7 +146,6 @@ def _write_rule(rule: Rule) -> dict[str, Any]:
             f"This rule of recipes.{origin.recipe.__name__} can be saved only with all "
             "of its recipe. Keep the recipe whole, and override it with earlier rules."
         ) from None
-    item["init"] = config if len(config) > 1 else config["name"]
     return item | {name: True for name in _FLAGS if getattr(rule, name)}
 
 

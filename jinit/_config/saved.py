@@ -14,9 +14,17 @@ import types
 import typing
 from typing import Any
 
-from jinit._config.fields import Fields, brief, find_entry, is_list, read_items
-from jinit._config.schemes import read_scheme, to_config
-from jinit._config.values import as_data, as_flag, as_number
+from jinit._config.fields import (
+    Fields,
+    as_data,
+    as_flag,
+    as_number,
+    brief,
+    find_entry,
+    is_list,
+    read_items,
+)
+from jinit._config.schemes import read_scheme, write_action
 from jinit._core.arguments import freeze
 from jinit._core.geometry import Geometry, without_axes
 from jinit._display.folding import natural
@@ -32,7 +40,7 @@ _DESCRIPTIONS = {int: "a whole number", float: "a number", str: "text"}
 
 
 def _read_as(data: Any, annotation: Any) -> Any:
-    """The value of a field that has this type annotation."""
+    """Reads `data` as a value of the type `annotation`."""
     if isinstance(annotation, types.UnionType):  # always `X | None`
         return None if data is None else _read_as(data, typing.get_args(annotation)[0])
     if dataclasses.is_dataclass(annotation):
@@ -114,6 +122,7 @@ def _count_parts(layout: LeafLayout) -> int:
 
 
 def _read_parts(data: Any, count: int) -> PerParam:
+    """The action for a list of `count` schemes, one for each part of a leaf."""
     if not is_list(data) or len(data) != count:
         raise ValueError(
             f"Expected a list of {count} schemes, one for each part of the layout."
@@ -155,21 +164,15 @@ def read_saved_rule(data: Any) -> Rule:
     return Rule(selector, fields.read("init", read_scheme), optional=True)
 
 
-def _write_scheme(scheme: Any) -> Any:
-    """A scheme's mapping, or only its name if it has no arguments."""
-    config = to_config(scheme)
-    return config if len(config) > 1 else config["name"]
-
-
 def write_saved_rule(selector: SavedPaths, action: Any) -> dict[str, Any]:
     """The item for a rule of a saved plan."""
     paths_key = "statistics" if selector.are_statistics else "paths"
     item: dict[str, Any] = {paths_key: sorted(sorted(selector.paths), key=natural)}
     if isinstance(action, PerParam):
         schemes: Any = action.arguments[0]
-        item["parts"] = list(map(_write_scheme, schemes))
+        item["parts"] = list(map(write_action, schemes))
     else:
-        item["init"] = _write_scheme(action)
+        item["init"] = write_action(action)
     if selector.layout is not None:
         item["layout"] = _write_value(selector.layout)
     return item

@@ -1,21 +1,26 @@
 """Schemes to and from data, such as `{name: normal, stddev: 0.02}`."""
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from jinit._config.fields import (
+    as_data,
+    as_flag,
+    as_number,
+    as_whole,
     at,
     called_arguments,
     called_name,
     entries,
+    expected_types,
     find_entry,
     is_list,
     is_mapping,
     read_items,
 )
-from jinit._config.values import as_data, as_flag, as_number, as_whole, expected_types
 from jinit._core import registry
 from jinit._core.arguments import non_default, show
 from jinit._core.errors import in_context
@@ -72,14 +77,8 @@ def read_scheme(data: Any) -> Scheme:
     factory: Callable[..., Scheme] = registry.lookup(name)
     definition = definition_behind(factory)
     assert definition is not None
-    parameters = definition.signature.parameters
-    is_built_in = registry.is_built_in(factory)
-    fields = called_arguments(data, parameters)
-    arguments = {
-        key: fields.read(key, read_argument, parameters[key], is_built_in)
-        for key in fields
-    }
-    return factory(**arguments)
+    read = functools.partial(read_argument, is_built_in=registry.is_built_in(factory))
+    return factory(**called_arguments(data, definition.signature.parameters, read))
 
 
 def _write_value(value: Any) -> Any:
@@ -150,3 +149,9 @@ def to_config(init: InitializerLike) -> dict[str, Any]:
     except (TypeError, ValueError) as error:
         raise in_context(error, f"{init!r} can't be saved") from None
     return config
+
+
+def write_action(action: Any) -> Any:
+    """A scheme as a rule holds it: its config, or its name if it has no arguments."""
+    config = to_config(action)
+    return config if len(config) > 1 else config["name"]

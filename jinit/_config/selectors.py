@@ -4,8 +4,16 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from jinit._config.fields import Fields, brief, is_list, is_mapping, read_items, respell
-from jinit._config.values import as_flag, as_whole
+from jinit._config.fields import (
+    Fields,
+    as_flag,
+    as_whole,
+    brief,
+    is_list,
+    is_mapping,
+    read_items,
+    respell,
+)
 from jinit._core.errors import is_integer
 from jinit._rules.selectors import (
     FIELDS,
@@ -26,7 +34,7 @@ _TYPOGRAPHIC_QUOTES = tuple("“”„‘’«`")
 
 
 def _read_text(data: Any, what: str) -> str:
-    """A glob, a regex or a name, unless its quotes have evidently gone wrong."""
+    """Reads a glob, a regex or a name. Raises if its quoting has gone wrong."""
     if not isinstance(data, str) and not is_integer(data):
         raise ValueError(f"Expected {what}, but found {brief(data)}. Put it in quotes.")
     text = str(data)
@@ -42,6 +50,7 @@ def _read_text(data: Any, what: str) -> str:
 
 
 def _read_selectors(data: Any) -> tuple[Selector, ...]:
+    """The selectors of a list, which may not be empty."""
     if not is_list(data) or not data:
         raise ValueError(f"Expected a list of selectors, but found {brief(data)}.")
     return tuple(read_items(data, read_selector))
@@ -85,6 +94,7 @@ def _read_condition(data: Any, name: str) -> Any:
 
 
 def _read_where(data: Any) -> Selector:
+    """A selector from a mapping of the keywords of `where`."""
     fields = Fields(data, ["path", *FIELDS, *FLAGS, *NUMBERS], "{role: bias}")
     return where(**{name: fields.read(name, _read_condition, name) for name in fields})
 

@@ -25,6 +25,8 @@ _ADVICE = {
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that enforces the limits on depth and size as it parses."""
+
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
         self._depth = 0

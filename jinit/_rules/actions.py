@@ -8,7 +8,7 @@ therefore swaps them for schemes with `replace_actions`, before it resolves the 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -112,7 +112,10 @@ class Explained(Action):
 
 
 class ModelView:
-    """The model as one rule sees it, for an action that depends on more than a part."""
+    """The model as one rule sees it, for an action that depends on more than a part.
+
+    A module's own rule sees only that module. `leaves` are as `describe` gives them.
+    """
 
     def __init__(
         self,
@@ -123,7 +126,7 @@ class ModelView:
         self._selector = selector
         self._lazy_parts = parts  # few rules ask for them
         self._surveys: dict[Callable[[ModelView], object], object] = {}
-        self.leaves = leaves  # as `describe` gives them
+        self.leaves = leaves
 
     @functools.cached_property
     def parts(self) -> list[Param]:
@@ -144,23 +147,21 @@ class ModelView:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class PerParam(Action):
-    """The action `function(part, *arguments)`. Unlike a closure, it is equal by value.
+    """An action that is chosen for each part, by `function(part, *arguments)`.
 
-    `survey` looks at the whole model once, and its result is a last argument.
+    Unlike a closure, it is equal by value.
+
+    Attributes:
+        function: Returns the part's action.
+        text: What it prints as, if that is not the function's name.
+        arguments: Further arguments of `function`.
+        survey: Looks at the whole model once. Its result is a last argument.
     """
 
     function: Callable[..., ActionLike]
     text: str | None = None
     arguments: tuple[object, ...] = ()
     survey: Callable[[ModelView], object] | None = None
-
-    def choose(self, part: Param, model: ModelView) -> ActionLike:
-        """The action that the function returns for this part."""
-        arguments = self.arguments
-        if self.survey:
-            arguments += (model.surveyed(self.survey),)
-        with blaming_the_user(self.function, part):
-            return as_action(self.function(part, *arguments))
 
     def __repr__(self) -> str:
         return f"<{self.text}>" if self.text else f"per_param({show(self.function)})"
@@ -189,12 +190,12 @@ def per_param(f: Callable[[Param], ActionLike]) -> Action:
 
 
 def effective(part: Param, value: Scalar | np.ndarray) -> Scheme:
-    """The constant to store, so that the model sees `value` where it uses the part."""
+    """The constant to store, so that with its offset the part acts as `value`."""
     return constant((value - part.offset) / part.bias_count)
 
 
 def as_effective(part: Param, action: ActionLike) -> ActionLike:
-    """A recipe's `zeros` or `ones` for a scale, less what the model adds to it."""
+    """Turns a recipe's `ones` into zeros for a scale that is used as `1 + scale`."""
     if part.offset and part.role == "scale" and action in (zeros, ones):
         return effective(part, 1 if action == ones else 0)
     return action
@@ -209,30 +210,29 @@ def choose_action(action: ActionLike, part: Param, model: ModelView) -> ActionLi
     """`action`, with each `per_param` in it replaced by its choice for this part."""
 
     def choose(chooser: PerParam) -> ActionLike:
-        return choose_action(chooser.choose(part, model), part, model)
+        arguments = chooser.arguments
+        if chooser.survey:
+            arguments += (model.surveyed(chooser.survey),)
+        with blaming_the_user(chooser.function, part):
+            chosen = as_action(chooser.function(part, *arguments))
+        return choose_action(chosen, part, model)
 
-    chosen: ActionLike = replace_actions(action, PerParam, choose)
-    return chosen
+    return cast(ActionLike, replace_actions(action, PerParam, choose))
+
+
+def initializers_in(action: object) -> list[object]:
+    """`action`, and the actions and functions among its arguments at any depth."""
+    initializers = [action]
+    if isinstance(action, Scheme):
+        for argument in jax.tree.leaves(arguments_of(action)):
+            if callable(argument) or isinstance(argument, Action):
+                initializers += initializers_in(argument)
+    return initializers
 
 
 def actions_in(action: object, kind: type[_Kind]) -> list[_Kind]:
     """The actions of one kind in `action`: itself, or its arguments at any depth."""
-    if isinstance(action, kind):
-        return [action]
-    nested = []
-    if isinstance(action, Scheme):
-        for argument in jax.tree.leaves(arguments_of(action)):
-            nested += actions_in(argument, kind)
-    return nested
-
-
-def initializers_in(action: object) -> list[object]:
-    """`action`, and the schemes and functions among its arguments at any depth."""
-    initializers = [action]
-    if isinstance(action, Scheme):
-        for argument in filter(callable, jax.tree.leaves(arguments_of(action))):
-            initializers += initializers_in(argument)
-    return initializers
+    return [inner for inner in initializers_in(action) if isinstance(inner, kind)]
 
 
 def replace_actions(

@@ -54,7 +54,7 @@ def _first_match(glob: str, paths: Iterable[str]) -> str | None:
 
 
 def _respellings(glob: str) -> list[str]:
-    """What the glob would be without each of the usual mistakes, likeliest first."""
+    """The glob with each of the usual mistakes mended, the likeliest first."""
     unwrapped = glob.removeprefix("params/").removesuffix("/value").strip("/")
     slashed = unwrapped.replace(".", "/")
     segments = ["**" if segment == "*" else segment for segment in slashed.split("/")]

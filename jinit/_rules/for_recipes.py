@@ -1,4 +1,4 @@
-"""What every recipe says when it knows too little of a model."""
+"""The selector by which a recipe says that it needs the model's forward pass."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from jinit._rules.selectors import Selector
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class NeedsComputation(Selector):
-    """A recipe's selector that is an error where no computation was read."""
+    """Matches as `selector` does. It is an error if no forward pass was traced."""
 
     selector: Selector
     need: str  # what the recipe reads there

@@ -20,7 +20,7 @@ from jinit._core.scheme import Resolver, Scheme, arguments_of, definition_of, re
 from jinit._jax.tracers import is_traced
 from jinit._params.param import Param, spec_of, stack_sizes
 from jinit._random.precision import DType
-from jinit._rules.actions import ActionLike, keep
+from jinit._rules.actions import ActionLike, initializers_in, keep
 from jinit._schemes.foreign import as_scheme, checked
 
 
@@ -39,7 +39,7 @@ class Masked(Draw):
 
 
 def as_mask(mask: Any) -> Any:
-    """A NumPy array of booleans, or a traced one."""
+    """Checks a mask, and makes it a NumPy array unless it is traced."""
     is_nested = isinstance(mask, tuple) and is_traced(*jax.tree.leaves(mask))
     if not is_traced(mask):
         mask = jnp.asarray(mask) if is_nested else np.asarray(mask)
@@ -101,6 +101,8 @@ def masked_over(action: ActionLike, mask: ArrayLike, rest: ActionLike) -> Resolv
 
 
 def _resolver(action: ActionLike, mask: Any, rest: ActionLike) -> Resolver:
+    """The resolver that draws `action` where the mask is True, and else `rest`."""
+
     def resolver(weight: Geometry, dtype: DType) -> Draw:
         inner = resolve(as_scheme(action), weight, dtype)
         others = resolve(as_scheme(rest), weight, dtype)
@@ -119,14 +121,6 @@ def mask_of(action: object) -> Any:
     if isinstance(action, Scheme) and definition_of(action).name in names:
         return arguments_of(action)["mask"]
     return None
-
-
-def _has_masks(action: object) -> bool:
-    """Whether an action, or one among its arguments at any depth, has a mask."""
-    if not isinstance(action, Scheme):
-        return False
-    arguments = jax.tree.leaves(arguments_of(action))
-    return mask_of(action) is not None or any(map(_has_masks, arguments))
 
 
 def _leaf_shape(part: Param) -> Shape:
@@ -156,17 +150,18 @@ def _cut(mask: Any, part: Param) -> Any:
 
 def with_masks_cut(action: Any, part: Param) -> Any:
     """`action`, with each mask in it cut down from the leaf to this part."""
-    if not _has_masks(action):
+    if all(mask_of(inner) is None for inner in initializers_in(action)):
         return action
-    arguments = dict(arguments_of(action))
-    arguments = jax.tree.map(lambda inner: with_masks_cut(inner, part), arguments)
+    arguments = jax.tree.map(
+        lambda inner: with_masks_cut(inner, part), arguments_of(action)
+    )
     if mask_of(action) is not None:
         arguments["mask"] = _cut(arguments["mask"], part)
     return registry.lookup(definition_of(action).name)(**arguments)
 
 
 def masked_alike(action: ActionLike, statistic: Param, leader: ActionLike) -> Any:
-    """`action` on a statistic, only where `leader` changes its norm's parameter."""
+    """`action` for a statistic, under the mask of `leader`, its norm's action."""
     mask = mask_of(leader)
     if mask is None:
         return action

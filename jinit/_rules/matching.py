@@ -1,5 +1,6 @@
 """Which rule wins each part, and the errors for rules that win nothing.
 
+A *part* is what a rule sees of a leaf: all of it, one layer of a stack, or one gate.
 Rules are tried in three tiers: the user's, those of the modules around the part from
 the innermost out, and the fallbacks. The first that matches wins. The result is a
 `Claim`: the part, the winner, and the winner's action with `per_param` decided.
@@ -36,7 +37,7 @@ _MOST_COMPLAINTS = 20
 
 @dataclasses.dataclass(eq=False)
 class RankedRule:
-    """A rule at its place in the order."""
+    """A rule, with its rank in the order of trying, and where it came from."""
 
     rule: Rule
     rank: tuple[int, ...]  # the tier, then the place in it. Lower wins
@@ -50,16 +51,17 @@ class RankedRule:
 
     @property
     def root(self) -> str:
-        """The prefix that the rule's author leaves out of their paths."""
+        """For a module's rule, the module's path, which its own paths leave out."""
         return f"{self.owner.path}/" if self.owner and self.owner.path else ""
 
     def relative(self, part: Param) -> Param:
-        """The part under the path by which the rule's author knows it."""
+        """The part with its path as this rule sees it: without the `root`."""
         if not self.root:
             return part
         return dataclasses.replace(part, path=part.path.removeprefix(self.root))
 
     def matches(self, part: Param) -> bool:
+        """Whether the rule selects the part. An error gets the rule's name."""
         try:
             return bool(self.rule.selector(self.relative(part)))
         except UserFunctionError as error:
@@ -132,7 +134,7 @@ class Matcher:
             self._check_needs_no_computation()
 
     def supposing(self, leaf: Param) -> "Matcher":
-        """A matcher of the same rules, for which one leaf is read as `leaf`."""
+        """A copy of this matcher, in which `leaf` replaces the leaf at its path."""
         other = copy.copy(self)
         other._leaves = {**self._leaves, leaf.path: leaf}
         other._parts = {**self._parts, leaf.path: leaf.parts}
@@ -178,7 +180,7 @@ class Matcher:
         return list(map(self._claim_tied, zip(*parts_by_path, strict=True)))
 
     def _claim_tied(self, aliases: Sequence[Param]) -> Claim:
-        """The claim on one part, which is given under each of its paths."""
+        """The claim on one part. `aliases` is that part under each of its paths."""
         winners = []
         for part in aliases:
             ranked = self.winner(part)
@@ -223,8 +225,8 @@ class Matcher:
     def weight_of(self, claim: Claim) -> Geometry:
         """The part's geometry, which notes if the rule singles out its sections.
 
-        A rule for a whole fused leaf counts blocks and rows across the leaf. A rule for
-        one gate or projection counts them within that.
+        A section is one gate or projection. A rule for a whole fused leaf counts blocks
+        and rows across the leaf. A rule for one section counts them within that.
         """
         weight = spec_of(claim.part).weight
         if not weight.sections:
@@ -292,6 +294,11 @@ class Matcher:
             )
 
     def _is_unused(self, ranked: RankedRule) -> bool:
+        """Whether a rule has won nothing, and has no excuse.
+
+        An optional rule has one. So has a module's rule, or a selector that the user
+        gave a recipe, if an outside rule has taken its parts.
+        """
         is_required = isinstance(ranked.rule.selector, Required)
         if self._unmatched_requirement(ranked) is not None:
             return True
@@ -317,6 +324,7 @@ class Matcher:
         )
 
     def _why_unused(self, ranked: RankedRule) -> str:
+        """The complaint about an unused rule, with advice."""
         selector, reach = ranked.rule.selector, self._view(ranked).parts
         unmatched = self._unmatched_requirement(ranked)
         if isinstance(selector, Required) and unmatched is not None:

@@ -74,11 +74,15 @@ class PlannedPart:
 
 
 def draw_of(part: PlannedPart) -> Draw:
+    """The distribution of a part's new values, which users don't see."""
     return part._draw
 
 
 class WeightNormPlan(NamedTuple):
-    """How a weight norm's magnitude follows its kernel. The masks have its shape."""
+    """How a weight norm's magnitude is set to the norm of its new kernel.
+
+    Both masks have the magnitude's shape.
+    """
 
     kernel: str  # its path
     magnitude: Magnitude

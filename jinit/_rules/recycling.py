@@ -1,7 +1,9 @@
 """The selector and the action behind `recipes.recycle`.
 
-The user's masks are for units. A layer's `Wiring` says which unit each entry of each
-parameter serves, which turns them into masks for `masked`.
+The user gives a mask of units for each hidden kernel. Recycling a unit redraws its
+*incoming* weights, restarts its bias and scale *alongside* them, and zeroes its
+*outgoing* weights. A layer's `Wiring` says which unit each entry of those parameters
+serves, which turns the masks of units into masks of entries, for `masked`.
 """
 
 import dataclasses
@@ -21,7 +23,7 @@ from jinit._rules.masking import is_all_false, masked, masked_over
 from jinit._rules.selectors import Selector
 from jinit._schemes.basic import zeros
 
-_STARTS = {"bias": 0, "scale": 1}  # by role
+_STARTS = {"bias": 0, "scale": 1}  # what these roles restart at
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -84,16 +86,6 @@ def recycling_action(selector: WiredToUnits, init: ActionLike) -> PerParam:
     return PerParam(_recycled, "recycled units", (init,), _EntrySurvey(selector))
 
 
-@dataclasses.dataclass(frozen=True)
-class _EntrySurvey:
-    """Calls `_entries_to_change`. Unlike a closure, it is equal by value."""
-
-    selector: WiredToUnits
-
-    def __call__(self, model: ModelView) -> "_Entries":
-        return _entries_to_change(self.selector.masks, model)
-
-
 class _Entries(NamedTuple):
     """By path, masks of the entries that serve the recycled units."""
 
@@ -102,47 +94,49 @@ class _Entries(NamedTuple):
     outgoing: dict[str, Any]
 
 
-def _entries_to_change(masks: Mapping[str, Any], model: ModelView) -> _Entries:
-    """Spreads the masks from the units to the entries of the parameters."""
-    entries = _Entries({}, {}, {})
-    for path, mask in masks.items():
-        if is_all_false(mask):
-            continue
-        wiring = _wiring_of(path, model)
-        entries.incoming[path] = _of_entries(mask, wiring.incoming)
-        for other, units in wiring.alongside.items():
-            earlier = entries.alongside.get(other, False)
-            entries.alongside[other] = earlier | _of_entries(mask, units)
-        for other, units in wiring.outgoing.items():
-            earlier = entries.outgoing.get(other, False)
-            entries.outgoing[other] = earlier | _of_entries(mask, units)
-    return entries
+@dataclasses.dataclass(frozen=True)
+class _EntrySurvey:
+    """Spreads masks from units to entries. Unlike a closure, it is equal by value."""
+
+    selector: WiredToUnits
+
+    def __call__(self, model: ModelView) -> _Entries:
+        entries = _Entries({}, {}, {})
+        for path, mask in self.selector.masks.items():
+            if is_all_false(mask):
+                continue
+            wiring = _hidden_layers_at(path, path, model)[path]
+            for neighbour in wiring.neighbours:
+                _hidden_layers_at(neighbour, path, model)  # raises if it is missing
+            _add_masks(entries.incoming, mask, {path: wiring.incoming})
+            _add_masks(entries.alongside, mask, wiring.alongside)
+            _add_masks(entries.outgoing, mask, wiring.outgoing)
+        return entries
 
 
-def _wiring_of(path: str, model: ModelView) -> Wiring:
-    """A kernel's wiring, or an error if the plan can't reach all that it names."""
-
-    def hidden_layers_at(needed: str) -> Mapping[str, Wiring]:
-        param = model.leaves.get(needed)
-        hidden_layers = None if param is None else hidden_layers_of(param)
-        if hidden_layers is None:
-            raise ValueError(
-                f"Recycling units of {path!r} changes {needed!r}, which the tree or "
-                "layers= lacks. Pass the whole model, and all that describe returns."
-            )
-        return hidden_layers
-
-    wiring = hidden_layers_at(path)[path]
-    for neighbour in wiring.neighbours:
-        hidden_layers_at(neighbour)
-    return wiring
+def _hidden_layers_at(
+    needed: str, kernel: str, model: ModelView
+) -> Mapping[str, Wiring]:
+    """The wirings, as known to a leaf that recycling the units of `kernel` changes."""
+    param = model.leaves.get(needed)
+    hidden_layers = None if param is None else hidden_layers_of(param)
+    if hidden_layers is None:
+        raise ValueError(
+            f"Recycling units of {kernel!r} changes {needed!r}, which the tree or "
+            "layers= lacks. Pass the whole model, and all that describe returns."
+        )
+    return hidden_layers
 
 
-def _of_entries(mask: Any, units: np.ndarray) -> Any:
-    """A mask of entries, from a mask of units and the unit of each entry."""
-    numpy = jnp if is_traced(mask) else np
-    # Entries of no unit have the number -1, which picks the appended False.
-    return numpy.append(mask, False)[units]
+def _add_masks(
+    masks: dict[str, Any], unit_mask: Any, units: Mapping[str, np.ndarray]
+) -> None:
+    """Marks the chosen units' entries in `masks`. `units` has each entry's unit."""
+    numpy = jnp if is_traced(unit_mask) else np
+    for path, unit_of_entry in units.items():
+        # Entries of no unit have the number -1, which picks the appended False.
+        chosen = numpy.append(unit_mask, False)[unit_of_entry]
+        masks[path] = masks.get(path, False) | chosen
 
 
 def _recycled(part: Param, init: ActionLike, entries: _Entries) -> ActionLike:

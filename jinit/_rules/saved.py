@@ -50,7 +50,10 @@ class LeafLayout:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class SavedPaths(Selector):
-    """Matches exactly these paths, in which no character is special."""
+    """Matches exactly these paths, in which no character is special.
+
+    They are those of parameters with one `layout`, or else of running statistics.
+    """
 
     paths: frozenset[str]
     layout: LeafLayout | None = None
@@ -69,7 +72,7 @@ def is_saved(rule: Rule | None) -> bool:
 
 
 def _kernel_norm() -> None:
-    """Has a weight norm's magnitude follow its kernel, and stay if the kernel does."""
+    """Sets a weight norm's magnitude to its kernel's norm, if the kernel changes."""
 
 
 # The dotted name leaves the plain one free for a user's own scheme.
@@ -78,7 +81,7 @@ kernel_norm = bare_with(lambda weight, dtype: Keep())(_kernel_norm)
 
 
 def _action_of(part: Param, actions: Sequence[ActionLike]) -> ActionLike:
-    """The action at this part's place among the parts of its leaf."""
+    """This part's action, from a list with one for each part of its leaf."""
     place = part.index or 0
     for section in spec_of(part).weight.sections:
         place = place * len(section.sizes) + section.number
@@ -86,7 +89,7 @@ def _action_of(part: Param, actions: Sequence[ActionLike]) -> ActionLike:
 
 
 def by_part(actions: Sequence[ActionLike]) -> PerParam:
-    """One action from an action for each of a leaf's `parts`."""
+    """An action that gives each part of a leaf its own entry of `actions`."""
     return PerParam(_action_of, "saved for each part", (tuple(actions),))
 
 

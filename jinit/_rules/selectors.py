@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -49,7 +50,7 @@ class UserFunctionError(TypeError, ValueError):
 
 @contextlib.contextmanager
 def blaming_the_user(function: Callable[..., object], param: Param) -> Iterator[None]:
-    """Around a call of `function`: if it is the user's, says on what it failed."""
+    """Wraps a call of `function`. If a user's one raises, names it and the part."""
     try:
         yield
     except Exception as error:
@@ -130,7 +131,7 @@ class Predicate(Selector):
 
 
 def _values_of(param: Param, name: str) -> tuple[object, ...]:
-    """What a keyword of `where` may say of a part. Some also count from the end."""
+    """A part's values for a keyword of `where`. The last index is also -1."""
     if name == "index" and param.index is not None:
         return param.index, param.index - math.prod(stack_sizes(param))
     if name == "order":
@@ -167,6 +168,8 @@ def _operand(selector: Selector) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class AllOf(Selector):
+    """Matches if every selector does."""
+
     selectors: tuple[Selector, ...]
 
     def __call__(self, param: Param) -> bool:
@@ -178,6 +181,8 @@ class AllOf(Selector):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class AnyOf(Selector):
+    """Matches if any selector does."""
+
     selectors: tuple[Selector, ...]
 
     def __call__(self, param: Param) -> bool:
@@ -189,6 +194,8 @@ class AnyOf(Selector):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Not(Selector):
+    """Matches if the selector doesn't."""
+
     selector: Selector
 
     def __call__(self, param: Param) -> bool:
@@ -200,9 +207,12 @@ class Not(Selector):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Required(Selector):
-    """The `selector` that a user gave a recipe as `argument`, limited to one `kind`.
+    """A selector that the user gave to a recipe. It is an error if it matches nothing.
 
-    It is an error if it matches nothing, though the recipe's rules are optional.
+    Attributes:
+        selector: What the user gave.
+        kind: The parts that the recipe limits it to, such as kernels.
+        argument: What errors call it.
     """
 
     selector: Selector
@@ -239,6 +249,7 @@ def _with_inline_flags(regex: re.Pattern[str]) -> re.Pattern[str]:
 
 
 def as_selector(selector: SelectorLike) -> Selector:
+    """A `Selector` from a glob, a regex, a function, or a list of those."""
     if isinstance(selector, Selector):
         return selector
     if isinstance(selector, str):
@@ -268,17 +279,17 @@ def globs_in(selector: Selector | None) -> list[str]:
         case Where(path):
             return globs_in(path)
         case AllOf(selectors) | AnyOf(selectors):
-            return [glob for inner in selectors for glob in globs_in(inner)]
+            return list(itertools.chain(*map(globs_in, selectors)))
     return []
 
 
 def places_in(selector: Selector | None) -> list[str]:
-    """The fields that a selector tests, among those that only the computation tells."""
+    """The keywords that a selector tests and that need the model's computation."""
     match selector:
         case Where(path, fields):
             return [name for name, _ in fields if name in PLACES] + places_in(path)
         case AllOf(selectors) | AnyOf(selectors):
-            return [name for inner in selectors for name in places_in(inner)]
+            return list(itertools.chain(*map(places_in, selectors)))
         case Not(negated):
             return places_in(negated)
     return []

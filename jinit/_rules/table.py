@@ -25,6 +25,8 @@ _BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 class PlanRow(NamedTuple):
+    """A row of the table: a folded path, and all the parts that it stands for."""
+
     path: str
     parts: list[PlannedPart]
     leaf: PlannedLeaf  # the first, if several were folded
