@@ -1,7 +1,7 @@
 """Where copied values come from: another tree, or a file of named tensors.
 
-Both are a `Checkpoint`. `matching` pairs its names with our leaves, `binding` and
-`converting` give each tensor its leaf's axes, and `adapting` its sizes. Whatever
-doesn't fit ends up in one error, which `leftovers` writes. All of that reads only
-headers.
+Both are opened as a `Checkpoint`, the *source*. `matching` pairs its tensors with the
+leaves of our model by name. `binding` and `converting` give each tensor the axes of its
+leaf, and `resizing` the sizes. `leftovers` reports all that doesn't fit in one error.
+These steps read only headers: the values are read last, by `loading`.
 """

@@ -1,6 +1,8 @@
 """Tensors of PyTorch that fit their leaf in several ways, with nothing to say which.
 
-Each check raises a `MisfitError` that names what to pass.
+A square matrix, for one, has the right shape whether or not it is transposed. Each
+check here raises a `MisfitError` that names what to pass. In all of them, `name` is the
+tensor's name, and `ours` describes the layer that it would fill.
 """
 
 import re
@@ -30,11 +32,12 @@ _NAMED_FUSED = re.compile(r"qkv|query_key|in_proj")
 
 
 def _check_square_matrix(
-    source: Checkpoint, name: str, view: Param, ours: Spec
+    source: Checkpoint, name: str, leaf: Param, ours: Spec
 ) -> None:
-    """Only the `weight` of a layer with a kernel is known to be (outputs, inputs)."""
+    """Raises unless it is known whether a square matrix must be transposed."""
     is_settled = source.has_own_layout(name)
     is_unknown = ours.role == "other" and not is_matrix(ours)
+    # Only the `weight` of a layer is known to be (outputs, inputs).
     if not _LAYER_WEIGHT.fullmatch(leaf_name(name)):
         if not is_settled and (is_matrix(ours) or (is_unknown and ours.inferred)):
             raise MisfitError(
@@ -44,7 +47,7 @@ def _check_square_matrix(
             )
         return
     # A `weight` of ours that belongs to no known layer may lie either way too.
-    is_bare = is_matrix(ours) and ours.inferred and leaf_name(view.path) == "weight"
+    is_bare = is_matrix(ours) and ours.inferred and leaf_name(leaf.path) == "weight"
     if is_unknown or (is_bare and not is_settled):
         raise MisfitError(
             "it is square, and jinit can't tell whether to transpose it. "
@@ -52,15 +55,15 @@ def _check_square_matrix(
         )
 
 
-def _check_kind_of_convolution(name: str, view: Param, ours: Spec) -> None:
-    """With as many inputs as outputs, a transposed one has a plain one's shape."""
-    is_plain = _NAMED_CONV.fullmatch(view.path) and not _MAY_UPSAMPLE.search(view.path)
+def _check_kind_of_convolution(name: str, leaf: Param, ours: Spec) -> None:
+    """Raises if a convolution may be transposed, which a square shape can't show."""
+    is_plain = _NAMED_CONV.fullmatch(leaf.path) and not _MAY_UPSAMPLE.search(leaf.path)
     if ours.inferred and not is_plain:
         raise MisfitError(
             f"it may be a transposed convolution, or a plain one. {ASK_COMPUTATION}"
         )
     # At stride 1, not even the computation of a hand-written one shows what it is.
-    is_named_so = _NAMED_TRANSPOSED.search(f"{name} {view.path}")
+    is_named_so = _NAMED_TRANSPOSED.search(f"{name} {leaf.path}")
     if is_named_so and not is_transposed(ours.weight):
         raise MisfitError(
             "its name suggests a transposed convolution, and ours is a plain one. Give "
@@ -69,7 +72,7 @@ def _check_kind_of_convolution(name: str, view: Param, ours: Spec) -> None:
 
 
 def _check_order_of_qkv(name: str, ours: Spec) -> None:
-    """A fused tensor is copied whole only if its name suggests our order."""
+    """Raises unless a fused tensor's name suggests our order of q, k and v."""
     assert ours.fused
     # GPT-NeoX, BLOOM and Falcon store q, k and v head by head, and all under this name.
     is_alike = (ours.fused.repeats > 1) == ("query_key_value" in name)
@@ -92,10 +95,9 @@ def is_packed(source: Checkpoint, piece: TensorPiece) -> bool:
 
 
 def check_is_unambiguous(
-    source: Checkpoint, piece: TensorPiece, view: Param, ours: Spec
+    source: Checkpoint, name: str, leaf: Param, ours: Spec
 ) -> None:
     """Raises unless the usual conversion is sure to be right for this layer."""
-    name = piece.name
     if not source.is_from_pytorch or source.has_own_converter(name):
         return
     if holds_qkv(ours) and ours.share is None:
@@ -103,13 +105,13 @@ def check_is_unambiguous(
     if source.layout_of(name) != "torch" or not is_square(ours):
         return
     if is_matrix(ours) and ours.weight.spatial_axes:
-        _check_kind_of_convolution(name, view, ours)
+        _check_kind_of_convolution(name, leaf, ours)
     else:
-        _check_square_matrix(source, name, view, ours)
+        _check_square_matrix(source, name, leaf, ours)
 
 
 def needs_computation(source: Checkpoint, leaves: Collection[Param]) -> bool:
-    """Whether a model may use its stock layers in a way that changes their copy."""
+    """Whether only the forward pass can tell how to copy into these stock layers."""
     kernels = [leaf for leaf in leaves if leaf.role == "kernel"]
     kernel_names = {leaf_name(leaf.path) for leaf in kernels}
     if source.is_tree and kernel_names <= set(map(leaf_name, source.tensors)):
@@ -119,9 +121,8 @@ def needs_computation(source: Checkpoint, leaves: Collection[Param]) -> bool:
         return True
     for leaf in kernels:
         weight = spec_of(leaf).weight
-        is_tripled = weight.size_of(weight.out_axes) == 3 * weight.size_of(
-            weight.in_axes
-        )
+        inputs = weight.size_of(weight.in_axes)
+        is_tripled = weight.size_of(weight.out_axes) == 3 * inputs
         may_attend = has_heads(weight) or is_tripled or _NAMED_FUSED.search(leaf.path)
         if may_attend and not leaf.stock_block:
             return True

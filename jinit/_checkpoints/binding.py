@@ -1,7 +1,10 @@
-"""A source beside one model: the values for each leaf, with that leaf's axes.
+"""A source's values for each leaf of one model, with that leaf's axes.
 
-The matcher has said which tensors belong to a leaf. Here each layer is converted on its
+`matching` has said which tensors belong to a leaf. Here each layer is converted on its
 own, and the layers are stacked as ours are. Their sizes may still differ from ours.
+
+Many methods pass on a `layout`. It is None, except when the caller wants to learn
+whether the tensors would fit in another layout than the user gave.
 """
 
 import dataclasses
@@ -45,20 +48,28 @@ _WHEN_TRAINED = {"counter": 10**8, "first_time": False}
 
 @dataclasses.dataclass(frozen=True)
 class SourceValues:
-    """A source's values with the axes of a leaf. Their sizes may still differ."""
+    """A source's values with the axes of a leaf. Their sizes may still differ.
+
+    Attributes:
+        values: The values. A layer that the source lacks is zeros.
+        absent: The indices of the layers of our stack that the source lacks.
+        head_size: The size of the source's attention heads, if its layers tell.
+        has_our_rank: Whether the source stores the tensor with as many axes as we do.
+            Its heads then have an axis of their own if ours do.
+    """
 
     values: Lazy
-    absent: frozenset[int] = frozenset()  # the layers of a stack that it lacks
-    head_size: int | None = None  # of its attention heads, if its layers tell
-    has_our_rank: bool = False  # as stored, so that its heads lie apart if ours do
+    absent: frozenset[int] = frozenset()
+    head_size: int | None = None
+    has_our_rank: bool = False
 
 
 class SourceBinding:
-    """A source whose root sits at `root` in a model.
+    """A source whose root sits at the path `root` in a model.
 
     Attributes:
-        matcher: The tensors for each leaf, by their names.
-        head_size: That of our model's attention heads, if they all have one.
+        matcher: Has the tensors for each leaf.
+        head_size: The size of our model's attention heads, if they all have one.
         tied_copies: The tensors that nothing uses, but that repeat a used table.
     """
 
@@ -66,38 +77,40 @@ class SourceBinding:
         self, source: Checkpoint, targets: Sequence[Target], root: str
     ) -> None:
         self.source, self.matcher = source, NameMatcher(source, targets, root)
-        self._takers: dict[TensorPiece, TensorMatch] = {}
+        self._match_of: dict[TensorPiece, TensorMatch] = {}
         self._specs: dict[TensorPiece, Spec] = {}  # of the layer that each piece fills
-        self._used: set[TensorPiece] = set()
+        self._used: set[TensorPiece] = set()  # without layers that we have no room for
         for match in self.matcher.all_matches:
             self._used.update(match.pieces)
             for layers, spec in zip(match.inputs, match.specs, strict=True):
-                self._takers |= dict.fromkeys(layers.values(), match)
+                self._match_of |= dict.fromkeys(layers.values(), match)
                 self._specs |= dict.fromkeys(layers.values(), spec)
 
         leaves = [target.leaf for target in targets if target.is_parameter]
         self.head_size = shared_head_size(leaves)
-        self._stacks = SourceStacks(source, self._takers)
-        self._channels = ChannelOrder(source, self._takers, leaves)
+        self._stacks = SourceStacks(source, self._match_of)
+        self._channels = ChannelOrder(source, self._match_of, leaves)
 
         # An 8-bit weight stays as it is if the model has a place for its scale.
-        matched = {piece.name for piece in self._takers}
+        matched = {piece.name for piece in self._match_of}
         self._folded = {
             name: weight
             for name, weight in source.folded.items()
             if name not in source.tensors or weight.pieces[-1] not in matched
         }
-        self._tensors = dict(source.plain_tensors)
-        self._tensors |= {name: weight.values for name, weight in self._folded.items()}
+        whole = {name: weight.values for name, weight in self._folded.items()}
 
-        tables = {p.name for p in self._used if self._specs[p].layer == "embed"}
+        tables = {
+            piece.name for piece in self._used if self._specs[piece].layer == "embed"
+        }
         unused = source.tensors.keys() - self.used_names
-        checked, self.tied_copies = with_copies_checked(source, tables, unused)
-        self._tensors |= checked
+        self._tensors, self.tied_copies = with_copies_checked(
+            source, {**source.tensors, **whole}, tables, unused
+        )
 
     @functools.cached_property
     def used_names(self) -> set[str]:
-        """The tensors that have a place for all their pieces and layers."""
+        """The tensors of which every piece and every layer goes into some leaf."""
         layers: dict[str, set[StackPlace]] = defaultdict(set)
         for piece in filter(self._stacks.has_layer, self._used):
             if self._used.issuperset(piece.siblings):
@@ -114,7 +127,7 @@ class SourceBinding:
         return {name for name, tensor in tensors.items() if tensor in used}
 
     def names_of(self, target: Target) -> dict[int | None, list[str]]:
-        """The tensors that go into each layer of a stack, or under None into all."""
+        """The names of a leaf's tensors, by its layers' indices, or all under None."""
         names: dict[int | None, list[str]] = defaultdict(list)
         for match in self.matcher.matches[target][:1]:
             for place in match.places:
@@ -125,14 +138,14 @@ class SourceBinding:
     def values_for(
         self, target: Target, layout: TensorLayout | None = None
     ) -> SourceValues | None:
-        """None if the source has none. `layout` is tried in place of its own."""
+        """The source's values for a leaf, or None if it has none."""
         leaf, matches = target.leaf, []
         for match in self.matcher.matches[target]:
             if match.problem:
                 raise MisfitError(match.problem)
             if match.places and all(map(self._stacks.has_layer, match.pieces)):
                 matches.append(match)
-        if matches:
+        if matches:  # several, if the leaf is tied
             first, *twins = (self._values_of(match, layout) for match in matches)
             twin_values = [twin.values for twin in twins]
             values = agreeing(self.source, first.values, twin_values, target.paths)
@@ -145,28 +158,29 @@ class SourceBinding:
     def _values_of(
         self, match: TensorMatch, layout: TensorLayout | None
     ) -> SourceValues:
-        view, axes, places = match.view, match.stacking.axes, match.places
+        """Converts the tensors of a match, and stacks them if the leaf is a stack."""
+        leaf, axes, places = match.leaf, match.stacking.axes, match.places
         piece = match.inputs[0][places[0]]
         tensor, param = self._tensor(piece), self.source.params.get(piece.name)
         self._check_range(match)
         if piece.name in self.source.exact:
-            if math.prod(tensor.shape) == math.prod(view.shape):
-                return SourceValues(tensor.reshaped(view.shape))
-            if tensor.ndim != len(view.shape):
+            if math.prod(tensor.shape) == math.prod(leaf.shape):
+                return SourceValues(tensor.reshaped(leaf.shape))
+            if tensor.ndim != len(leaf.shape):
                 raise MisfitError
             return SourceValues(tensor)  # for `grow` or `resize`
 
         absent: frozenset[int] = frozenset()
-        rank = len(view.shape)
-        if places != [()]:  # the source's layers are numbered
+        rank = len(leaf.shape)
+        if places != [()]:  # The source has a tensor for each layer.
             layers = {place: self._layer(match, place, (), layout) for place in places}
-            values, absent = _stack(match, layers, tuple(view.shape[n] for n in axes))
+            values, absent = _stack(match, layers, tuple(leaf.shape[n] for n in axes))
             rank -= len(axes)
-        elif not axes:
+        elif not axes:  # Our leaf is no stack.
             values = self._layer(match, (), (), layout)
         elif self._is_stacked_as_ours(match, piece, tensor):
             values = tensor
-        else:
+        else:  # The tensor is a stack too, but its layers need converting.
             their_axes = self._stacks.axes(piece, axes)
             if max(their_axes) >= tensor.ndim:
                 raise MisfitError
@@ -177,8 +191,8 @@ class SourceBinding:
         return SourceValues(values, absent, head_size, tensor.ndim == rank)
 
     def _check_range(self, match: TensorMatch) -> None:
-        """Raises if values that are at hand don't fit in the leaf's dtype."""
-        dtype = match.view.dtype
+        """Raises if an array that is in memory has values beyond the leaf's dtype."""
+        dtype = match.leaf.dtype
         for piece in match.pieces:
             tensor = self._tensors[piece.name]
             # A stack is checked once, with its first layer.
@@ -191,13 +205,13 @@ class SourceBinding:
         self, match: TensorMatch, piece: TensorPiece, tensor: Lazy
     ) -> bool:
         """Whether a tree's stack can be taken whole, and not layer by layer."""
-        view, axes = match.view, match.stacking.axes
+        leaf, axes = match.leaf, match.stacking.axes
         is_whole = len(match.inputs) == len(piece.paths) == 1
-        is_alike = tensor.ndim == len(view.shape) and is_named_alike(piece.name, view)
-        if not (self.source.is_tree and is_whole and is_alike) or flat_images(view):
+        is_alike = tensor.ndim == len(leaf.shape) and is_named_alike(piece.name, leaf)
+        if not (self.source.is_tree and is_whole and is_alike) or flat_images(leaf):
             return False
         # A guess at our axes is no reason to move any.
-        return view.guessed or self._stacks.axes(piece, axes) == axes
+        return leaf.guessed or self._stacks.axes(piece, axes) == axes
 
     def _tensor(self, piece: TensorPiece) -> Lazy:
         """The tensor that a piece is cut from, or its layer if that is a stack."""
@@ -215,8 +229,12 @@ class SourceBinding:
         within: StackPlace,
         layout: TensorLayout | None,
     ) -> Lazy:
-        """From the tensors numbered `place`, the layer `within` their own stack."""
-        view, layer = match.view, match.stacking.layer
+        """The values for one layer of our leaf.
+
+        `place` picks among the source's numbered tensors. If the tensor is a stack
+        itself, `within` picks a layer of it. Either may be ().
+        """
+        leaf, layer = match.leaf, match.stacking.layer
         pieces = [layers[place] for layers in match.inputs]
         tensors = []
         for piece in pieces:
@@ -229,12 +247,12 @@ class SourceBinding:
             values = converting.from_packed(tensors[0], layer)
         elif layer.fused and len(pieces) > 1:
             inputs = zip(pieces, tensors, match.specs, strict=True)
-            shares = [self._converted(*share, view, layout) for share in inputs]
+            shares = [self._converted(*share, leaf, layout) for share in inputs]
             values = converting.fused_from(shares, layer.fused)
         else:
-            values = self._converted(pieces[0], tensors[0], layer, view, layout)
+            values = self._converted(pieces[0], tensors[0], layer, leaf, layout)
             if tensors[0].ndim < values.ndim:
-                values = with_heads_last(values, view, self.head_size)
+                values = with_heads_last(values, leaf, self.head_size)
         return self._channels.as_ours(values, match, pieces[0].name)
 
     def _converted(
@@ -242,23 +260,24 @@ class SourceBinding:
         piece: TensorPiece,
         tensor: Lazy,
         spec: Spec,
-        view: Param,
+        leaf: Param,
         layout: TensorLayout | None,
     ) -> Lazy:
-        """A piece with the axes of `spec`. Of a fused tensor, it is cut out first."""
+        """Gives a piece the axes of `spec`. A share of a fused tensor is cut out."""
         name, source = piece.name, self.source
         layout = layout or source.layout_of(name)
-        takers = [self._specs.get(sibling, spec) for sibling in piece.siblings]
-        if len(takers) > 1 and any(taker.role == "embedding" for taker in takers):
+        # A rename to a tuple gives the tensor to several layers.
+        specs = [self._specs.get(sibling, spec) for sibling in piece.siblings]
+        if len(specs) > 1 and any(other.role == "embedding" for other in specs):
             # A table that serves as the head too lies as PyTorch's kernels do.
             return converting.converted(tensor, spec, "torch")
-        if len(takers) > 1 and not _is_repeated(piece, tensor, takers):
+        if len(specs) > 1 and not _is_repeated(piece, tensor, specs):
             if source.is_tree and leaf_name(name) == "weight":
                 layout = "torch"
-            widths = list(map(converting.width_of, takers))
+            widths = list(map(converting.width_of, specs))
             tensor = converting.share_of(tensor, spec, layout, widths, piece.number)
         if source.is_tree:
-            return from_tree(source, name, tensor, view, spec)
+            return from_tree(source, name, tensor, leaf, spec)
 
         if layout is None and is_matrix(spec):
             raise MisfitError("no glob of layout= matches it. End with '**'")
@@ -268,16 +287,17 @@ class SourceBinding:
         is_reversed = values.ndim == 2 and values.shape == spec.weight.shape[::-1]
         if spec.role == "other" and not is_matrix(spec) and is_layers and is_reversed:
             values = values.transposed((1, 0))
-        check_is_unambiguous(source, piece, view, spec)
+        check_is_unambiguous(source, name, leaf, spec)
         return values
 
 
-def _is_repeated(piece: TensorPiece, tensor: Lazy, takers: Sequence[Spec]) -> bool:
-    """Whether a tuple of names repeats a tensor, and doesn't split it.
+def _is_repeated(piece: TensorPiece, tensor: Lazy, specs: Sequence[Spec]) -> bool:
+    """Whether a rename to a tuple repeats a tensor, as opposed to splitting it.
 
-    It does if each layer takes all of it, or if "layers.0" becomes other such layers.
+    `specs` describe the layers that get it. It is repeated if each of them has room for
+    all of it, or if a numbered layer such as "layers.0" becomes other such layers.
     """
-    sizes = {math.prod(taker.weight.shape) for taker in takers}
+    sizes = {math.prod(spec.weight.shape) for spec in specs}
     if sizes == {math.prod(tensor.shape)}:
         return True
     old = split_numbers(piece.name)
@@ -292,7 +312,7 @@ def _is_repeated(piece: TensorPiece, tensor: Lazy, takers: Sequence[Spec]) -> bo
 def _stack(
     match: TensorMatch, layers: dict[StackPlace, Lazy], sizes: Shape
 ) -> tuple[Lazy, frozenset[int]]:
-    """The layers as one stack of these sizes, and the indices of those it lacks."""
+    """Stacks layers to these sizes. Also returns the indices of those left blank."""
     if len({layer.shape for layer in layers.values()}) > 1:
         raise MisfitError("the source's layers differ in their shapes")
     axes, places = match.stacking.axes, list(np.ndindex(sizes))

@@ -1,4 +1,9 @@
-"""PyTorch's recurrent cells: gates in its order, and two biases for each."""
+"""Filling our recurrent cells from PyTorch's.
+
+A cell of PyTorch has four tensors: `weight_ih` and `bias_ih` for the input, `weight_hh`
+and `bias_hh` for the state. Each holds all the gates, one below the other. Our cells
+may keep their gates apart or in another order, and may have one bias for a gate.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -31,7 +36,7 @@ class CellLeaf:
         return ("weight_hh",) if self.is_recurrent else ("weight_ih",)
 
     def values(self, tensors: Sequence[Lazy]) -> Lazy:
-        """The leaf's values, from the tensors that `tensors` names."""
+        """The leaf's values, from the tensors that `self.tensors` names."""
         spec, gates = self.spec, self.spec.gates or [""]
         assert spec.cell is not None
         if spec.cell.resets_first:

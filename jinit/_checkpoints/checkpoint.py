@@ -34,15 +34,19 @@ LAYOUTS: tuple[TensorLayout, TensorLayout] = ("torch", "flax")
 _T = TypeVar("_T")
 
 
-def matches(glob: str, name: str) -> bool:
-    """As for paths, but dots part segments too."""
+def _matches(glob: str, name: str) -> bool:
+    """Whether a glob matches a tensor's name. Dots and slashes both end a segment."""
     return compile_glob(glob.replace(".", "/"))(name.replace(".", "/"))
+
+
+def _any_matches(globs: Iterable[str], name: str) -> bool:
+    return any(_matches(glob, name) for glob in globs)
 
 
 def _first_match(by_glob: Mapping[str, _T], name: str) -> _T | None:
     """The value of the first glob that matches the name."""
     for glob, value in by_glob.items():
-        if matches(glob, name):
+        if _matches(glob, name):
             return value
     return None
 
@@ -51,7 +55,7 @@ def _singles_out(globs: Iterable[str], name: str) -> bool:
     """Whether a glob matches the name, and says more than "**" or "**.weight" do."""
     for glob in globs:
         is_blanket = set(segments_of(glob)) <= {"*", "**", "weight", "bias"}
-        if matches(glob, name) and (glob == name or not is_blanket):
+        if _matches(glob, name) and (glob == name or not is_blanket):
             return True
     return False
 
@@ -61,15 +65,17 @@ class Checkpoint:
     """A source of named tensors: what `checkpoint` returns, or a tree.
 
     Attributes:
-        label: What messages call it.
-        tensors: After `convert`, and without the ignored ones.
-        layouts: By glob. A tree has none: its leaves lie as they did in their model.
-        params: For a tree, what each of its parameters is.
-        folded: The weights that `tensors` hold in pieces.
+        label: What messages call the source.
+        tensors: The tensors by name, after `convert` and without the ignored ones.
+        layouts: The argument `layout`, as a dict from globs. It is empty for a tree,
+            whose leaves lie as they did in their model.
+        params: For a tree, the `Param` of each of its parameters.
+        folded: The weights that `tensors` hold in pieces, as under weight norm.
         converted: The globs of `convert`.
-        renames: From runs of its segments to ours.
+        renames: From runs of the source's segments to ours.
         ignored: The globs of `ignore`.
-        exact: The tensors that are named by a leaf's path, and lie as that leaf does.
+        exact: The names of the tensors that the formulas of `leaves` have made. Each
+            has the path and the axes of its leaf already.
     """
 
     label: str
@@ -84,6 +90,7 @@ class Checkpoint:
 
     @property
     def is_tree(self) -> bool:
+        """Whether the source is a tree of arrays, and not from `checkpoint`."""
         return not self.layouts
 
     @functools.cached_property
@@ -101,27 +108,28 @@ class Checkpoint:
         return tensors
 
     def layout_of(self, name: str) -> TensorLayout | None:
+        """A tensor's layout. None in a tree, or if no glob of `layout` matches."""
         return _first_match(self.layouts, name)
 
     def has_own_layout(self, name: str) -> bool:
-        """Whether `layout` speaks of this tensor in particular."""
+        """Whether a glob of `layout` is meant for this tensor, and not for all."""
         return _singles_out(self.layouts, name)
 
     def has_own_converter(self, name: str) -> bool:
-        """Whether `convert` does, so that the user has settled the entries' order."""
+        """Whether a glob of `convert` is meant for this tensor, and not for all."""
         return _singles_out(self.converted, name)
 
     def ignores(self, name: str) -> bool:
-        return any(matches(glob, name) for glob in self.ignored)
+        return _any_matches(self.ignored, name)
 
     def with_options(self, rename: object, ignore: object) -> "Checkpoint":
-        """This source with more renames and ignored tensors, as the user gave them."""
+        """This source, with the user's arguments `rename` and `ignore` applied."""
         ignored = _as_globs("ignore", ignore)
         if not rename and not ignored:
             return self
 
         def is_kept(name: str) -> bool:
-            return not any(matches(glob, name) for glob in ignored)
+            return not _any_matches(ignored, name)
 
         tensors = {name: self.tensors[name] for name in filter(is_kept, self.tensors)}
         # Ignoring a scale or a mask only silences it. The weight itself comes first.
@@ -130,7 +138,7 @@ class Checkpoint:
             for name, weight in self.folded.items()
             if is_kept(name) and is_kept(weight.pieces[0])
         }
-        renames = with_numbered_forms(as_renames(rename or {}), self.tensors)
+        renames = with_numbered_forms(_as_renames(rename or {}), self.tensors)
         return dataclasses.replace(
             self,
             tensors=tensors,
@@ -144,7 +152,7 @@ class Checkpoint:
 
 
 def _as_globs(argument: str, given: Any) -> tuple[str, ...]:
-    """One glob or several, checked. `argument` is the keyword that they came by."""
+    """Checks one glob or several. Errors call them by the keyword `argument`."""
     is_one = isinstance(given, str) or not isinstance(given, Iterable)
     globs = (given,) if is_one else tuple(given)
     for glob in globs:
@@ -153,7 +161,7 @@ def _as_globs(argument: str, given: Any) -> tuple[str, ...]:
                 f"{argument}= takes globs over the source's names, such as "
                 f"'pooler.**', but got {glob!r}."
             )
-        matches(glob, "")  # raises if it is malformed
+        _matches(glob, "")  # raises if it is malformed
     return globs
 
 
@@ -167,7 +175,7 @@ def _as_layouts(layout: Any) -> dict[str, TensorLayout]:
     return layouts
 
 
-def as_renames(rename: object) -> dict[Segments, tuple[Segments, ...]]:
+def _as_renames(rename: object) -> dict[Segments, tuple[Segments, ...]]:
     """The argument `rename`, checked, with each name cut into its segments."""
     example = "as in {'encoder.layer': 'blocks', 'qkv': ('query', 'key', 'value')}"
     if not isinstance(rename, Mapping):
@@ -193,7 +201,7 @@ def as_renames(rename: object) -> dict[Segments, tuple[Segments, ...]]:
 
 
 class _Conversions:
-    """Puts tensors through the functions of `convert`, when they are read."""
+    """Checks the argument `convert`, and applies its functions to tensors."""
 
     def __init__(self, convert: Any, names: Sequence[str]) -> None:
         if not isinstance(convert, Mapping) or not all(map(callable, convert.values())):
@@ -201,7 +209,7 @@ class _Conversions:
                 "convert= must be a dict from globs to functions of an array."
             )
         for glob in _as_globs("convert", convert):
-            if not any(matches(glob, name) for name in names):
+            if not any(_matches(glob, name) for name in names):
                 nearest = nearest_paths(glob.replace("*", ""), names, 3)
                 raise ValueError(
                     f"convert= has {glob!r}, which matches no tensor. It sees names "
@@ -211,12 +219,12 @@ class _Conversions:
         self._results: dict[tuple[int, Shape, DType], tuple[Shape, DType]] = {}
 
     def apply(self, name: str, tensor: Lazy) -> Lazy:
-        """The tensor after its function, if any. A call on zeros tells the shape."""
+        """The tensor after its function, if it has one. That runs when it is read."""
         function = _first_match(self._functions, name)
         if function is None or isinstance(tensor, Unreadable):
             return tensor
         kind = (id(function), tensor.shape, tensor.dtype)
-        if kind not in self._results:
+        if kind not in self._results:  # A call on zeros tells the shape and dtype.
             with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
                 trial = _call(function, name, np.zeros(tensor.shape, tensor.dtype))
             self._results[kind] = trial.shape, trial.dtype
@@ -309,8 +317,8 @@ def checkpoint(
     for name, (pieces, *values) in weights.items():
         # Whoever converts an 8-bit weight and ignores its scale has scaled it already.
         is_by_hand = name in stored and tensors[name] is not stored[name]
-        if not (is_by_hand and any(matches(glob, pieces[-1]) for glob in ignored)):
-            values = [conversions.apply(name, way) for way in values]
+        if not (is_by_hand and _any_matches(ignored, pieces[-1])):
+            values = [conversions.apply(name, tensor) for tensor in values]
             folded[name] = FoldedWeight(pieces, *values)
     opened = Checkpoint(label, tensors, layouts, {}, folded, tuple(convert))
     if leaves is None:
@@ -320,6 +328,7 @@ def checkpoint(
     made, used = with_formulas(tensors | whole, leaves)
     for name in used & folded.keys():
         used.update(folded[name].pieces)
+    # The options apply only to the tensors that no formula uses.
     unused = {name: tensors[name] for name in tensors if name not in used}
     rest = dataclasses.replace(opened, tensors=unused, folded={})
     rest = rest.with_options(rename, ignored)

@@ -1,7 +1,11 @@
-"""One layer's tensor, from its source's layout into its target's.
+"""One layer's tensor, from the source's layout into that of our leaf.
 
 A kernel is first brought into Flax's order, (*batch, *window, inputs, outputs). Then
 its inputs and outputs are split into heads if ours are, and its axes go where ours lie.
+
+A `Spec` says what our leaf is to its layer, and its `weight` what each axis means. A
+*fused* weight holds several projections side by side, such as q, k and v. Each of them
+is a *share* of it.
 """
 
 import dataclasses
@@ -14,7 +18,7 @@ import numpy as np
 from jinit._checkpoints.checkpoint import TensorLayout
 from jinit._checkpoints.lazy import Computed, Lazy, joined
 from jinit._checkpoints.names import leaf_name
-from jinit._core.geometry import Geometry, Shape, without_axes
+from jinit._core.geometry import Geometry, Shape, with_size, without_axes
 from jinit._params.param import Param, spec_of
 from jinit._params.spec import Fused, Spec, split
 from jinit._params.stock import QUERY_KEY_VALUE, by_name
@@ -28,25 +32,25 @@ _TABLE = re.compile(r"(.*_)?(pos|positions?|cls|tokens?)")
 
 
 class MisfitError(Exception):
-    """A tensor can't fill its target. Without a message, its shape says why."""
+    """A tensor can't fill its leaf. Without a message, the shapes are to blame."""
 
 
-def layer_spec(view: Param) -> Spec:
-    """The leaf's spec, completed by custom where only its name and shape are known.
+def layer_spec(leaf: Param) -> Spec:
+    """The leaf's spec, filled in by convention if only its name and shape are known.
 
     A position table is no kernel, and a kernel of unknown axes lies as a convolution of
     its name would.
     """
-    spec = spec_of(view)
-    if spec.inferred and _TABLE.fullmatch(leaf_name(view.path)):
+    spec = spec_of(leaf)
+    if spec.inferred and _TABLE.fullmatch(leaf_name(leaf.path)):
         return dataclasses.replace(spec, role="embedding")
     if spec.role != "kernel" or spec.weight.has_axes or len(spec.weight.shape) < 2:
         return spec
-    return dataclasses.replace(spec, weight=by_name(view.path, spec.weight.shape))
+    return dataclasses.replace(spec, weight=by_name(leaf.path, spec.weight.shape))
 
 
 def is_matrix(spec: Spec) -> bool:
-    """Whether the layout matters: for a kernel, but not for a table."""
+    """Whether this is a kernel with known inputs and outputs, so layout matters."""
     is_kernel = spec.role in ("kernel", "recurrent_kernel") or spec.layer == "lora"
     return is_kernel and spec.weight.has_axes
 
@@ -71,7 +75,7 @@ def is_transposed(weight: Geometry) -> bool:
 
 
 def width_of(spec: Spec) -> int:
-    """What a target takes of a fused tensor's output axis."""
+    """How long a share this weight takes of a fused tensor's output axis."""
     weight = spec.weight
     if is_matrix(spec):
         return weight.size_of(weight.out_axes)
@@ -85,7 +89,7 @@ def share_of(
     widths: Sequence[int],
     number: int,
 ) -> Lazy:
-    """One share of a fused tensor, whose shares are as `widths` to each other."""
+    """Cuts share `number` out of a fused tensor. `widths` give the proportions."""
     axis = tensor.ndim - 1
     if is_matrix(spec) and layout == "torch":
         axis = len(spec.weight.batch_axes)
@@ -101,18 +105,17 @@ def share_of(
 
 
 def fused_from(shares: Sequence[Lazy], fused: Fused) -> Lazy:
-    """Projections in one weight, where they may take turns head by head."""
+    """Joins projections into one fused weight, in which they may alternate by head."""
     axis = fused.axis
     rests = {without_axes(share.shape, (axis,)) for share in shares}
     if len(rests) > 1 or any(share.shape[axis] % fused.repeats for share in shares):
         raise MisfitError
-    before, after = shares[0].shape[:axis], shares[0].shape[axis + 1 :]
-    turns = []
-    for share in shares:
-        size = share.shape[axis] // fused.repeats
-        turns.append(share.reshaped((*before, fused.repeats, size, *after)))
+    turns = [
+        share.unflattened(axis, (fused.repeats, share.shape[axis] // fused.repeats))
+        for share in shares
+    ]
     total = sum(share.shape[axis] for share in shares)
-    return joined(turns, axis + 1).reshaped((*before, total, *after))
+    return joined(turns, axis + 1).reshaped(with_size(shares[0].shape, axis, total))
 
 
 def holds_qkv(spec: Spec) -> bool:
@@ -122,7 +125,7 @@ def holds_qkv(spec: Spec) -> bool:
 
 
 def from_packed(tensor: Lazy, spec: Spec) -> Lazy:
-    """PyTorch's q, k and v, for a weight that may hold them in any other order."""
+    """Converts PyTorch's `in_proj` of q, k and v to the order of our fused weight."""
     assert spec.fused
     shares = []
     for label, share in zip(spec.fused.labels, split(spec), strict=True):
@@ -133,7 +136,10 @@ def from_packed(tensor: Lazy, spec: Spec) -> Lazy:
 
 
 def _into_heads(size: int, like: Shape) -> Shape:
-    """An axis of this size as the axes `like`. At another size, their first differs."""
+    """The sizes into which to split an axis, so that it resembles the axes `like`.
+
+    If the totals differ, the number of heads gives way: 96 like (4, 16) is (6, 16).
+    """
     if size == math.prod(like):
         return like
     slow = next((axis for axis, length in enumerate(like) if length > 1), 0)
@@ -147,8 +153,8 @@ def _without_ones(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-def with_rank_of(tensor: Lazy, shape: Shape) -> Lazy:
-    """A vector or a table, which differs at most in axes of size 1, and in heads."""
+def _with_rank_of(tensor: Lazy, shape: Shape) -> Lazy:
+    """Reshapes a vector or a table: adds or drops axes of size 1, or splits heads."""
     sizes = _without_ones(tensor.shape)
     if sizes == _without_ones(shape):
         return tensor.reshaped(shape)
@@ -163,13 +169,16 @@ def with_rank_of(tensor: Lazy, shape: Shape) -> Lazy:
 
 
 def _from_transposed(tensor: Lazy, weight: Geometry) -> Lazy:
-    """PyTorch's (I, O/g, *k) as the (O, I/g, *k) of the same operation."""
+    """Rewrites PyTorch's kernel of a transposed convolution as a plain one's.
+
+    (inputs, outputs / groups, *window) becomes (outputs, inputs / groups, *window). The
+    window is mirrored, unless our layer mirrors it itself.
+    """
     groups = weight.groups or 1
     inputs, outputs, *window = tensor.shape
     if inputs % groups:
         raise MisfitError
-    grouped = tensor.reshaped((groups, inputs // groups, outputs, *window))
-    swapped = grouped.transposed((0, 2, 1, *range(3, grouped.ndim)))
+    swapped = tensor.unflattened(0, (groups, inputs // groups)).swapped(1)
     kernel = swapped.reshaped((groups * outputs, inputs // groups, *window))
     if weight.flipped:
         return kernel
@@ -178,14 +187,14 @@ def _from_transposed(tensor: Lazy, weight: Geometry) -> Lazy:
 
 
 def merged_in_flax_order(tensor: Lazy, weight: Geometry) -> Lazy:
-    """A kernel with the axes of `weight`, as (*batch, *window, inputs, outputs)."""
+    """From the axes of `weight` to (*batch, *window, inputs, outputs)."""
     others = [weight.shape[axis] for axis in weight.batch_axes + weight.spatial_axes]
     inputs, outputs = weight.size_of(weight.in_axes), weight.size_of(weight.out_axes)
     return tensor.transposed(weight.flax_order).reshaped((*others, inputs, outputs))
 
 
 def from_flax_order(kernel: Lazy, weight: Geometry) -> Lazy:
-    """A kernel (*batch, *window, inputs, outputs), with the axes of `weight`."""
+    """From (*batch, *window, inputs, outputs) to the axes of `weight`."""
     batch, spatial = weight.batch_axes, weight.spatial_axes
     if kernel.ndim < len(batch) + 2:
         raise MisfitError
@@ -203,29 +212,31 @@ def from_flax_order(kernel: Lazy, weight: Geometry) -> Lazy:
     for size, axes in zip(kernel.shape[-2:], sides, strict=True):
         shape += _into_heads(size, tuple(weight.shape[axis] for axis in axes))
         order += axes
-    return kernel.reshaped(shape).transposed(np.argsort(order).tolist())
+    return kernel.reshaped(shape).moved_to(order)
 
 
 def _from_many_axes(tensor: Lazy, spec: Spec) -> Lazy:
-    """A PyTorch parameter that has each of our axes, its outputs before its inputs.
+    """Converts a PyTorch parameter that has each of our axes, its outputs first.
 
-    Experts that our layer sums over are inputs here, yet PyTorch has them first.
+    Experts that our layer sums over count as inputs here, yet PyTorch has them before
+    the outputs. So several orders are tried, and the first that gives our shape wins.
     """
     weight = spec.weight
-    batch, inputs, outputs = weight.batch_axes, weight.in_axes, weight.out_axes
-    assert inputs is not None
-    assert outputs is not None
+    batch = weight.batch_axes
+    inputs, outputs = weight.in_axes or (), weight.out_axes or ()
     orders = [(*batch, *outputs, *inputs)]
     for experts in reversed(inputs if len(inputs) > 1 else ()):
         rest = [axis for axis in inputs if axis != experts]
+        # In an attention, several input axes are more likely heads.
         position = len(orders) if spec.layer == "attention" else 0
         orders.insert(position, (*batch, experts, *outputs, *rest))
-    options = [tensor.transposed(np.argsort(order).tolist()) for order in orders]
+    options = [tensor.moved_to(order) for order in orders]
     fitting = [option for option in options if option.shape == weight.shape]
     return (fitting or options)[0]
 
 
 def _kernel(tensor: Lazy, spec: Spec, layout: TensorLayout) -> Lazy:
+    """Converts a kernel from this layout to the axes of `spec`."""
     weight = spec.weight
     batch = len(weight.batch_axes)
     has_our_rank = tensor.ndim == len(weight.shape)
@@ -243,11 +254,11 @@ def _kernel(tensor: Lazy, spec: Spec, layout: TensorLayout) -> Lazy:
 
 
 def converted(tensor: Lazy, spec: Spec, layout: TensorLayout) -> Lazy:
-    """The tensor with its target's axes. Their sizes are still the tensor's own."""
+    """Gives a tensor the axes of `spec`. Their sizes are still the tensor's own."""
     if is_matrix(spec):
         return _kernel(tensor, spec, layout)
     shape = spec.weight.shape
     has_heads_apart = spec.role == "bias" and tensor.ndim == 2
     if has_heads_apart and shape == (math.prod(tensor.shape),):
         return tensor.reshaped(shape)
-    return with_rank_of(tensor, shape)
+    return _with_rank_of(tensor, shape)

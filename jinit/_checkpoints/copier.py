@@ -1,28 +1,30 @@
 """The draws for all the copies of one plan.
 
-Rules claim a leaf part by part, but a source is fitted to the whole leaf, once. Each
-part's draw is then a cut of that. If plain copies remain when the parts are joined,
-they are laid over the other draws as a whole, so that each is read right where it
-lands.
+Rules claim a leaf part by part, such as layer by layer or gate by gate. But a source is
+fitted to the whole leaf, once, and each part's `Copy` is a cut of that.
+
+When the parts' draws are joined into the leaf's, joining those cuts again would cost a
+copy in memory. So the planner takes them out with `without_copies`, joins the rest, and
+lays the whole fitted source over the result with `with_copies`.
 """
 
 import dataclasses
 import functools
 import itertools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
-from jinit._checkpoints.adapting import AdaptedValues, adapted
 from jinit._checkpoints.binding import SourceBinding
 from jinit._checkpoints.checkpoint import LAYOUTS, Checkpoint
 from jinit._checkpoints.converting import MisfitError
 from jinit._checkpoints.copying import Copy, CopyFrom
 from jinit._checkpoints.lazy import Computed, Lazy, stacked_along
 from jinit._checkpoints.leftovers import Leftovers
-from jinit._checkpoints.resizing import check_is_no_grid
+from jinit._checkpoints.resizing import adapted, check_is_no_grid
 from jinit._checkpoints.targets import Target
 from jinit._core.distributions import Constant, Keep
 from jinit._core.draws import Draw
@@ -31,7 +33,15 @@ from jinit._params.spec import positions
 from jinit._random.precision import kind_of
 from jinit._rules.matching import Claim
 
-_UNSEEN = Constant(0)  # under a copied part
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _FittedLeaf:
+    """A source's values at the very shape of a leaf."""
+
+    values: Lazy
+    mask: Lazy | None  # False where `grow` has to draw
+    absent: frozenset[int]  # the layers of a stack that the source lacks
+    names: dict[int | None, list[str]]  # of the tensors, by layer, or all under None
 
 
 def _part_of(values: Lazy, leaf: Param, part: Param) -> Lazy:
@@ -51,7 +61,7 @@ def _part_of(values: Lazy, leaf: Param, part: Param) -> Lazy:
 
 
 def _mask_of(leaf: Param, parts: Sequence[Param]) -> Lazy:
-    """True within these parts of the leaf."""
+    """A mask of the leaf's shape that is True within these parts."""
     shape, sizes = spec_of(leaf).weight.shape, stack_sizes(leaf)
 
     def mask_of_layer(index: int) -> np.ndarray:
@@ -63,7 +73,7 @@ def _mask_of(leaf: Param, parts: Sequence[Param]) -> Lazy:
 
     layers = [
         Computed(shape, np.dtype(bool), (), functools.partial(mask_of_layer, index))
-        for index in range(int(np.prod(sizes)))
+        for index in range(math.prod(sizes))
     ]
     return stacked_along(layers, leaf.stack_axis, sizes)
 
@@ -76,8 +86,10 @@ def _both(first: Lazy | None, second: Lazy) -> Lazy:
 
 
 def _fitting_layout(binding: SourceBinding, target: Target) -> str | None:
-    """A layout in which the target's tensors would have its very shape."""
-    for layout in () if binding.source.is_tree else LAYOUTS:
+    """A layout in which the leaf's tensors would have its very shape, if any."""
+    if binding.source.is_tree:
+        return None
+    for layout in LAYOUTS:
         try:
             source = binding.values_for(target, layout)
         except MisfitError:
@@ -93,9 +105,8 @@ class Copier:
     def __init__(self, targets: Sequence[Target]) -> None:
         self._targets = targets
         self._leftovers: dict[Checkpoint, Leftovers] = {}
-        self._fitted: dict[object, AdaptedValues | None] = {}
-        self._origins: dict[Draw, AdaptedValues] = {}  # of each part's copy
-        self._names: dict[object, dict[int | None, list[str]]] = {}
+        self._fitted: dict[object, _FittedLeaf | None] = {}
+        self._origins: dict[Draw, _FittedLeaf] = {}  # of each part's copy
         self._claimed_names: dict[Claim, tuple[str, ...]] = {}
 
     def _leftovers_of(self, source: Checkpoint) -> Leftovers:
@@ -105,8 +116,8 @@ class Copier:
 
     def _fit(
         self, action: CopyFrom, target: Target, binding: SourceBinding
-    ) -> AdaptedValues | None:
-        """The source's values at the leaf's sizes, or None if it has none for it."""
+    ) -> _FittedLeaf | None:
+        """The source's values at the leaf's shape, or None if it has none for it."""
         leaf, source = target.leaf, binding.values_for(target)
         if source is None:
             return None
@@ -118,41 +129,35 @@ class Copier:
             if _fitting_layout(binding, target):
                 raise MisfitError
             if action.resize != "grid":
-                check_is_no_grid(values, leaf, (one.leaf for one in self._targets))
+                check_is_no_grid(values, leaf, (other.leaf for other in self._targets))
         if source.head_size is None:
             source = dataclasses.replace(source, head_size=action.head_size)
-        return adapted(source, leaf, action.grow, action.resize, binding.head_size)
-
-    def _fit_or_note(
-        self, action: CopyFrom, target: Target, root: str
-    ) -> AdaptedValues | None:
-        """As `_fit`, but what is missing or doesn't fit is noted for the error."""
-        leftovers = self._leftovers_of(action.source)
-        leftovers.may_be_deeper |= action.resize == "slice"
-        binding = leftovers.binding(root)
-        names_by_layer = binding.names_of(target)
-        self._names[target, action.source, root] = names_by_layer
-        try:
-            fitted = self._fit(action, target, binding)
-        except MisfitError as error:
-            names = list(itertools.chain(*names_by_layer.values()))
-            problem = str(error) or _shapes_differ(binding, target, names)
-            leftovers.note_misfit(target, names, problem)
-            return None
-        if fitted is None:
-            leftovers.note_missing(target, root)
-        return fitted
+        grow, resize = action.grow, action.resize
+        values, mask = adapted(source, leaf, grow, resize, binding.head_size)
+        return _FittedLeaf(values, mask, source.absent, binding.names_of(target))
 
     def _fitted_to(
         self, action: CopyFrom, claim: Claim, target: Target
-    ) -> AdaptedValues | None:
-        """The source's values for the whole leaf, or None if it has none that fit."""
+    ) -> _FittedLeaf | None:
+        """Calls `_fit` once for a leaf. If that fails, notes why and returns None."""
         root = action.root(claim)
+        # Which initializer grows it makes no difference to the fit.
         growth = action.grow if isinstance(action.grow, str) else bool(action.grow)
         key = (target, action.source, root, growth, action.resize, action.head_size)
-        if key not in self._fitted:
-            self._fitted[key] = self._fit_or_note(action, target, root)
-        return self._fitted[key]
+        if key in self._fitted:
+            return self._fitted[key]
+        leftovers = self._leftovers_of(action.source)
+        leftovers.may_be_deeper |= action.resize == "slice"
+        binding = leftovers.binding(root)
+        try:
+            self._fitted[key] = self._fit(action, target, binding)
+            if self._fitted[key] is None:
+                leftovers.note_missing(target, root)
+        except MisfitError as error:
+            names = list(itertools.chain(*binding.names_of(target).values()))
+            problem = str(error) or _shapes_differ(binding, target, names)
+            leftovers.misfits[target] = (names, problem)
+        return self._fitted.setdefault(key, None)
 
     def lacks(self, action: CopyFrom, claim: Claim, target: Target) -> bool:
         """Whether the source leaves entries of the claimed part for `grow` to draw."""
@@ -176,11 +181,10 @@ class Copier:
             return Keep()
         if part.index is not None and part.index in fitted.absent:
             if growth is None:
-                leftovers.note_missing_layer(target, part.index)
+                leftovers.missing_layers[target].add(part.index)
             return growth or Keep()
 
-        names = self._names[target, action.source, action.root(claim)]
-        in_part = tuple(names.get(part.index) or names.get(None, ()))
+        in_part = tuple(fitted.names.get(part.index) or fitted.names.get(None, ()))
         if not action.source.is_tree or in_part != (part.path,):
             self._claimed_names[claim] = in_part
         mask = None if fitted.mask is None else _part_of(fitted.mask, leaf, part)
@@ -189,15 +193,15 @@ class Copier:
         return draw
 
     def without_copies(self, draws: Sequence[Draw]) -> list[Draw]:
-        """The draws of a leaf's parts, with each plain copy swapped for its growth."""
+        """The draws of a leaf's parts, with each `Copy` swapped for what it grows."""
         remaining = list(draws)
         for number, draw in enumerate(draws):
             if isinstance(draw, Copy):
-                remaining[number] = draw.rest or _UNSEEN
+                remaining[number] = draw.rest or Constant(0)  # which the copy will hide
         return remaining
 
     def with_copies(self, drawn: Draw, draws: Sequence[Draw], target: Target) -> Draw:
-        """Lays the plain copies among the parts' `draws` over the leaf's `drawn`."""
+        """Lays each `Copy` among the parts' `draws` over the whole leaf's `drawn`."""
         copied_parts = defaultdict(list)
         for claim, draw in zip(target.claims, draws, strict=True):
             if isinstance(draw, Copy):
@@ -212,18 +216,18 @@ class Copier:
         return drawn
 
     def tensor_names(self, claim: Claim) -> tuple[str, ...]:
-        """The tensors that a part is copied from. Empty for its own path in a tree."""
+        """The names of a part's tensors. () if a tree has it under the same path."""
         return self._claimed_names.get(claim, ())
 
     def check(self) -> None:
         """Raises one error for all that the sources lack, or have left over."""
-        errors = dict.fromkeys(one.error() for one in self._leftovers.values())
+        errors = dict.fromkeys(map(Leftovers.error, self._leftovers.values()))
         if any(errors):
             raise ValueError("\n\n".join(filter(None, errors)))
 
 
 def _shapes_differ(binding: SourceBinding, target: Target, names: Sequence[str]) -> str:
-    """The problem of a target that the tensors with these names have no shape for."""
+    """Says that the tensors with these names have another shape than the leaf."""
     shapes = dict.fromkeys(binding.source.plain_tensors[name].shape for name in names)
     theirs = " and ".join(map(str, shapes))
     problem = f"{target.leaf.shape} here, {theirs} in the source"

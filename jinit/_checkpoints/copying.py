@@ -55,12 +55,12 @@ class CopyFrom(Action):
     head_size: int | None = None
 
     def root(self, claim: Claim) -> str:
-        """The start of our paths that the source's names leave out."""
+        """The path in our model at which the source's root sits, for this claim."""
         module = claim.winner.root if claim.winner else ""
         return module + f"{path_of([self.at])}/".removeprefix("params/").rstrip("/")
 
     def brings(self, claim: Claim, path: str) -> bool:
-        """False for a statistic or a buffer that `ignore` says to leave as it is."""
+        """Whether to copy the statistic or buffer at `path`: `ignore` may name it."""
         names = [path.removeprefix(self.root(claim)).lstrip("/")]
         statistic = running_statistic(names[0])
         if statistic:

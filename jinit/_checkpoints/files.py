@@ -1,6 +1,7 @@
 """Tensors by name: from safetensors files, PyTorch's files, or a mapping.
 
-Of a safetensors file only the header is read here. PyTorch maps its own into memory.
+No values are read here. Of a safetensors file only the header is parsed, and PyTorch
+maps its own files into memory.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ import numpy as np
 
 from jinit._checkpoints.lazy import Box, Lazy, chunks, held, store, unreadable
 
+# NumPy's name for each dtype of safetensors.
 _DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -29,8 +31,6 @@ _DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
-_EIGHT_BIT_FLOATS = {
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
@@ -39,8 +39,8 @@ _EIGHT_BIT_FLOATS = {
 }
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 _SHARD = re.compile(r"-\d+-of-\d+")
-# What to load from a folder, the best first. transformers has the same order.
 _MAIN_FILES = {"model.safetensors", "diffusion_pytorch_model.safetensors"}
+# What to load from a folder, the best first. transformers has the same order.
 _IN_FOLDER = (
     r".*\.safetensors\.index\.json",
     r".*\.safetensors\.index\.\w+\.json",
@@ -70,7 +70,7 @@ def _open(path: pathlib.Path) -> Any:
 
 
 def _start_of(path: pathlib.Path) -> bytes:
-    """A file's first bytes. Raises if it only stands in for another."""
+    """A file's first bytes. Raises if the file is a Git LFS pointer."""
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
@@ -87,6 +87,7 @@ def _has_header(start: bytes) -> bool:
 
 
 def _why_unreadable(path: pathlib.Path, error: Exception) -> str:
+    """The error message for a file that safetensors has refused."""
     start = _start_of(path)
     if len(start) <= 8 or _has_header(start):
         return (
@@ -101,13 +102,13 @@ def _why_unreadable(path: pathlib.Path, error: Exception) -> str:
 
 
 def _stamp(path: pathlib.Path) -> tuple[int, int]:
-    """What changes when a file is written again."""
+    """A file's size and time of change, which show whether it was written again."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
 
 class _OpenFile(threading.local):
-    """The file that this thread read last. Opening one parses its whole header."""
+    """The file that this thread read last. It stays open, since opening is slow."""
 
     identity: object = None
     file: Any = None
@@ -118,6 +119,7 @@ _opened = _OpenFile()
 
 
 def close_files() -> None:
+    """Closes the file that this thread read last."""
     _opened.identity = _opened.file = None
 
 
@@ -164,6 +166,7 @@ def _offsets(path: pathlib.Path) -> dict[str, int]:
 
 
 def _in_safetensors(path: pathlib.Path) -> dict[str, Lazy]:
+    """The tensors of a safetensors file, in the order in which it stores them."""
     tensors: dict[str, Lazy] = {}
     stamp = _stamp(path)
     offsets: dict[str, int] = {}
@@ -171,20 +174,20 @@ def _in_safetensors(path: pathlib.Path) -> dict[str, Lazy]:
         for name in file.offset_keys():
             header = file.get_slice(name)
             shape, code = tuple(header.get_shape()), header.get_dtype()
-            if code in _DTYPES:
-                dtype = jnp.dtype(_DTYPES[code])
-                tensors[name] = _InFile(shape, dtype, (), path, stamp, name)
-            elif code in _EIGHT_BIT_FLOATS:
-                offsets = offsets or _offsets(path)
-                dtype, offset = jnp.dtype(_EIGHT_BIT_FLOATS[code]), offsets[name]
-                tensors[name] = _InFile(shape, dtype, (), path, stamp, name, offset)
-            else:
+            if code not in _DTYPES:
                 tensors[name] = unreadable(shape, f"jinit can't read the format {code}")
+                continue
+            offset = None
+            if code.startswith("F8_"):
+                offsets = offsets or _offsets(path)
+                offset = offsets[name]
+            dtype = jnp.dtype(_DTYPES[code])
+            tensors[name] = _InFile(shape, dtype, (), path, stamp, name, offset)
     return tensors
 
 
 def _in_pickle(path: pathlib.Path) -> dict[str, Lazy]:
-    """What `torch.save` wrote. With `weights_only`, nothing in it runs as code."""
+    """The tensors that `torch.save` wrote. Nothing in the file runs as code."""
     try:
         torch = importlib.import_module("torch")
     except ImportError:
@@ -206,6 +209,7 @@ def _in_pickle(path: pathlib.Path) -> dict[str, Lazy]:
 
 
 def _in_file(path: pathlib.Path) -> dict[str, Lazy]:
+    """The tensors of one file. A .bin file may hold safetensors too."""
     if path.suffix in _PICKLES and not _has_header(_start_of(path)):
         return _in_pickle(path)
     return _in_safetensors(path)
@@ -213,7 +217,7 @@ def _in_file(path: pathlib.Path) -> dict[str, Lazy]:
 
 def _shard_names(index: pathlib.Path) -> dict[str, str]:
     """The file of each tensor, as an index of shards lists them."""
-    _start_of(index)
+    _start_of(index)  # raises for a Git LFS pointer
     if index.stat().st_size > _LARGEST_INDEX:
         raise ValueError(f"{index} has over 128 MiB, so it is no index of shards.")
     try:
@@ -230,6 +234,7 @@ def _shard_names(index: pathlib.Path) -> dict[str, str]:
 
 
 def _in_shards(index: pathlib.Path) -> dict[str, Lazy]:
+    """The tensors of all the files that an index lists."""
     shards = _shard_names(index)
     files = sorted(set(shards.values()))
     for name in files:
@@ -319,7 +324,7 @@ class _InTorch(Lazy):
 
 
 def as_lazy(tensor: Any) -> Lazy:
-    """An array or a PyTorch tensor. Anything else is `Unreadable`."""
+    """Wraps an array or a PyTorch tensor. Anything else becomes `Unreadable`."""
     if isinstance(tensor, jax.Array | np.ndarray | np.generic):
         return held(tensor)
     if isinstance(tensor, jax.ShapeDtypeStruct):
@@ -335,7 +340,7 @@ def as_lazy(tensor: Any) -> Lazy:
 
 
 def in_mapping(source: Mapping[Any, Any], prefix: str = "") -> dict[str, Lazy]:
-    """The entries of a mapping. Nested keys are joined with dots."""
+    """The tensors of a mapping. Nested keys are joined with dots."""
     tensors: dict[str, Lazy] = {}
     for key, value in source.items():
         keys = key if isinstance(key, tuple) else (key,)

@@ -31,53 +31,55 @@ from jinit._params.param import Param, context_of
 _Widths: TypeAlias = tuple[int, int]  # a layer's inputs and outputs
 
 
-def flat_images(view: Param) -> dict[int, FlatImage]:
+def flat_images(leaf: Param) -> dict[int, FlatImage]:
     """The leaf's axes that run along a flattened image, as the computation shows."""
-    context = context_of(view)
+    context = context_of(leaf)
     return dict(context.flat_images) if context else {}
 
 
 class ChannelOrder:
-    """Reorders a source's entries for our model. `takers` has each piece's match."""
+    """Reorders flattened images for our model, given the match of each piece."""
 
     def __init__(
         self,
         source: Checkpoint,
-        takers: Mapping[TensorPiece, TensorMatch],
+        matches: Mapping[TensorPiece, TensorMatch],
         leaves: Collection[Param],
     ) -> None:
         self._source, self._leaves = source, leaves
         # For a source in JAX: whether it has its channels first, if it differs from us.
         self._were_first: bool | None = None
+        # The images for which the user has reordered some tensor in `convert`.
         self._converted_by_hand: set[FlatImage] = set()
-        for piece, match in takers.items():
+        for piece, match in matches.items():
             layer = match.stacking.layer
             theirs = source.is_tree and _has_channels_first(piece.name)
             is_convolution = is_matrix(layer) and layer.weight.spatial_axes
-            if is_convolution and theirs != _has_channels_first(match.view.path):
+            if is_convolution and theirs != _has_channels_first(match.leaf.path):
                 self._were_first = theirs
             if source.has_own_converter(piece.name):
-                self._converted_by_hand.update(flat_images(match.view).values())
+                self._converted_by_hand.update(flat_images(match.leaf).values())
 
     @functools.cached_property
     def _suspects(self) -> set[str]:
+        """The paths of the kernels that may meet an image, to judge by sizes alone."""
         return _may_meet_images(self._leaves)
 
     def as_ours(self, layer: Lazy, match: TensorMatch, name: str) -> Lazy:
-        """One layer's values from the tensor `name`, with its entries in our order."""
-        view, were_first = match.view, self._were_first
+        """Puts one layer's values, which come from the tensor `name`, in our order."""
+        leaf, were_first = match.leaf, self._were_first
         if self._source.layout_of(name) == "torch":
             were_first = True
         if were_first is None or self._source.has_own_converter(name):
             return layer
-        crosses = were_first != _has_channels_first(view.path)
-        if crosses and not view.traced and view.path in self._suspects:
+        crosses = were_first != _has_channels_first(leaf.path)
+        if crosses and not leaf.traced and leaf.path in self._suspects:
             raise MisfitError(
                 "it may meet a flattened image, whose channels lie otherwise in the "
                 f"source. {ASK_COMPUTATION}"
             )
-        layer_axes = without_axes(tuple(range(len(view.shape))), match.stacking.axes)
-        for stored_axis, image in flat_images(view).items():
+        layer_axes = without_axes(tuple(range(len(leaf.shape))), match.stacking.axes)
+        for stored_axis, image in flat_images(leaf).items():
             if image.channels_first == were_first or layer.ndim != len(layer_axes):
                 continue
             axis = layer_axes.index(stored_axis)
@@ -90,27 +92,18 @@ class ChannelOrder:
                     "entries in your model's order"
                 )
             sizes = (image.channels, image.pixels)
-            layer = _transposed_within(
-                layer, axis, sizes if were_first else sizes[::-1]
-            )
+            unflattened = layer.unflattened(axis, sizes if were_first else sizes[::-1])
+            layer = unflattened.swapped(axis).reshaped(layer.shape)
         return layer
 
 
 def _has_channels_first(name: str) -> bool:
-    """Whether a kernel is named as in PyTorch and Equinox, whose images lie so."""
+    """Whether a kernel is named as in PyTorch and Equinox, where channels lead."""
     return leaf_name(name).startswith("weight")
 
 
-def _transposed_within(values: Lazy, axis: int, sizes: tuple[int, int]) -> Lazy:
-    """Reads one axis as a flattened matrix of these sizes, and transposes that."""
-    shape, order = values.shape, list(range(values.ndim + 1))
-    order[axis], order[axis + 1] = axis + 1, axis
-    unflattened = values.reshaped((*shape[:axis], *sizes, *shape[axis + 1 :]))
-    return unflattened.transposed(order).reshaped(shape)
-
-
 def _after(widths: Iterable[int], layers: Iterable[_Widths]) -> Collection[int]:
-    """These widths, and all that chains of the layers can make of them."""
+    """These widths, and each that a chain of these layers leads to from them."""
     outputs_of = defaultdict(list)
     for inputs, outputs in layers:
         outputs_of[inputs].append(outputs)
@@ -118,13 +111,20 @@ def _after(widths: Iterable[int], layers: Iterable[_Widths]) -> Collection[int]:
 
 
 def _last_channels(convolutions: Collection[_Widths]) -> set[int]:
-    """The widths in which the convolutions can end: all that follow lead back."""
-    widths = {outputs for _, outputs in convolutions}
-    after = {width: _after([width], convolutions) for width in widths}
-    return {n for n in widths if all(n in after[later] for later in after[n])}
+    """The numbers of channels with which a chain of these convolutions can end.
+
+    A width is such an end if every width that can follow it leads back to it.
+    """
+    after = {width: _after([width], convolutions) for _, width in convolutions}
+    ends = set()
+    for width, later_widths in after.items():
+        if all(width in after[later] for later in later_widths):
+            ends.add(width)
+    return ends
 
 
 def _is_multiple(size: int, channels: Iterable[int]) -> bool:
+    """Whether `size` could be several pixels of one of these numbers of channels."""
     return any(1 < count < size and size % count == 0 for count in channels)
 
 

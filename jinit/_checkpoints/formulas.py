@@ -1,11 +1,13 @@
 """The formulas of `checkpoint(leaves=...)`, which `port` writes.
 
-A formula is text such as `<h.{i}.attn.c_attn.weight>.chunk(3, 1)[0].T`. It is parsed,
-never run as code, and becomes a `Lazy` array, so nothing is read until it is needed.
+A formula is text such as `<h.{i}.attn.c_attn.weight>.chunk(3, 1)[0].T`. Angle brackets
+hold a tensor's name, and `{i}` stands for each layer's number. The text is parsed, and
+never run as code. It becomes a `Lazy`, so nothing is read until it is needed.
 """
 
 import ast
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -14,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from jinit._checkpoints.lazy import Computed, Lazy, joined, stacked
+from jinit._core.geometry import with_size
 
 _TENSOR = re.compile(r"<([^<>]+)>")
 # {i}, {2*i+1}, or {_i}, which is "_3" for 3 and nothing for 0.
@@ -21,11 +24,12 @@ _NUMBER = re.compile(r"\{(_?)(?:(\d+)\*)?i(?:\+(\d+))?\}")
 
 
 def with_number(template: str, layer: int) -> str:
-    """The text for one layer."""
+    """Fills a layer's number into each `{i}` of the template."""
 
     def spelled(place: re.Match[str]) -> str:
-        number = int(place[2] or 1) * layer + int(place[3] or 0)
-        return "" if place[1] and not number else f"{place[1]}{number}"
+        underscore, factor, offset = place.groups()
+        number = int(factor or 1) * layer + int(offset or 0)
+        return "" if underscore and not number else f"{underscore}{number}"
 
     return _NUMBER.sub(spelled, template)
 
@@ -42,7 +46,7 @@ def layer_numbers(formula: str, names: Collection[str]) -> list[int]:
 def with_formulas(
     tensors: Mapping[str, Lazy], leaves: object
 ) -> tuple[dict[str, Lazy], set[str]]:
-    """The arrays that the formulas make, by our paths, and the tensors they use."""
+    """Evaluates `leaves`. Returns the arrays by path, and the names that they use."""
     if not isinstance(leaves, Mapping) or not all(
         isinstance(text, str) for text in (*leaves, *leaves.values())
     ):
@@ -74,13 +78,21 @@ def _absent_prefix(names: Collection[str], formulas: Collection[str]) -> str:
 
     transformers' GPT2LMHeadModel has "transformer." before each name of its file.
     """
-    wanted = [name for formula in formulas for name in _TENSOR.findall(formula)]
+    wanted = itertools.chain.from_iterable(map(_TENSOR.findall, formulas))
     prefixes = {name.partition(".")[0] + "." for name in wanted if "." in name}
-    absent = [p for p in prefixes if not any(name.startswith(p) for name in names)]
-    return absent[0] if len(absent) == 1 else ""
+    absent = prefixes - {name.partition(".")[0] + "." for name in names if "." in name}
+    return absent.pop() if len(absent) == 1 else ""
 
 
 class _FormulaReader:
+    """Evaluates formulas over a source's tensors.
+
+    Attributes:
+        names: From each name that a formula may use, with or without `prefix`, to the
+            source's name.
+        used: The source's names that the formulas have used so far.
+    """
+
     def __init__(self, tensors: Mapping[str, Lazy], prefix: str) -> None:
         self._tensors = tensors
         self.names = {prefix + name: name for name in tensors}
@@ -88,6 +100,7 @@ class _FormulaReader:
         self.used: set[str] = set()
 
     def read(self, formula: str) -> Lazy:
+        """The value of a formula. Only within `stack(...)` may it still have `{i}`."""
         if formula.startswith("stack(") and formula.endswith(")"):
             layer = formula[len("stack(") : -1]
             numbers = layer_numbers(layer, self.names)
@@ -98,6 +111,7 @@ class _FormulaReader:
         return self._value(ast.parse(code, mode="eval").body)
 
     def _value(self, node: ast.expr) -> Lazy:
+        """The value of one parsed expression, in which a string names a tensor."""
         match node:
             case ast.Constant(str(name)):
                 if name not in self.names:
@@ -106,9 +120,10 @@ class _FormulaReader:
                 return self._tensors[self.names[name]]
             case ast.Attribute(operand, "T"):
                 return _transposed(self._value(operand), 1, 0)
-            case ast.BinOp(left, ast.Add() | ast.Sub() as sign, ast.Constant(float(n))):
-                amount = n if isinstance(sign, ast.Add) else -n
+            case ast.BinOp(left, ast.Add(), ast.Constant(float(amount))):
                 return _sum([self._value(left)], amount)
+            case ast.BinOp(left, ast.Sub(), ast.Constant(float(amount))):
+                return _sum([self._value(left)], -amount)
             case ast.BinOp(left, ast.Add(), right):
                 return _sum([self._value(left), self._value(right)], 0.0)
             case ast.Call(
@@ -143,6 +158,7 @@ def _squeezed(values: Lazy) -> Lazy:
 
 
 def _chunk(values: Lazy, count: int, axis: int, index: int) -> Lazy:
+    """Number `index` of `count` equal chunks along an axis."""
     if not 0 <= index < count or values.shape[axis] % count:
         raise ValueError(f"the shape {values.shape} has no such chunk.")
     size = values.shape[axis] // count
@@ -162,7 +178,11 @@ def _flipped(values: Lazy, axis: int) -> Lazy:
 
 
 def _taken(values: Lazy, axis: int, *grids: Any) -> Lazy:
-    """Entries along an axis. A grid is a start, and the (count, step) of each loop."""
+    """Picks entries along an axis, by one or more grids of indices.
+
+    A grid is a start, and the (count, step) of each nested loop. So (1, (2, 4), (2, 1))
+    stands for the indices 1, 2, 5 and 6.
+    """
     runs = []
     for start, *loops in grids:
         if math.prod(count for count, _ in loops) > values.shape[axis]:
@@ -176,13 +196,14 @@ def _taken(values: Lazy, axis: int, *grids: Any) -> Lazy:
     span = values.cut(axis, first, last + 1)
     if (np.diff(indices) == 1).all():
         return span
-    shape = (*values.shape[:axis], len(indices), *values.shape[axis + 1 :])
+    shape = with_size(values.shape, axis, len(indices))
     return Computed(
         shape, values.dtype, (span,), lambda part: part.take(indices - first, axis)
     )
 
 
 def _sum(terms: list[Lazy], amount: float) -> Lazy:
+    """The sum of the terms, plus a constant `amount`."""
     if len({term.shape for term in terms}) != 1:
         raise ValueError(f"{[term.shape for term in terms]} can't be added.")
     # A sum in 16 bits would round away what a wider target can hold.
@@ -194,6 +215,7 @@ def _sum(terms: list[Lazy], amount: float) -> Lazy:
     return Computed(terms[0].shape, dtype, tuple(terms), add, True)
 
 
+# The methods that a formula may call. Each checks that its numbers fit the shape.
 _METHODS: dict[str, Callable[..., Lazy]] = {
     "transpose": _transposed,
     "reshape": _reshaped,

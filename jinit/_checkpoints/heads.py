@@ -13,7 +13,7 @@ from jinit._params.stock import QUERY_KEY_VALUE
 
 
 def head_axes(leaf: Param) -> Shape:
-    """The axes of one layer that hold the heads: one, or their count and their size."""
+    """The axes of one layer that hold the heads: one, or two for count and size."""
     spec = spec_of(leaf)
     weight = spec.weight
     if leaf.projection == "output":
@@ -48,7 +48,4 @@ def with_heads_last(values: Lazy, leaf: Param, head_size: int | None) -> Lazy:
     is_size_first = values.shape[first] == head_size != values.shape[second]
     if not is_size_first or second != first + 1:
         return values
-    order = list(range(values.ndim))
-    order[first], order[second] = second, first
-    swapped = tuple(values.shape[axis] for axis in order)
-    return values.reshaped(swapped).transposed(order)
+    return values.reshaped(values.swapped(first).shape).swapped(first)

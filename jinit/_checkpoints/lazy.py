@@ -1,8 +1,9 @@
-"""Arrays that are described first, and read later: all of one, or one device's box.
+"""Arrays that are described first, and read later.
 
-A `Lazy` has a shape, a dtype, and a way to write any box of itself into a buffer. Cuts,
-transposes, reshapes and joins only translate that box and pass it on. So a tensor goes
-from its file straight to its place in a shard, with no copy in between.
+A `Lazy` has a shape, a dtype, and a way to write any *box* of itself into a buffer. A
+box is a slice on every axis, such as the part that one device holds. Cuts, transposes,
+reshapes and joins only translate the box and pass it on. So a tensor goes from its file
+straight to its place in a shard, with no copy in between.
 """
 
 import dataclasses
@@ -42,7 +43,7 @@ def with_span(box: Box, axis: int, start: int, stop: int) -> Box:
 def chunks(
     values: "Lazy", out: np.ndarray, box: Box
 ) -> Iterator[tuple[np.ndarray, Box]]:
-    """`out` and `box` in matching pieces, each of which spans a few stored rows."""
+    """Splits a box and its buffer `out` alike, into runs of a few stored rows."""
     axis = next((n for n, size in enumerate(out.shape) if size > 1), None)
     if axis is None:
         yield out, box
@@ -82,7 +83,7 @@ def store(out: np.ndarray, values: np.ndarray) -> None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lazy:
-    """An array that has not been read yet, and the ones that it is made from."""
+    """An array that has not been read yet. It is made from the arrays `inputs`."""
 
     shape: Shape
     dtype: DType
@@ -102,7 +103,7 @@ class Lazy:
         raise NotImplementedError
 
     def in_jax(self) -> Any:
-        """All the values, by JAX's operations."""
+        """All the values. Those that are in JAX already stay there."""
         return self.read()
 
     def read(self, box: Box | None = None) -> np.ndarray:
@@ -133,14 +134,28 @@ class Lazy:
         shape = tuple(self.shape[axis] for axis in axes)
         return _Transposed(shape, self.dtype, (self,), tuple(axes))
 
+    def moved_to(self, axes: Sequence[int]) -> "Lazy":
+        """Undoes `transposed(axes)`: axis `n` becomes axis `axes[n]`."""
+        return self.transposed(np.argsort(axes).tolist())
+
+    def swapped(self, axis: int) -> "Lazy":
+        """Swaps an axis with the next one."""
+        return self.transposed(
+            (*range(axis), axis + 1, axis, *range(axis + 2, self.ndim))
+        )
+
     def reshaped(self, shape: Shape) -> "Lazy":
         assert math.prod(shape) == math.prod(self.shape)
         return self if shape == self.shape else _Reshaped(shape, self.dtype, (self,))
 
+    def unflattened(self, axis: int, sizes: Shape) -> "Lazy":
+        """Splits one axis into several, which have these sizes."""
+        return self.reshaped((*self.shape[:axis], *sizes, *self.shape[axis + 1 :]))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Held(Lazy):
-    """An array of NumPy or JAX."""
+    """A NumPy or JAX array that is in memory."""
 
     array: Any
 
@@ -157,16 +172,19 @@ class Held(Lazy):
 
 
 def held(array: Any) -> Held:
+    """Wraps a NumPy or JAX array."""
     return Held(tuple(array.shape), array.dtype, (), array)
 
 
 def filled(shape: Shape, dtype: Any, value: float) -> Lazy:
-    """A constant, which takes no memory."""
+    """An array full of one value, which takes no memory."""
     return held(np.broadcast_to(np.array(value, dtype), shape))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Cut(Lazy):
+    """The entries of its input from `start` on, along one axis."""
+
     axis: int
     start: int
 
@@ -183,6 +201,8 @@ class _Cut(Lazy):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Transposed(Lazy):
+    """Its input, with the axes in the order `axes`."""
+
     axes: Shape
 
     def fill(self, out: np.ndarray, box: Box) -> None:
@@ -196,9 +216,10 @@ class _Transposed(Lazy):
 
 
 def _axis_groups(shape: Shape, ends: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """For each group of axes, its first axis and how many entries one step on it spans.
+    """Yields the first axis of each group of axes, and its stride within the group.
 
-    A group ends where the product of the sizes so far reaches one of `ends`.
+    A group ends where the product of the sizes so far reaches one of `ends`. For the
+    shape (2, 3, 4) and the ends (1, 6, 24), the groups are (2, 3) and (4,).
     """
     before = [math.prod(shape[:axis]) for axis in range(len(shape))]
     for start, end in itertools.pairwise(ends):
@@ -208,6 +229,8 @@ def _axis_groups(shape: Shape, ends: Sequence[int]) -> Iterator[tuple[int, int]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Reshaped(Lazy):
+    """Its input in another shape. A box here may be no box there."""
+
     def fill(self, out: np.ndarray, box: Box) -> None:
         (source,) = self.inputs
         ours, theirs = self._cover(box)
@@ -215,6 +238,7 @@ class _Reshaped(Lazy):
             view = out.reshape(extent(theirs))
             if np.may_share_memory(view, out):
                 return source.fill(view, theirs)
+        # Read a larger box, and keep the wanted part of it.
         within = tuple(
             slice(span.start - wide.start, span.stop - wide.start)
             for span, wide in zip(box, ours, strict=True)
@@ -222,7 +246,7 @@ class _Reshaped(Lazy):
         store(out, source.read(theirs).reshape(extent(ours))[within])
 
     def _cover(self, box: Box) -> tuple[Box, Box]:
-        """A box around `box` that is also a box of the input, in both their shapes."""
+        """A box around `box` that is a box of the input too, in both shapes."""
         shapes = (self.shape, self.inputs[0].shape)
         # A reshape mixes axes only within groups that have equal sizes on both sides.
         products = [{1, *np.cumprod(shape).tolist()} for shape in shapes]
@@ -245,6 +269,8 @@ class _Reshaped(Lazy):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Joined(Lazy):
+    """Its inputs, concatenated along one axis."""
+
     axis: int
 
     def fill(self, out: np.ndarray, box: Box) -> None:
@@ -279,15 +305,14 @@ def stacked(layers: Sequence[Lazy]) -> Lazy:
 
 
 def stacked_along(layers: Sequence[Lazy], axes: Shape, sizes: Shape) -> Lazy:
-    """The layers, given in row-major order, as a stack with these axes and sizes."""
-    stack = stacked(layers).reshaped((*sizes, *layers[0].shape))
-    order = (*axes, *without_axes(tuple(range(stack.ndim)), axes))
-    return stack.transposed(np.argsort(order).tolist())
+    """Stacks layers, given in row-major order, along new axes of these sizes."""
+    stack = stacked(layers).unflattened(0, sizes)
+    return stack.moved_to((*axes, *without_axes(tuple(range(stack.ndim)), axes)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Computed(Lazy):
-    """`function(*inputs)`. Unless it is elementwise, any box needs all of them."""
+    """`function(*inputs)`. Unless it is elementwise, each box reads whole inputs."""
 
     function: Callable[..., Any]
     is_elementwise: bool = False
@@ -306,19 +331,20 @@ class Computed(Lazy):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Unreadable(Lazy):
-    """An entry of a source that has no values to give. It matters only if it's used."""
+    """An entry of a source that has no values. Using it is an error, for `reason`."""
 
     reason: str
 
 
 def unreadable(shape: Shape, reason: str) -> Lazy:
+    """An `Unreadable`, whose dtype is of no account."""
     return Unreadable(shape, np.dtype(np.float32), (), reason)
 
 
 def checked(
     values: Lazy, others: Sequence[Lazy], holds: Callable[..., object], complaint: str
 ) -> Lazy:
-    """`values`, which raise as they are read unless `holds(values, *others)`."""
+    """`values`, whose reading raises `complaint` unless `holds(values, *others)`."""
 
     def check(*arrays: Any) -> Any:
         if not is_traced(*arrays) and not holds(*arrays):

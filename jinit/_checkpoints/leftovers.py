@@ -6,6 +6,7 @@ decoder, while `{"**": copy}` answers for every tensor.
 """
 
 import dataclasses
+import itertools
 import math
 import re
 from collections import Counter, defaultdict
@@ -39,28 +40,30 @@ _BOOKKEEPING = re.compile(r".*(_ema/hidden|_ema/counter|first_time)")
 
 
 class Leftovers:
-    """The record of one source's copies in one plan.
+    """Records what goes wrong in one plan's copies from one source, and reports it.
 
     Attributes:
-        bindings: The source beside the model, for each root that a rule gives it.
-        may_be_deeper: Whether a rule slices it, so that layers may be left over.
+        may_be_deeper: Whether a rule slices the source, so that layers may be left.
+        missing_layers: For each stack of ours, the layers that the source lacks.
+        misfits: For each leaf that its tensors can't fill, their names and the reason.
     """
 
     def __init__(self, source: Checkpoint, targets: Sequence[Target]) -> None:
         self._source, self._targets = source, targets
-        self.bindings: dict[str, SourceBinding] = {}
+        self._bindings: dict[str, SourceBinding] = {}  # by root
         self.may_be_deeper = False
         self._rules: set[RankedRule | None] = set()  # those that copy from it
         self._filled_modules: set[NameKey] = set()
         self._missing: dict[Target, str] = {}  # with the root of their rule
         self._unfilled_buffers: list[Target] = []
-        self._missing_layers: dict[Target, set[int]] = defaultdict(set)
-        self._misfits: dict[Target, tuple[list[str], str]] = {}
+        self.missing_layers: dict[Target, set[int]] = defaultdict(set)
+        self.misfits: dict[Target, tuple[list[str], str]] = {}
 
     def binding(self, root: str) -> SourceBinding:
-        if root not in self.bindings:
-            self.bindings[root] = SourceBinding(self._source, self._targets, root)
-        return self.bindings[root]
+        """The source, matched to the part of the model that lies under `root`."""
+        if root not in self._bindings:
+            self._bindings[root] = SourceBinding(self._source, self._targets, root)
+        return self._bindings[root]
 
     def note_copy(self, claim: Claim) -> None:
         """Notes that a rule copies the claimed part from this source."""
@@ -78,29 +81,23 @@ class Leftovers:
         else:
             self._missing[target] = root
 
-    def note_missing_layer(self, target: Target, index: int) -> None:
-        self._missing_layers[target].add(index)
-
-    def note_misfit(self, target: Target, names: list[str], problem: str) -> None:
-        """Notes a leaf that the tensors with these names can't fill."""
-        self._misfits[target] = (names, problem)
-
     # The tensors that are left over.
 
     def _unused(self) -> list[str]:
         """The tensors that have no place in the model, and that could matter."""
-        used = set[str]().union(*(one.used_names for one in self.bindings.values()))
-        sliced: set[str] = set()
-        if self.may_be_deeper:
-            for binding in self.bindings.values():
+        used: set[str] = set()
+        sliced: set[str] = set()  # the used names, with # for their numbers
+        for binding in self._bindings.values():
+            used |= binding.used_names
+            if self.may_be_deeper:
                 for match in binding.matcher.all_matches:
                     sliced.update(pattern_of(piece.name) for piece in match.pieces)
-        unused = []
-        for name in self._source.tensors:
-            is_layer_beyond = pattern_of(name) in sliced
-            if not (name in used or is_layer_beyond or self._is_bookkeeping(name)):
-                unused.append(name)
-        return unused
+        return [
+            name
+            for name in self._source.tensors
+            if not (name in used or pattern_of(name) in sliced)
+            and not self._is_bookkeeping(name)
+        ]
 
     def _is_bookkeeping(self, name: str) -> bool:
         """Whether a tensor is a counter, a mask or an index that our model computes."""
@@ -118,9 +115,9 @@ class Leftovers:
         return True
 
     def _is_selected(self, name: str, rules: Sequence[RankedRule]) -> bool:
-        """Whether a copy from this source would have won the tensor's place."""
+        """Whether a rule for this source would copy the tensor, if it had a place."""
         paths: list[Segments] = []
-        for binding in self.bindings.values():
+        for binding in self._bindings.values():
             for piece in binding.matcher.pieces[name]:
                 paths += binding.matcher.names.in_model(piece.path)
         for path in map("/".join, paths):
@@ -131,7 +128,7 @@ class Leftovers:
         return False
 
     def _wins(self, path: str, rules: Sequence[RankedRule]) -> bool:
-        """Whether this source's rules answer for a path that the model lacks."""
+        """Whether a rule for this source would win a path that the model lacks."""
         for ranked in rules:
             if not path.startswith(ranked.root):
                 continue
@@ -145,16 +142,20 @@ class Leftovers:
                 return False
         # A layer that is copied answers for all that lies in it, such as an adapter.
         modules = [module for module in ancestors(path) if module] or [""]
-        return any(key_of(segments_of(one)) in self._filled_modules for one in modules)
+        keys = {key_of(segments_of(module)) for module in modules}
+        return not keys.isdisjoint(self._filled_modules)
 
     def _left_over(self) -> list[str]:
+        """The unused tensors that the error lists."""
         unused = self._unused()
         if self._missing or not unused:  # Then any of them may be what is missing.
             return unused
-        winners = {claim.winner for one in self._targets for claim in one.claims}
-        rules = sorted(filter(None, winners), key=lambda ranked: ranked.rank)
-        copies = set[str]().union(*(one.tied_copies for one in self.bindings.values()))
-        return [n for n in unused if n not in copies and self._is_selected(n, rules)]
+        claims = itertools.chain.from_iterable(leaf.claims for leaf in self._targets)
+        winners = {claim.winner for claim in claims if claim.winner}
+        rules = sorted(winners, key=lambda ranked: ranked.rank)
+        for binding in self._bindings.values():
+            unused = [name for name in unused if name not in binding.tied_copies]
+        return [name for name in unused if self._is_selected(name, rules)]
 
     # The message.
 
@@ -162,7 +163,7 @@ class Leftovers:
         """The message for all that doesn't fit, or None if the copy is complete."""
         spare = self._left_over()
         missing = {target.leaf.path: str(target.leaf.shape) for target in self._missing}
-        for target, indices in self._missing_layers.items():
+        for target, indices in self.missing_layers.items():
             missing[target.leaf.path] = f"in layers {ranges(indices)}"
         shapes = {name: str(self._source.tensors[name].shape) for name in spare}
         sections = {
@@ -170,10 +171,11 @@ class Leftovers:
             "Nothing uses these tensors": _by_layer(shapes),
             "These do not fit": self._misfit_lines(),
         }
-        lines = []
-        for title, entries in sections.items():
-            if entries:
-                lines.append(f"{title}:{bullets(entries, _MOST_LINES)}")
+        lines = [
+            f"{title}:{bullets(entries, _MOST_LINES)}"
+            for title, entries in sections.items()
+            if entries
+        ]
         if not lines:
             return None
         source = "The source" if self._source.is_tree else repr(self._source)
@@ -181,10 +183,10 @@ class Leftovers:
         return "\n".join([f"{source} does not fit the model.", *lines, *advice])
 
     def _misfit_lines(self) -> list[str]:
-        """One line for the like leaves that have one problem."""
+        """A line for each problem. Leaves that differ only in numbers share one."""
         paths: dict[tuple[str, str], list[str]] = defaultdict(list)
         names: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for target, (tensor_names, problem) in self._misfits.items():
+        for target, (tensor_names, problem) in self.misfits.items():
             kind = (pattern_of(target.leaf.path), problem)
             paths[kind].append(target.leaf.path)
             names[kind] += tensor_names
@@ -213,7 +215,7 @@ class Leftovers:
             lines.append("Where only the names differ, pass rename=.")
             if source.is_from_pytorch:
                 lines.append("jinit.port pairs the layers by running both models.")
-        if any(target.is_parameter for target in self._missing) or self._missing_layers:
+        if any(target.is_parameter for target in self._missing) or self.missing_layers:
             lines.append("Give what is new another rule first, such as jinit.keep.")
         lacks_head = any("head" in target.leaf.path for target in self._missing)
         if lacks_head and not source.is_tree:
@@ -233,7 +235,7 @@ class Leftovers:
                 "ignore= leaves out tensors that the result may do without. For a "
                 "model with fewer layers, there is resize='slice'."
             )
-        if any(problem.endswith("the source") for _, problem in self._misfits.values()):
+        if any(problem.endswith("the source") for _, problem in self.misfits.values()):
             lines.append(
                 "grow= and resize= adapt other sizes. If jinit has mistaken a stack, "
                 "heads or a window in a bare tree, pass inputs=."
@@ -241,12 +243,16 @@ class Leftovers:
         return lines
 
     def _proven_prefix(self, spare: Sequence[str]) -> str | None:
-        """The one way to add or drop a prefix that gives every leaf a source."""
+        """The argument that adds or drops a prefix so that every leaf has a source.
+
+        None unless exactly one does.
+        """
         roots = set(self._missing.values())
         if len(roots) != 1 or not spare:
             return None
         root, source, proven = roots.pop(), self._source, []
-        needed = [*self._missing, *self.bindings[root].matcher.matched_targets]
+        present = self._bindings[root].matcher.matches
+        needed = [*self._missing, *filter(present.get, present)]
 
         def fills_all(trial: Checkpoint, at: str) -> bool:
             matches = NameMatcher(trial, self._targets, at).matches
@@ -257,8 +263,8 @@ class Leftovers:
             if fills_all(dataclasses.replace(source, renames=renames), root):
                 proven.append(f"rename={ {'.'.join(prefix): ''}!r}")
         our_paths = [target.leaf.path for target in self._missing]
-        for prefix in _commonest_prefixes(our_paths) if not root else ():
-            if fills_all(source, "/".join(prefix)):
+        for prefix in _commonest_prefixes(our_paths):
+            if not root and fills_all(source, "/".join(prefix)):
                 proven.append(f"at={'/'.join(prefix)!r} to copy_from")
         return proven[0] if len(proven) == 1 else None
 
@@ -272,7 +278,7 @@ def _commonest_prefixes(names: Iterable[str]) -> list[Segments]:
 
 
 def _by_layer(notes: dict[str, str]) -> list[str]:
-    """Names with their notes. Repeats are folded, and a layer's leaves share a line."""
+    """Lines that list names with their notes. The leaves of a layer share a line."""
     layers = defaultdict(list)
     for pattern, names in folded_groups(notes):
         first, *others = dict.fromkeys(notes[name] for name in names)

@@ -1,8 +1,9 @@
 """Reading lazy values, each device's shard straight into its own buffer."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -19,18 +20,19 @@ from jinit._random.precision import DType
 def _read(values: Lazy, box: Box, dtype: DType) -> np.ndarray:
     """One box of the values, in a buffer that JAX can take over without a copy."""
     shape = extent(box)
-    out = aligned(int(np.prod(shape)), dtype).reshape(shape)
+    out = aligned(math.prod(shape), dtype).reshape(shape)
     if out.size:
         values.fill(out, box)
     return out
 
 
 def load(values: Lazy, dtype: DType, sharding: Sharding | None) -> jax.Array:
-    """Reads only what this process's devices hold, one shard at a time."""
+    """Reads the values into an array. Each process reads only its devices' shards."""
     if sharding is None:
         whole = _read(values, everything(values.shape), dtype)
         array: jax.Array = jax.device_put(whole, may_alias=True).block_until_ready()
         return array
+    # Devices that hold the same shard share one read.
     holders: dict[tuple[tuple[int, int], ...], list[Any]] = defaultdict(list)
     for device, index in sharding.addressable_devices_indices_map(values.shape).items():
         assert index is not None
@@ -58,36 +60,35 @@ def is_lazy(draw: Draw) -> bool:
     return any(isinstance(leaf, Lazy) for leaf in jax.tree.leaves(draw))
 
 
-def _with_arrays(draw: Draw, on_host: Callable[[Lazy], Any]) -> Draw:
-    """The draw with an array for each `Lazy`. `on_host` reads those not in JAX."""
+def _with_arrays(draw: Draw, read: Callable[[Lazy], Any]) -> Draw:
+    """Replaces each `Lazy` in a draw by an array. `read` reads those not in JAX."""
 
     def array_of(values: Any) -> Any:
         if not isinstance(values, Lazy):
             return values
-        return on_host(values) if values.is_on_host else values.in_jax()
+        return read(values) if values.is_on_host else values.in_jax()
 
-    result: Draw = jax.tree.map(array_of, draw)
-    return result
+    return cast(Draw, jax.tree.map(array_of, draw))
 
 
 def loaded(draw: Draw, shape: Shape, sharding: Sharding | None) -> Draw:
     """A draw with its values read. Those of the leaf's shape get its sharding."""
 
-    def on_host(values: Lazy) -> jax.Array:
+    def read(values: Lazy) -> jax.Array:
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(values.dtype))
         return load(values, dtype, sharding if values.shape == shape else None)
 
-    return _with_arrays(draw, on_host)
+    return _with_arrays(draw, read)
 
 
 def as_constants(draw: Draw) -> Draw:
     """A draw with its values read, for use inside the caller's trace."""
 
-    def on_host(values: Lazy) -> np.ndarray:
+    def read(values: Lazy) -> np.ndarray:
         with jax.ensure_compile_time_eval():
             return _read(values, everything(values.shape), values.dtype)
 
     try:
-        return _with_arrays(draw, on_host)
+        return _with_arrays(draw, read)
     finally:
         close_files()

@@ -1,12 +1,18 @@
 """Which of a source's tensors belong to each leaf. Their names decide.
 
 A leaf takes the tensor with its very path, if there is one. Otherwise it tries the
-other spellings of its name: as one tensor, as numbered ones that make a stack, and as
-one layer of a tensor that is a stack. No piece of a tensor goes to two leaves.
+other spellings of its name in three ways. `layers/kernel` may be one tensor, or a stack
+of `layers.0.weight`, `layers.1.weight` and so on. And `layers_1/kernel` may be one
+layer of a tensor `layers/kernel`.
+
+What is matched is a `TensorPiece`: a tensor under one spelling of its name, or a share
+of a fused tensor. No piece goes to two leaves. A *place* is a layer's index in a stack.
 """
 
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -42,17 +48,18 @@ LayerPieces: TypeAlias = Mapping[StackPlace, TensorPiece]
 
 @dataclasses.dataclass(frozen=True)
 class TensorMatch:
-    """The tensors for one leaf.
+    """The tensors that fill one leaf.
 
     Attributes:
-        view: The leaf, under the path that matched.
-        stacking: How it divides into the source's layers.
-        inputs: One, or those of a cell, or one for each fused projection.
-        cell: What the leaf is to its cell, if PyTorch's cell fills it.
+        leaf: The leaf, under the path that matched.
+        stacking: How the leaf divides into the source's layers.
+        inputs: The pieces for each tensor that a layer is made of. That is usually one
+            tensor, but several for a recurrent cell or for fused projections.
+        cell: What the leaf is to its cell, if a cell of PyTorch fills it.
         problem: Why the tensors can't be placed, though their names fit.
     """
 
-    view: Param
+    leaf: Param
     stacking: Stacking
     inputs: Sequence[LayerPieces]
     cell: CellLeaf | None = None
@@ -60,40 +67,40 @@ class TensorMatch:
 
     @property
     def specs(self) -> list[Spec]:
-        """What each input becomes."""
+        """For each of the inputs, the part of our layer that it fills."""
         if self.cell is None and len(self.inputs) > 1:
             return split(self.stacking.layer)
         return [self.stacking.layer] * len(self.inputs)
 
-    @property
+    @functools.cached_property
     def places(self) -> list[StackPlace]:
-        """Those that the source has in full, and that our stack has room for."""
-        sizes = [self.view.shape[axis] for axis in self.stacking.axes]
+        """The places for which the source has every input, and our stack has room."""
+        sizes = [self.leaf.shape[axis] for axis in self.stacking.axes]
         shared = set.intersection(*map(set, self.inputs))
         return sorted(place for place in shared if all(map(int.__lt__, place, sizes)))
 
     @property
     def pieces(self) -> Iterator[TensorPiece]:
-        """Those that go into the leaf."""
+        """All the pieces that go into the leaf."""
         for place in self.places:
             yield from (layers[place] for layers in self.inputs)
 
     def index_of(self, place: StackPlace) -> int | None:
         """The `Param.index` of the layer in which a place lies."""
-        if not self.view.stack_axis or not place:
+        if not self.leaf.stack_axis or not place:
             return None
         by_axis = dict(zip(self.stacking.axes, place, strict=True))
-        in_stack = [by_axis[axis] for axis in self.view.stack_axis]
-        return int(np.ravel_multi_index(in_stack, stack_sizes(self.view)))
+        in_stack = [by_axis[axis] for axis in self.leaf.stack_axis]
+        return int(np.ravel_multi_index(in_stack, stack_sizes(self.leaf)))
 
 
 class NameMatcher:
     """Matches the leaves under `root` with a source's tensors.
 
     Attributes:
-        names: The spellings of our paths.
-        pieces: Of each tensor, by its name.
-        matches: For each target, one for each of its paths that the source has.
+        names: The names that the source may have for our leaves.
+        pieces: The pieces of each tensor, by its name.
+        matches: For each target, a match for each of its paths that the source has.
     """
 
     def __init__(
@@ -101,7 +108,9 @@ class NameMatcher:
     ) -> None:
         self.names = TargetNames(targets, root)
         self.pieces = pieces_of(source.plain_tensors, source.renames)
-        self.matches: dict[Target, list[TensorMatch]] = {one: [] for one in targets}
+        self.matches: dict[Target, list[TensorMatch]] = {
+            target: [] for target in targets
+        }
         self._source = source
         self._index = PieceIndex(itertools.chain.from_iterable(self.pieces.values()))
         self._taken: set[TensorPiece] = set()
@@ -109,10 +118,10 @@ class NameMatcher:
         # The same path beats a name that only fits, whichever leaf comes first.
         by_path = []
         for target in targets:
-            for view in filter(self.names.covers, target.views):
-                by_path.append((target, view, self._by_same_path(view)))
-        for target, view, match in by_path:
-            match = match or self._by_spellings(view)
+            for leaf in filter(self.names.covers, target.views):
+                by_path.append((target, leaf, self._by_same_path(leaf)))
+        for target, leaf, match in by_path:
+            match = match or self._by_spellings(leaf)
             if match is not None:
                 self.matches[target].append(self._as_tied(match, target))
 
@@ -120,89 +129,114 @@ class NameMatcher:
     def all_matches(self) -> Iterator[TensorMatch]:
         return itertools.chain.from_iterable(self.matches.values())
 
-    @property
-    def matched_targets(self) -> list[Target]:
-        return [target for target, matches in self.matches.items() if matches]
-
     def _as_tied(self, match: TensorMatch, target: Target) -> TensorMatch:
-        """A head that is tied to a table is stored as that table."""
-        tables = [view for view in target.views if view.role == "embedding"]
-        if not tables or tables[0] is match.view:
+        """If the target is a head tied to a table, the match for it as that table."""
+        tables = [leaf for leaf in target.views if leaf.role == "embedding"]
+        if not tables or tables[0] is match.leaf:
             return match
         stacking = next(stackings(tables[0]))
-        return dataclasses.replace(match, view=tables[0], stacking=stacking)
+        return dataclasses.replace(match, leaf=tables[0], stacking=stacking)
 
     def _rank(self, piece: TensorPiece) -> int:
+        """The number of axes of the piece's tensor."""
         return self._source.plain_tensors[piece.name].ndim
 
     def _is_as_named(self, piece: TensorPiece) -> bool:
         """Whether a piece goes by the first spelling of its tensor's name."""
         return piece.paths == self.pieces[piece.name][0].paths
 
-    def _by_same_path(self, view: Param) -> TensorMatch | None:
-        source, path = self._source, self.names.spellings(view.path)[0]
+    def _by_same_path(self, leaf: Param) -> TensorMatch | None:
+        """Takes the tensor that has the leaf's very path, if there is one."""
+        source, path = self._source, self.names.spellings(leaf.path)[0]
         for piece in self._index.find(key_of(path), 0).get((), []):
             # PyTorch's cells have other gates and biases than any of ours.
             is_as_stored = source.is_tree or piece.name in source.exact
-            is_convertible = is_as_stored or not spec_of(view).cell
+            is_convertible = is_as_stored or not spec_of(leaf).cell
             if piece.path == path and self._is_as_named(piece) and is_convertible:
                 self._taken.add(piece)
-                return TensorMatch(view, next(stackings(view)), [{(): piece}])
+                return TensorMatch(leaf, next(stackings(leaf)), [{(): piece}])
         return None
 
-    def _by_spellings(self, view: Param) -> TensorMatch | None:
-        for stacking in stackings(view):
-            for cell, wanted in self._ways_to_fill(view, stacking.layer):
-                keys_and_inputs = [self._find(way, view, stacking) for way in wanted]
+    def _by_spellings(self, leaf: Param) -> TensorMatch | None:
+        """Takes the first tensors that fit another spelling of the leaf's path."""
+        for stacking in stackings(leaf):
+            for cell, wanted in self._ways_to_fill(leaf, stacking.layer):
+                keys_and_inputs = [self._find(way, leaf, stacking) for way in wanted]
                 keys, inputs = zip(*keys_and_inputs, strict=True)
                 if not all(inputs):
                     continue
                 # A cell's leaves share its tensors, and Haiku keeps a mean twice.
-                if cell is None and not running_statistic(view.path):
+                if cell is None and not running_statistic(leaf.path):
                     for layers in inputs:
                         self._taken.update(layers.values())
-                return _with_order(TensorMatch(view, stacking, inputs, cell), keys[0])
+                return _with_order(TensorMatch(leaf, stacking, inputs, cell), keys[0])
         return None
 
     def _ways_to_fill(
-        self, view: Param, layer: Spec
+        self, leaf: Param, layer: Spec
     ) -> Iterator[tuple[CellLeaf | None, list[list[Segments]]]]:
-        """For each way, the possible names of each tensor that it needs."""
+        """Yields the ways to fill a leaf: from a cell, from one tensor, or from shares.
+
+        Each comes with the possible names of each tensor that it needs.
+        """
         names = self.names
         if layer.cell and not self._source.is_tree:
-            cell = names.cell_leaf(view)
-            yield cell, [names.in_cell(view, name) for name in cell.tensors]
-        yield None, [names.tensors(view)]
+            cell = names.cell_leaf(leaf)
+            yield cell, [names.in_cell(leaf, name) for name in cell.tensors]
+        yield None, [names.tensors(leaf)]
         if layer.fused:
             labels = enumerate(layer.fused.labels)
-            yield None, [names.shares(view, *share) for share in labels]
+            yield None, [names.shares(leaf, *share) for share in labels]
 
     def _find(
-        self, paths: Iterable[Segments], view: Param, stacking: Stacking
+        self, paths: Iterable[Segments], leaf: Param, stacking: Stacking
     ) -> tuple[NameKey, LayerPieces]:
-        """The first of these names that the source has, and its pieces."""
-        is_own_stack = stacking.axes == view.stack_axis
+        """The key and the free pieces of the first of these names that fits."""
         for key in map(key_of, paths):
-            whole = self._free(key, 0) if is_own_stack else {}
-            numbered = self._free(key, len(stacking.axes)) if stacking.axes else {}
-            if whole and not self._is_first_layer(whole[()], key, view):
-                return key, whole
-            if numbered and (is_own_stack or self._fills(numbered, view, stacking)):
-                return key, numbered
-            layer = self._in_stacked_tensor(key, stacking) if is_own_stack else None
-            if layer is not None:
-                return key, {(): layer}
+            if stacking.axes == leaf.stack_axis:
+                pieces = self._for_known_stack(key, leaf, stacking)
+            else:
+                pieces = self._for_guessed_stack(key, leaf, stacking)
+            if pieces:
+                return key, pieces
         return (), {}
 
-    def _is_first_layer(self, piece: TensorPiece, key: NameKey, view: Param) -> bool:
-        """Whether Haiku's first `block` has the name of our stack of all the blocks."""
-        may_be_stack = bool(view.stack_axis) or self._rank(piece) < len(view.shape)
+    def _for_known_stack(
+        self, key: NameKey, leaf: Param, stacking: Stacking
+    ) -> LayerPieces:
+        """The pieces for a leaf as it is stacked, or for one that is no stack.
+
+        They are one tensor, numbered tensors, or a layer of a stacked tensor.
+        """
+        whole = self._free(key, 0)
+        if whole and not self._is_first_layer(whole[()], key, leaf):
+            return whole
+        numbered = self._free(key, len(stacking.axes)) if stacking.axes else {}
+        return numbered or self._in_stacked_tensor(key, stacking)
+
+    def _for_guessed_stack(
+        self, key: NameKey, leaf: Param, stacking: Stacking
+    ) -> LayerPieces:
+        """Numbered tensors for axes that are not known to be a stack, if they fit."""
+        layers = self._free(key, len(stacking.axes))
+        if not layers or sorted(stacking.axes) == list(leaf.batch_axis):
+            return layers
+        size = math.prod(leaf.shape[axis] for axis in stacking.axes)
+        is_smaller = max(map(self._rank, layers.values())) < len(leaf.shape)
+        return layers if len(layers) >= size and is_smaller else {}
+
+    def _is_first_layer(self, piece: TensorPiece, key: NameKey, leaf: Param) -> bool:
+        """Whether a piece is only the first of several layers, named without its 0."""
+        may_be_stack = bool(leaf.stack_axis) or self._rank(piece) < len(leaf.shape)
         # A single number is no stack. It may be the 0 of `(model, state)`.
         has_numbers = not self._is_as_named(piece) and len(self._free(key, 1)) > 1
         return may_be_stack and has_numbers
 
     def _free(self, key: NameKey, depth: int) -> dict[StackPlace, TensorPiece]:
-        """For each place, a piece with this key that no leaf has taken."""
+        """The pieces that no leaf has taken, whose keys have `depth` numbers more.
+
+        There is one for each place that those numbers give.
+        """
         layers: dict[StackPlace, TensorPiece] = {}
         for place, pieces in self._index.find(key, depth).items():
             for piece in pieces:
@@ -210,18 +244,8 @@ class NameMatcher:
                     layers.setdefault(place, piece)
         return layers
 
-    def _fills(self, layers: LayerPieces, view: Param, stacking: Stacking) -> bool:
-        """Where only the source's numbers say that it is a stack, they must fit."""
-        if sorted(stacking.axes) == list(view.batch_axis):
-            return True
-        size = np.prod([view.shape[axis] for axis in stacking.axes])
-        is_smaller = max(map(self._rank, layers.values())) < len(view.shape)
-        return bool(len(layers) >= size) and is_smaller
-
-    def _in_stacked_tensor(
-        self, key: NameKey, stacking: Stacking
-    ) -> TensorPiece | None:
-        """For `layers_3/kernel`, layer 3 of a tensor `layers/kernel`."""
+    def _in_stacked_tensor(self, key: NameKey, stacking: Stacking) -> LayerPieces:
+        """Finds a leaf such as `layers_3/kernel` as layer 3 of `layers/kernel`."""
         for depth in (1, 2):
             for stack_key, place, _ in without_numbers(key, depth):
                 stack = self._free(stack_key, 0).get(())
@@ -229,8 +253,8 @@ class NameMatcher:
                     continue
                 layer_rank = self._rank(stack) - depth - len(stacking.axes)
                 if layer_rank >= _least_rank(stacking.layer):
-                    return dataclasses.replace(stack, layer=place)
-        return None
+                    return {(): dataclasses.replace(stack, layer=place)}
+        return {}
 
 
 def _least_rank(layer: Spec) -> int:
@@ -249,7 +273,7 @@ def _with_order(match: TensorMatch, key: NameKey) -> TensorMatch:
         return match
     words = words_before_numbers(key_of(piece.path), key)
     try:
-        axes = in_source_order(match.view, match.stacking.axes, match.inputs[0], words)
+        axes = in_source_order(match.leaf, match.stacking.axes, match.inputs[0], words)
     except MisfitError as error:
         return dataclasses.replace(match, problem=str(error))
     stacking = dataclasses.replace(match.stacking, axes=axes)

@@ -1,19 +1,19 @@
 """Weights that PyTorch stores in pieces, folded into the tensor that its layer uses.
 
 Pruning, weight norm and spectral norm replace a layer's `weight` by several tensors,
-and an 8-bit `weight` comes with scales. Each fold is offered under the plain name. The
-pieces stay in the checkpoint too, for a model that stores its weights the same way.
+such as `weight_v` and `weight_g`. An 8-bit `weight` comes with scales. A *fold* is a
+function that computes the weight from those pieces, or returns None if their shapes
+don't fit. The pieces stay in the checkpoint too, for a model that stores the same ones.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jinit._checkpoints.lazy import Box, Computed, Lazy, Unreadable, store
+from jinit._checkpoints.lazy import Box, Computed, Lazy, Unreadable, everything, store
 from jinit._core.geometry import Shape
 from jinit._random.precision import kind_of, working_dtype
 
@@ -28,7 +28,8 @@ class FoldedWeight(NamedTuple):
     in_transposed_conv: Lazy  # there, spectral norm counts another axis as the outputs
 
 
-def _pruned(original: Lazy, mask: Lazy, *, is_transposed: bool) -> Lazy | None:
+def _pruned(original: Lazy, mask: Lazy) -> Lazy | None:
+    """`original * mask`."""
     if mask.shape != original.shape:
         return None
 
@@ -38,7 +39,7 @@ def _pruned(original: Lazy, mask: Lazy, *, is_transposed: bool) -> Lazy | None:
     return Computed(original.shape, original.dtype, (original, mask), masked, True)
 
 
-def _weight_normed(direction: Lazy, gain: Lazy, *, is_transposed: bool) -> Lazy | None:
+def _weight_normed(direction: Lazy, gain: Lazy) -> Lazy | None:
     """`gain * direction / norm(direction)`, over the gain's axes of size 1."""
     sizes = gain.shape or (1,) * direction.ndim
     if len(sizes) != direction.ndim:
@@ -57,11 +58,11 @@ def _weight_normed(direction: Lazy, gain: Lazy, *, is_transposed: bool) -> Lazy 
 
 
 def _spectral_normed(
-    original: Lazy, left: Lazy, right: Lazy, *, is_transposed: bool
+    original: Lazy, left: Lazy, right: Lazy, is_transposed: bool = False
 ) -> Lazy | None:
-    """The weight over `left @ weight @ right`, as a layer in evaluation mode has it."""
+    """`original / (left @ original @ right)`, as a layer in evaluation mode has it."""
     size = math.prod(original.shape)
-    axes = []
+    axes = []  # those that may be the rows of the matrix
     for axis, rows in enumerate(original.shape):
         if rows and (left.shape, right.shape) == ((rows,), (size // rows,)):
             axes.append(axis)
@@ -86,6 +87,7 @@ class _BlockScales(Lazy):
     block: Shape
 
     def _spread(self, scales: Any, box: Box) -> Any:
+        """The scale of each entry in the box."""
         if scales.dtype == np.uint8:  # bare exponents
             scales = 2.0 ** (scales.astype(self.dtype) - 127)
         for axis, (span, size) in enumerate(zip(box, self.block, strict=True)):
@@ -96,15 +98,15 @@ class _BlockScales(Lazy):
         store(out, self._spread(self.inputs[0].read(), box))
 
     def in_jax(self) -> Any:
-        box = tuple(slice(0, size) for size in self.shape)
-        return self._spread(self.inputs[0].in_jax(), box)
+        return self._spread(self.inputs[0].in_jax(), everything(self.shape))
 
 
 def _block_shape(shape: Shape, counts: Shape) -> Shape | None:
-    """The size of a block along each axis, which only a model's config states.
+    """The shape of the blocks that divide `shape` into `counts`, or None if none do.
 
-    The last block may be cut short, so several sizes can give the same count. Then it
-    is the usual size, or that of a square block, or else the one that divides evenly.
+    Only a model's config states it. The last block may be cut short, so several sizes
+    can give the same count. The usual size then comes first, next that of a square
+    block, and last the one that divides evenly.
     """
     options = []
     for size, count in zip(shape, counts, strict=True):
@@ -120,7 +122,7 @@ def _block_shape(shape: Shape, counts: Shape) -> Shape | None:
     return tuple(block)
 
 
-def _dequantized(weight: Lazy, scales: Lazy, *, is_transposed: bool) -> Lazy | None:
+def _dequantized(weight: Lazy, scales: Lazy) -> Lazy | None:
     """An 8-bit float times the scale of its tensor, its row or its block."""
     is_eight_bit = kind_of(weight.dtype) == "f" and weight.dtype.itemsize == 1
     if not is_eight_bit or not 0 < weight.ndim >= scales.ndim or 0 in scales.shape:
@@ -151,7 +153,7 @@ _FOLDS: list[tuple[Callable[..., Lazy | None], tuple[str, ...]]] = [
 
 
 def folded_weights(tensors: Mapping[str, Lazy]) -> dict[str, FoldedWeight]:
-    """Each weight that these tensors hold in pieces, by the name of a plain one."""
+    """Each weight that these tensors hold in pieces, under its plain name."""
     known = {
         name: FoldedWeight((name,), tensor, tensor)
         for name, tensor in tensors.items()
@@ -165,8 +167,10 @@ def folded_weights(tensors: Mapping[str, Lazy]) -> dict[str, FoldedWeight]:
             if any(stem + ending not in known for ending in endings):
                 continue
             pieces = [known[stem + ending] for ending in endings]
-            fold_for = functools.partial(fold, *(piece.values for piece in pieces))
-            plain, transposed = (fold_for(is_transposed=way) for way in (False, True))
+            operands = [piece.values for piece in pieces]
+            plain = transposed = fold(*operands)
+            if fold is _spectral_normed:
+                transposed = fold(*operands, is_transposed=True)
             # Only an 8-bit weight has the plain name itself.
             is_free = name not in known or fold is _dequantized
             if plain is not None and transposed is not None and is_free:

@@ -28,11 +28,17 @@ _RNN_WRAPPERS = {"cell": "", "forward_rnn": "", "backward_rnn": "reverse"}
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Target:
-    """A leaf, and the claim on each of its parts."""
+    """A leaf of our model, and which rule has claimed each of its parts.
 
-    views: Sequence[Param]  # one for each path, so several for a tie
+    Attributes:
+        views: The leaf under each of its paths. A tied leaf has several.
+        claims: One for each part.
+        is_parameter: False for a running statistic or a buffer.
+    """
+
+    views: Sequence[Param]
     claims: Sequence[Claim]
-    is_parameter: bool = True  # else a statistic or a buffer
+    is_parameter: bool = True
 
     @property
     def leaf(self) -> Param:
@@ -40,7 +46,7 @@ class Target:
 
     @property
     def paths(self) -> list[str]:
-        return [view.path for view in self.views]
+        return [leaf.path for leaf in self.views]
 
 
 def module_of(path: str) -> str:
@@ -55,27 +61,30 @@ def _leaves_in(layers: Sequence[Segments], names: Sequence[str]) -> list[Segment
 
 
 class TargetNames:
-    """How a source whose root sits at `root` may spell our paths, the best first."""
+    """The names that a source may have for our leaves. Lists have the best first.
+
+    `root` is the path in our model at which the source's root sits.
+    """
 
     def __init__(self, targets: Sequence[Target], root: str) -> None:
         self._root = segments_of(root)
         self._parameters: dict[str, list[Param]] = defaultdict(list)  # by module
-        self._biased_gates: dict[str, list[str]] = defaultdict(list)  # by cell
-        views = []
+        leaves = []
         for target in targets:
-            for view in filter(self.covers, target.views):
-                views.append(view)
+            for leaf in filter(self.covers, target.views):
+                leaves.append(leaf)
                 if target.is_parameter:
-                    self._parameters[module_of(view.path)].append(view)
-        for view in views:
-            if view.role == "bias" and spec_of(view).cell:
-                self._biased_gates[self._cell_of(view)] += spec_of(view).gates or [""]
-        paths = [self._below_root(view.path) for view in views]
-        self._spellings = Spellings(paths, may_have_title=True)
+                    self._parameters[module_of(leaf.path)].append(leaf)
+        self._biased_gates: dict[str, list[str]] = defaultdict(list)  # by cell
+        for leaf in leaves:
+            if leaf.role == "bias" and spec_of(leaf).cell:
+                self._biased_gates[self._cell_of(leaf)] += spec_of(leaf).gates or [""]
+        paths = [self._below_root(leaf.path) for leaf in leaves]
+        self._spellings = Spellings(paths, may_have_name=True)
 
-    def covers(self, view: Param) -> bool:
+    def covers(self, leaf: Param) -> bool:
         """Whether the leaf lies under the root."""
-        return segments_of(view.path)[: len(self._root)] == self._root
+        return segments_of(leaf.path)[: len(self._root)] == self._root
 
     def _below_root(self, path: str) -> Segments:
         return segments_of(path)[len(self._root) :]
@@ -85,72 +94,73 @@ class TargetNames:
         return self._spellings.of(self._below_root(path))
 
     def in_model(self, path: Segments) -> list[Segments]:
-        """The paths that a name of the source may stand for, with root and title."""
-        return [(*self._root, *path), (*self._root, *self._spellings.title, *path)]
+        """The paths in our model that a source's name may stand for."""
+        return [(*self._root, *path), (*self._root, *self._spellings.model_name, *path)]
 
-    def tensors(self, view: Param) -> list[Segments]:
+    def tensors(self, leaf: Param) -> list[Segments]:
         """The names of a tensor that could fill this leaf."""
-        as_leaf = self.spellings(view.path)
-        as_layer = self.spellings(module_of(view.path))
-        names = as_leaf + _leaves_in(as_layer, self._leaf_names(view))
-        if leaf_name(view.path) == "value":  # a box, restored as a dict
+        as_leaf = self.spellings(leaf.path)
+        as_layer = self.spellings(module_of(leaf.path))
+        names = as_leaf + _leaves_in(as_layer, self._leaf_names(leaf))
+        if leaf_name(leaf.path) == "value":  # a box, restored as a dict
             names += as_layer
         # A bare parameter of ours may be a whole layer there.
-        layers = as_leaf + self._in_attention(view, view.projection)
-        return names + _leaves_in(layers, _NAMES_BY_ROLE.get(view.role, ["weight"]))
+        layers = as_leaf + self._in_attention(leaf, leaf.projection)
+        return names + _leaves_in(layers, _NAMES_BY_ROLE.get(leaf.role, ["weight"]))
 
-    def _leaf_names(self, view: Param) -> Sequence[str]:
+    def _leaf_names(self, leaf: Param) -> Sequence[str]:
         """What a layer of the source may call this leaf."""
-        statistic = running_statistic(view.path)
+        statistic = running_statistic(leaf.path)
         if statistic:
             return _NAMES_BY_ROLE.get(statistic[1], ())
-        name, beside = leaf_name(view.path), self._parameters[module_of(view.path)]
-        if view.role in _NAMES_BY_ROLE:
-            is_alone = [other.role for other in beside].count(view.role) == 1
+        name, beside = leaf_name(leaf.path), self._parameters[module_of(leaf.path)]
+        if leaf.role in _NAMES_BY_ROLE:
+            is_alone = [other.role for other in beside].count(leaf.role) == 1
             if is_alone or name in _LAYER_LEAVES:
-                return _NAMES_BY_ROLE[view.role]
-        elif beside == [view] or name in aliases.KERNEL + aliases.SCALE:
+                return _NAMES_BY_ROLE[leaf.role]
+        elif beside == [leaf] or name in aliases.KERNEL + aliases.SCALE:
             return ["weight"]
         return ()
 
-    def _layer_of(self, view: Param) -> str:
+    def _layer_of(self, leaf: Param) -> str:
         """The layer that holds the leaf. A bare parameter is a layer itself."""
-        is_in_layer = leaf_name(view.path) in _LAYER_LEAVES
-        return module_of(view.path) if is_in_layer else view.path
+        is_in_layer = leaf_name(leaf.path) in _LAYER_LEAVES
+        return module_of(leaf.path) if is_in_layer else leaf.path
 
-    def _in_attention(self, view: Param, projection: str | None) -> list[Segments]:
-        """The layer as a part of PyTorch's MultiheadAttention, if it can be one."""
+    def _in_attention(self, leaf: Param, projection: str | None) -> list[Segments]:
+        """The names of the leaf's layer in PyTorch's MultiheadAttention, if any."""
         if projection not in ("query", "key", "value", "output"):
             return []
-        attention = self._layer_of(view).rpartition("/")[0]
+        attention = self._layer_of(leaf).rpartition("/")[0]
         layer = "out_proj" if projection == "output" else f"<{projection}>"
         return _leaves_in(self.spellings(attention), [layer])
 
-    def shares(self, view: Param, share: int, projection: str | None) -> list[Segments]:
+    def shares(self, leaf: Param, share: int, projection: str | None) -> list[Segments]:
         """The names of a tensor that could fill one projection of a fused leaf."""
-        layers = _leaves_in(self.spellings(self._layer_of(view)), [str(share)])
-        layers += self._in_attention(view, projection)
-        return _leaves_in(layers, _NAMES_BY_ROLE.get(view.role, ()))
+        layers = _leaves_in(self.spellings(self._layer_of(leaf)), [str(share)])
+        layers += self._in_attention(leaf, projection)
+        return _leaves_in(layers, _NAMES_BY_ROLE.get(leaf.role, ()))
 
-    def _cell_of(self, view: Param) -> str:
-        """A cell holds its leaves itself, or in a layer for each matrix."""
-        module = module_of(view.path)
+    def _cell_of(self, leaf: Param) -> str:
+        """The path of the recurrent cell that a leaf belongs to."""
+        # A cell holds its leaves itself, or in a dense layer for each matrix.
+        module = module_of(leaf.path)
         names = {leaf_name(other.path) for other in self._parameters[module]}
         return module if names.isdisjoint(aliases.KERNEL) else module.rpartition("/")[0]
 
-    def in_cell(self, view: Param, name: str) -> list[Segments]:
-        """The names of the tensor `name` of the PyTorch cell that has this leaf."""
-        spellings, unwrapped = self.spellings(self._cell_of(view)), []
+    def in_cell(self, leaf: Param, name: str) -> list[Segments]:
+        """The full names of a tensor such as weight_ih, in this leaf's cell."""
+        spellings, unwrapped = self.spellings(self._cell_of(leaf)), []
         for cell in spellings:
             segments = [_RNN_WRAPPERS.get(segment, segment) for segment in cell]
             unwrapped.append(tuple(filter(None, segments)))
         return _leaves_in(unwrapped + spellings, [name])
 
-    def cell_leaf(self, view: Param) -> CellLeaf:
-        """What a leaf is to its cell."""
-        roles = {other.role for other in self._parameters[module_of(view.path)]}
-        is_recurrent = view.role == "recurrent_kernel"
-        if view.role == "bias":
-            is_recurrent = "kernel" not in roles or leaf_name(view.path) == "bias_n"
-        gates = self._biased_gates[self._cell_of(view)]
-        return CellLeaf(spec_of(view), is_recurrent, gates)
+    def cell_leaf(self, leaf: Param) -> CellLeaf:
+        """Describes a leaf of a recurrent cell, for filling it from PyTorch's."""
+        roles = {other.role for other in self._parameters[module_of(leaf.path)]}
+        is_recurrent = leaf.role == "recurrent_kernel"
+        if leaf.role == "bias":
+            is_recurrent = "kernel" not in roles or leaf_name(leaf.path) == "bias_n"
+        gates = self._biased_gates[self._cell_of(leaf)]
+        return CellLeaf(spec_of(leaf), is_recurrent, gates)

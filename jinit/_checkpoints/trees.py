@@ -24,7 +24,7 @@ _COLLECTION = re.compile("^(params|batch_stats|constants)/")
 
 
 def tree_as_checkpoint(source: object) -> Checkpoint:
-    """All arrays of the tree but random streams, caches and an optimizer's state."""
+    """A tree's arrays as a source, without random streams, caches and optimizers."""
     tree = Tree(source)
     leaves = [leaf for leaf in tree.leaves if not leaf.is_transient]
     if not leaves:
@@ -50,14 +50,14 @@ def tree_as_checkpoint(source: object) -> Checkpoint:
     return Checkpoint("a tree", tensors, params=read_params(tree))
 
 
-def is_named_alike(name: str, view: Param) -> bool:
-    """False if the tensor is a kernel or a table, by another name than our leaf has."""
+def is_named_alike(name: str, leaf: Param) -> bool:
+    """False for a kernel or a table whose name ends otherwise than our leaf's."""
     theirs = leaf_name(name)
     is_weight = theirs in aliases.KERNEL + aliases.EMBEDDING
-    return theirs == leaf_name(view.path.removesuffix("/value")) or not is_weight
+    return theirs == leaf_name(leaf.path.removesuffix("/value")) or not is_weight
 
 
-def _axes_are_clear(name: str, theirs: Spec, view: Param, ours: Spec) -> bool:
+def _axes_are_clear(name: str, theirs: Spec, leaf: Param, ours: Spec) -> bool:
     """Whether two libraries' kernels are known well enough to map one to the other."""
     if theirs.cell or ours.cell:
         return False
@@ -65,7 +65,7 @@ def _axes_are_clear(name: str, theirs: Spec, view: Param, ours: Spec) -> bool:
     if theirs.inferred and leaf_name(name) == "weight":
         return False
     if ours.inferred and is_square(ours):
-        return leaf_name(view.path) in ("kernel", "w")
+        return leaf_name(leaf.path) in ("kernel", "w")
     if converting.is_transposed(ours.weight):
         is_mirrored = theirs.weight.flipped or ours.weight.flipped
         return not is_mirrored and not (theirs.inferred and is_square(ours))
@@ -73,18 +73,18 @@ def _axes_are_clear(name: str, theirs: Spec, view: Param, ours: Spec) -> bool:
 
 
 def from_tree(
-    source: Checkpoint, name: str, tensor: Lazy, view: Param, spec: Spec
+    source: Checkpoint, name: str, tensor: Lazy, leaf: Param, spec: Spec
 ) -> Lazy:
-    """One layer of a tree's leaf `name`, with the axes of `spec`."""
+    """Gives one layer of the tree's leaf `name` the axes of `spec`."""
     if not is_matrix(spec) and tensor.ndim != len(spec.weight.shape):
         return converting.converted(tensor, spec, "flax")
-    if not is_matrix(spec) or is_named_alike(name, view):
+    if not is_matrix(spec) or is_named_alike(name, leaf):
         return tensor
 
     theirs = Spec("other", "other", stock.plain(tensor.shape), inferred=True)
     if name in source.params:
         theirs = spec_of(source.params[name])
-    if not _axes_are_clear(name, theirs, view, spec):
+    if not _axes_are_clear(name, theirs, leaf, spec):
         raise MisfitError(
             "it is another library's kernel, and nothing says how its axes map to "
             "ours. Pass the arrays as jinit.checkpoint(arrays, layout=...)"
@@ -94,6 +94,5 @@ def from_tree(
     if theirs.weight.has_axes and theirs.weight.shape == tensor.shape:
         kernel = converting.merged_in_flax_order(tensor, theirs.weight)
         return converting.from_flax_order(kernel, spec.weight)
-    if leaf_name(name) == "weight":
-        return converting.converted(tensor, spec, "torch")
-    return converting.converted(tensor, spec, "flax")
+    is_weight = leaf_name(name) == "weight"
+    return converting.converted(tensor, spec, "torch" if is_weight else "flax")

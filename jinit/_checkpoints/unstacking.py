@@ -16,14 +16,15 @@ from jinit._core.geometry import Shape, without_axes
 
 
 class SourceStacks:
-    """The stacks among a source's tensors. `takers` has the match of each piece."""
+    """Finds the stack axes of a source's tensors, given the match of each piece."""
 
     def __init__(
-        self, source: Checkpoint, takers: Mapping[TensorPiece, TensorMatch]
+        self, source: Checkpoint, matches: Mapping[TensorPiece, TensorMatch]
     ) -> None:
-        self._source, self._takers = source, takers
+        self._source, self._matches = source, matches
+        # If any tensor's shape proves another axis than expected, all are taken so.
         self._unusual_axes: Shape | None = None
-        for piece, match in takers.items():
+        for piece, match in matches.items():
             if piece.layer or (match.stacking.axes and () in match.inputs[0]):
                 fitting = self._fitting_axes(piece)
                 expected = (0,) if piece.layer else match.stacking.axes
@@ -31,20 +32,23 @@ class SourceStacks:
                     self._unusual_axes = fitting[0]
 
     def _fitting_axes(self, piece: TensorPiece) -> list[Shape]:
-        """Those of a tensor's first two axes without which it has our layer's shape."""
-        match, shape = self._takers[piece], self._source.plain_tensors[piece.name].shape
+        """Which of a tensor's first two axes leave our layer's shape when removed."""
+        match, shape = (
+            self._matches[piece],
+            self._source.plain_tensors[piece.name].shape,
+        )
         layer = match.stacking.layer.weight.shape
-        if len(shape) != len(layer) + 1 or not is_named_alike(piece.name, match.view):
+        if len(shape) != len(layer) + 1 or not is_named_alike(piece.name, match.leaf):
             return []
         options = [(axis,) for axis in range(min(len(shape), 2))]
         # A source of another width may fit by chance, but then not with our depth too.
         if match.stacking.axes:
-            depth = match.view.shape[match.stacking.axes[0]]
+            depth = match.leaf.shape[match.stacking.axes[0]]
             options = [axes for axes in options if shape[axes[0]] == depth]
         return [axes for axes in options if without_axes(shape, axes) == layer]
 
     def axes(self, piece: TensorPiece, expected: Shape) -> Shape:
-        """The axes of a piece's stack: `expected`, if nothing says otherwise."""
+        """The axes along which a piece's tensor stacks. `expected` is the default."""
         param = self._source.params.get(piece.name)
         if not expected or self._source.layout_of(piece.name) == "torch":
             return tuple(range(len(expected)))
@@ -60,10 +64,11 @@ class SourceStacks:
         return self._unusual_axes or expected
 
     def _looped_axes(self, piece: TensorPiece) -> Shape:
+        """The axes that `piece.layer` indexes. () if the piece is no single layer."""
         return self.axes(piece, tuple(range(len(piece.layer))))
 
     def layer_counts(self, piece: TensorPiece) -> Shape:
-        """The sizes of the stack that a piece is one layer of. () if it is none's."""
+        """The sizes of the stack of which a piece is one layer, or else ()."""
         shape = self._source.plain_tensors[piece.name].shape
         return tuple(shape[axis] for axis in self._looped_axes(piece))
 
@@ -72,5 +77,5 @@ class SourceStacks:
         return all(map(int.__lt__, piece.layer, self.layer_counts(piece)))
 
     def layer(self, piece: TensorPiece, tensor: Lazy) -> Lazy:
-        """The piece's own layer of its tensor, or all of that if it is no stack."""
+        """The piece's layer of `tensor`, or all of it if the piece is no layer."""
         return tensor.layer(self._looped_axes(piece), piece.layer)
