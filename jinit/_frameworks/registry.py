@@ -1,10 +1,11 @@
 """The supported libraries. An adapter is loaded once the user has imported its own."""
 
+import contextlib
 import functools
 import pkgutil
 import sys
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
 
 from jinit._frameworks.adapter import Adapter, Forward, Rngs
 
@@ -27,6 +28,15 @@ def adapters() -> list[Adapter]:
     return [
         _load(name) for library, name in ADAPTERS.items() if sys.modules.get(library)
     ]
+
+
+@contextlib.contextmanager
+def in_every_library(context_of: Callable[[Adapter], Any]) -> Iterator[None]:
+    """Enters the context that `context_of` gives for each adapter."""
+    with contextlib.ExitStack() as stack:
+        for adapter in adapters():
+            stack.enter_context(context_of(adapter))
+        yield
 
 
 def adapter_of(value: object, among: Iterable[Adapter] | None = None) -> Adapter | None:

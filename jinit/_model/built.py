@@ -4,7 +4,6 @@ NNX and Equinox trees contain their layers. Linen's variables are only arrays, b
 layers can be watched while the forward pass runs, much as they are during an init.
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 
 from jinit._frameworks.adapter import Forward, Rngs
 from jinit._frameworks.record import LayerRecord
-from jinit._frameworks.registry import adapters, forward_of, is_definition
+from jinit._frameworks.registry import forward_of, in_every_library, is_definition
 from jinit._model.forward import (
     ForwardPass,
     ForwardTrace,
@@ -75,9 +74,7 @@ def _watch_layers(tree: Tree, forward: ForwardPass) -> tuple[LayerRecord, Forwar
     record, shapes = LayerRecord(read_module, is_applying=True), parameter_shapes(tree)
 
     def watched(model: Any, /, *inputs: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for adapter in adapters():
-                stack.enter_context(adapter.recording(record))
+        with in_every_library(lambda adapter: adapter.recording(record)):
             output = forward(model, inputs, kwargs)
         # `forward` may give a module only a part of the tree, with other paths.
         record.follow((leaf.path, leaf.value) for leaf in Tree(model).parameters)

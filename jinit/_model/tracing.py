@@ -6,7 +6,6 @@ records the layers that create parameters. Some inits can be traced only in anot
 can be run instead, with the same recording.
 """
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -17,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from jinit._frameworks.record import LayerRecord
-from jinit._frameworks.registry import adapters, is_module
+from jinit._frameworks.registry import adapters, in_every_library, is_module
 from jinit._frameworks.walk import PARAMETER
 from jinit._graph.own_values import held_value, traced_values
 from jinit._jax.tracers import is_traced, is_tracing
@@ -191,10 +190,9 @@ def _run_once(call: ModelCall) -> _RecordedInit:
 def _call_and_record(call: ModelCall, *arguments: Any) -> tuple[Tree, LayerRecord]:
     """Calls the init while every library's adapter watches its layers."""
     record = LayerRecord(read_module)
+    recording = in_every_library(lambda adapter: adapter.recording(record))
     # The record holds arrays until the end, also those of the init's inner traces.
-    with contextlib.ExitStack() as stack, jax.check_tracer_leaks(False):
-        for adapter in adapters():
-            stack.enter_context(adapter.recording(record))
+    with recording, jax.check_tracer_leaks(False):
         result = call(*arguments)
     tree = Tree(result, record.libraries, may_clash=True)
     record.follow((path, leaf.value) for leaf in tree.parameters for path in leaf.paths)
