@@ -19,12 +19,14 @@ from jinit._model.forward import (
     trace_forward,
     with_computation,
 )
+from jinit._model.garbage import postponing_full_collections
 from jinit._model.reading import parameter_shapes, read_module, read_params
 from jinit._model.tracing import ObservedModel
 from jinit._model.tree import Tree
 from jinit._params.param import Param
 
 
+@postponing_full_collections()
 def read_built(
     model: Any,
     tree: Tree,

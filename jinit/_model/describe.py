@@ -10,6 +10,7 @@ from jinit._frameworks.walk import is_array
 from jinit._model.built import read_built
 from jinit._model.calling import ModelCall
 from jinit._model.forward import forward_pass, with_computation
+from jinit._model.garbage import postponing_full_collections
 from jinit._model.reading import read_params
 from jinit._model.tracing import ObservedModel, is_built, trace_or_run, with_starts
 from jinit._model.tree import Tree
@@ -82,7 +83,7 @@ def describe(
     model_forward = forward_pass(
         model, args, model_kwargs, inputs=inputs, forward=forward, rngs=rngs
     )
-    observed = observe(model, args, model_kwargs, rngs)
-    observed.tree.check_paths()
-    params = with_computation(observed, model_forward)
-    return with_starts(observed, params)
+    with postponing_full_collections():
+        observed = observe(model, args, model_kwargs, rngs)
+        observed.tree.check_paths()
+        return with_starts(observed, with_computation(observed, model_forward))
