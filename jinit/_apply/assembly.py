@@ -35,9 +35,8 @@ class Interleaved(Draw):
     cut: Section = static()
 
     def sample(self, key: jax.Array, slot: Slot) -> jax.Array:
-        numbers, axis = range(len(self.cut.sizes)), self.cut.axis
-        sections = [dataclasses.replace(self.cut, number=number) for number in numbers]
-        order = np.concatenate([section.indices for section in sections])
+        axis = self.cut.axis
+        order = np.concatenate([section.indices for section in self.cut.siblings])
         if slot.old is not None:
             slot = dataclasses.replace(slot, old=jnp.take(slot.old, order, axis))
         return jnp.take(self.blocks.sample(key, slot), np.argsort(order), axis)

@@ -24,6 +24,7 @@ from jinit._model.tree import Tree
 from jinit._params import aliases
 from jinit._params.alternatives import Alternative, KernelAlternatives
 from jinit._params.param import Param, spec_of, with_spec
+from jinit._params.paths import last_name
 from jinit._rules.actions import actions_in, initializers_in, keep
 from jinit._rules.advice import HOW_TO_READ
 from jinit._rules.masking import Masked, with_masks_cut
@@ -111,7 +112,7 @@ def _may_have_offset(
 
 
 def _has_bias(scale: Param, layers: Mapping[str, Param]) -> bool:
-    module = scale.path.removesuffix(scale.path.rpartition("/")[2])
+    module = scale.path.removesuffix(last_name(scale.path))
     return any(module + name in layers for name in aliases.OFFSET)
 
 

@@ -1,5 +1,8 @@
 """Restarting what an optimizer remembers of the entries that a plan changes.
 
+A *moment* is any array of an optimizer's state that belongs to one parameter, such as
+Adam's `mu` and `nu` for one kernel. `_frameworks.optax` finds them.
+
 Most of a state can simply go back to its first value. The step count can't, as all
 entries share it. With an old count Adam no longer corrects a second moment that starts
 at zero, and its steps would be several times too large. So that moment gets the mean of
@@ -20,6 +23,7 @@ from jax import lax
 from jinit._apply import placement
 from jinit._apply.regions import changed_entries
 from jinit._core.errors import bullets
+from jinit._core.geometry import Shape
 from jinit._core.sharding import in_device_memory, is_offloaded
 from jinit._frameworks.optax import (
     Moment,
@@ -28,82 +32,104 @@ from jinit._frameworks.optax import (
     StateNode,
     is_rectified,
 )
-from jinit._frameworks.walk import PARAMETER, Keys
+from jinit._frameworks.walk import Keys
 from jinit._jax.tracers import is_tracing
 from jinit._model.tree import Tree
 from jinit._rules.masking import is_all_false
 from jinit._rules.planned import PlannedLeaf
 
 
-class ModelOutline:
-    """What `plan.reset` needs of the planned tree. It holds none of its arrays."""
+def reset_moments(
+    state: Any, fresh: Any, plans: Mapping[int, PlannedLeaf], model: Tree
+) -> Any:
+    """`state`, restarted where `plans` change the parameters of `model`.
 
-    def __init__(self, tree: Tree) -> None:
-        self._skeleton = tree.skeleton
-        self._types = [(leaf.shape, leaf.dtype, leaf.purpose) for leaf in tree.leaves]
-        self._numbers: dict[Keys, int] = {}
-        self.parameter_keys: list[Keys] = []
-        for number, leaf in enumerate(tree.leaves):
-            self._numbers |= dict.fromkeys(leaf.addresses, number)
-            if leaf.purpose == PARAMETER:
-                self.parameter_keys += leaf.addresses
+    `fresh` is a new state of the same optimizer, or None.
+    """
+    masks = {
+        number: changed_entries(planned)
+        for number, planned in plans.items()
+        if planned.draw is not None and not planned.is_statistic
+    }
+    search = MomentSearch(state, functools.partial(_namings, model))
+    moments = [moment for moment in search.moments if moment.parameter in masks]
+    _check_is_state(search, model)
+    _check_one_optimizer_each(moments)
+    _check_needs_no_warm_up(moments)
+    for moment in moments:
+        _check_can_restart(moment, model.leaves[moment.parameter].shape)
 
-    def namings_at(self, state_keys: Keys) -> list[Naming]:
-        """The ways in which the optimizer at these keys may name the leaves.
-
-        It may wrap them in "params", or leave out keys that all its parameters share.
-        Those may be a part of the tree that has the same first keys, such as "actor".
-        """
-        wrapped = {("params", *keys): n for keys, n in self._numbers.items()}
-        namings: list[Naming] = [self._numbers, wrapped]
-        for length in range(len(state_keys) + 1):
-            shared = self._keys_shared_under(state_keys[:length])
-            for count in range(max(length, 1), len(shared) + 1):
-                namings.append(self._under(shared[:count]))
-        return namings
-
-    def _under(self, prefix: Keys) -> Naming:
-        """The numbers of the leaves under `prefix`, by their remaining keys."""
-        return {
-            keys[len(prefix) :]: number
-            for keys, number in self._numbers.items()
-            if keys[: len(prefix)] == prefix
-        }
-
-    def _keys_shared_under(self, prefix: Keys) -> Keys:
-        """The first keys that all the parameters under `prefix` have in common."""
-        under = [keys for keys in self.parameter_keys if keys[: len(prefix)] == prefix]
-        levels = zip(*(keys[:-1] for keys in under), strict=False)
-        common = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
-        return tuple(names[0] for names in common)
-
-    def blank_parameters(self) -> Any:
-        """Zeros, in the tree that an optimizer of all parameters is given."""
-        zeros = [
-            jnp.zeros(shape, dtype) if purpose == PARAMETER else None
-            for shape, dtype, purpose in self._types
-        ]
-        return self._skeleton.overlay(zeros, None)
+    starts = _Starts(fresh, model)
+    values, structure = jax.tree.flatten(state)
+    for moment in moments:
+        axes = moment.summarized_axes(model.leaves[moment.parameter].shape)
+        # A number that also stands for entries which stay is still of use to those.
+        mask = masks[moment.parameter].all(axes)
+        values[moment.array.position] = _restarted(moment, mask, starts.of(moment))
+    return jax.tree.unflatten(structure, values)
 
 
-class _FreshStates:
-    """What new optimizers hold: the user's `fresh`, or a held `tx.init`."""
+def _namings(model: Tree, state_keys: Keys) -> list[Naming]:
+    """The ways in which the optimizer at these keys may name the model's leaves.
 
-    def __init__(self, fresh: Any, model: ModelOutline) -> None:
-        self._model = model
-        self._given = None if fresh is None else _arrays_by_keys(fresh)
-        self._made: dict[StateNode, dict[Keys, Any]] = {}
+    It may wrap them in "params", or leave out first keys that all its parameters share.
+    At ("actor", "opt_state"), its parameters may be only those under "actor".
+    """
+    numbers: dict[Keys, int] = {}
+    for number, leaf in enumerate(model.leaves):
+        numbers |= dict.fromkeys(leaf.addresses, number)
+    wrapped = {("params", *keys): number for keys, number in numbers.items()}
+    namings: list[Naming] = [numbers, wrapped]
+    for length in range(len(state_keys) + 1):
+        shared = _keys_shared_under(model, state_keys[:length])
+        for count in range(max(length, 1), len(shared) + 1):
+            under = [keys for keys in numbers if keys[:count] == shared[:count]]
+            namings.append({keys[count:]: numbers[keys] for keys in under})
+    return namings
 
-    def can_tell(self, moment: Moment) -> bool:
-        """Whether there is a new state in which to look this moment up."""
-        holder = _holder(moment)
+
+def _keys_shared_under(model: Tree, prefix: Keys) -> Keys:
+    """The first keys that all the parameters under `prefix` have in common."""
+    addresses = itertools.chain(*(leaf.addresses for leaf in model.parameters))
+    modules = [keys[:-1] for keys in addresses if keys[: len(prefix)] == prefix]
+    levels = zip(*modules, strict=False)
+    common = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
+    return tuple(names[0] for names in common)
+
+
+class _Starts:
+    """Finds what the changed entries of each moment become."""
+
+    def __init__(self, fresh: Any, model: Tree) -> None:
+        self._fresh, self._model = fresh, model
+        self._new_arrays: dict[StateNode, dict[Keys, Any]] = {}  # by optimizer
+
+    def of(self, moment: Moment) -> Any:
+        """An array or a number. None stands for a typical value of the moment."""
+        if moment.restart == "typical":
+            return None
         # An `nnx.Optimizer` has its `tx`, but not the weights.
-        has_weights = hasattr(holder, "params") or moment.restart != "weights"
-        return self._given is not None or (hasattr(holder, "tx") and has_weights)
+        lacks_weights = moment.restart == "weights" and not hasattr(
+            moment.holder, "params"
+        )
+        can_init = hasattr(moment.holder, "tx") and not lacks_weights
+        if moment.restart != "zero" and (can_init or self._fresh is not None):
+            return self._in_new_state(moment)
+        if moment.restart in ("fresh", "weights"):
+            raise ValueError(
+                f"Only a new state tells how {'/'.join(moment.array.keys)!r} starts. "
+                "Pass fresh=tx.init(params), with the new parameters. If it is no part "
+                "of an optimizer, leave it out."
+            )
+        return np.zeros((), moment.array.value.dtype)
 
-    def value_of(self, moment: Moment) -> Any:
+    def _in_new_state(self, moment: Moment) -> Any:
         """The array that a new state has in this moment's place."""
-        arrays = self._init(moment) if self._given is None else self._given
+        if moment.optimizer not in self._new_arrays:
+            state = StateNode(self._new_state(moment.holder))
+            by_keys = {array.keys: array.value for array in state.arrays}
+            self._new_arrays[moment.optimizer] = by_keys
+        arrays = self._new_arrays[moment.optimizer]
         keys, shape = moment.array.keys, moment.array.value.shape
         # A new state lacks the keys of what holds the old one.
         for start in range(len(moment.field.keys)):
@@ -114,51 +140,20 @@ class _FreshStates:
             "fresh=tx.init(params), with this very optimizer and the new parameters."
         )
 
-    def _init(self, moment: Moment) -> dict[Keys, Any]:
-        if moment.optimizer not in self._made:
-            holder = _holder(moment)
-            params = getattr(holder, "params", None)
-            if params is None:
-                params = self._model.blank_parameters()
-            self._made[moment.optimizer] = _arrays_by_keys(holder.tx.init(params))
-        return self._made[moment.optimizer]
+    def _new_state(self, holder: Any) -> Any:
+        """The user's new state, or else `tx.init` of the holder's weights or zeros."""
+        if self._fresh is not None:
+            return self._fresh
+        params = getattr(holder, "params", None)
+        if params is None:
+            zeros: list[Any] = [None] * len(self._model.leaves)
+            for number, leaf in self._model.numbered_parameters:
+                zeros[number] = jnp.zeros(leaf.shape, leaf.dtype)
+            params = self._model.skeleton.overlay(zeros, None)
+        return holder.tx.init(params)
 
 
-def _holder(moment: Moment) -> Any:
-    """What holds the moment's optimizer state, such as a `TrainState`. Or None."""
-    parent = moment.optimizer.parent
-    return parent.value if parent else None
-
-
-def _arrays_by_keys(state: Any) -> dict[Keys, Any]:
-    return {array.keys: array.value for array in StateNode(state).arrays}
-
-
-def reset_moments(
-    state: Any, fresh: Any, plans: Mapping[int, PlannedLeaf], model: ModelOutline
-) -> Any:
-    """`state`, restarted for `plans`: the changing parameters, by their numbers."""
-    search = MomentSearch(state, model.namings_at)
-    moments = [moment for moment in search.moments if moment.parameter in plans]
-    fresh_states = _FreshStates(fresh, model)
-    _check_is_state(search, model)
-    _check_one_optimizer_each(moments)
-    _check_needs_no_warm_up(moments)
-    for moment in moments:
-        _check_can_restart(moment, plans[moment.parameter], fresh_states)
-    starts = [_start_of(moment, fresh_states) for moment in moments]
-
-    values, structure = jax.tree.flatten(state)
-    masks = {number: changed_entries(planned) for number, planned in plans.items()}
-    for moment, start in zip(moments, starts, strict=True):
-        axes = moment.summarized_axes(plans[moment.parameter].param.shape)
-        # A number that also stands for entries which stay is still of use to those.
-        mask = masks[moment.parameter].all(axes)
-        values[moment.array.position] = _restarted(moment, mask, start)
-    return jax.tree.unflatten(structure, values)
-
-
-def _check_is_state(search: MomentSearch, model: ModelOutline) -> None:
+def _check_is_state(search: MomentSearch, model: Tree) -> None:
     """Raises unless what was searched is an optimizer's state for this model."""
     if search.holds_model and not search.moments:
         raise ValueError(
@@ -168,7 +163,7 @@ def _check_is_state(search: MomentSearch, model: ModelOutline) -> None:
         )
     if search.unplaced:
         paths = ["/".join(keys) for keys in search.unplaced]
-        example = "/".join(next(iter(model.parameter_keys), ()))
+        example = next(("/".join(leaf.addresses[0]) for leaf in model.parameters), "")
         raise ValueError(
             f"These arrays fit no parameter, such as {example!r}:{bullets(paths, 5)}\n"
             "Plan on the whole tree that the optimizer was made for. If it is "
@@ -193,7 +188,7 @@ def _check_one_optimizer_each(moments: Sequence[Moment]) -> None:
 
 def _check_needs_no_warm_up(moments: Sequence[Moment]) -> None:
     """Raises for RAdam, if the state comes with the `tx` that shows it."""
-    holders = {moment.optimizer: _holder(moment) for moment in moments}
+    holders = {moment.optimizer: moment.holder for moment in moments}
     if any(is_rectified(getattr(holder, "tx", None)) for holder in holders.values()):
         raise ValueError(
             "RAdam warms up by a step count that all entries share, and that can't "
@@ -201,37 +196,24 @@ def _check_needs_no_warm_up(moments: Sequence[Moment]) -> None:
         )
 
 
-def _check_can_restart(moment: Moment, plan: PlannedLeaf, fresh: _FreshStates) -> None:
+def _check_can_restart(moment: Moment, shape: Shape) -> None:
+    """Raises unless the moment can restart for some entries of its parameter."""
     path = "/".join(moment.array.keys)
     if moment.shared_fields:
         raise ValueError(
             f"This optimizer's {moment.shared_fields[0]!r} is for all entries at once, "
             "and can't restart for some. Start a new state with tx.init(params)."
         )
-    if moment.summarized_axes(plan.param.shape) is None:
+    if moment.summarized_axes(shape) is None:
         raise ValueError(
             f"{path!r} has the shape {moment.array.value.shape}, which doesn't fit its "
-            f"parameter's {plan.param.shape}. Start a new state with tx.init(params)."
+            f"parameter's {shape}. Start a new state with tx.init(params)."
         )
     if moment.field.keys == ("ema",):
         raise ValueError(
             "By itself, optax.ema averages weights, which must not restart at zero. "
             "Give it the new ones: state._replace(ema=plan.apply(key, state.ema))."
         )
-    if moment.restart in ("fresh", "weights") and not fresh.can_tell(moment):
-        raise ValueError(
-            f"Only a new state tells how {path!r} starts. Pass fresh=tx.init(params), "
-            "with the new parameters. If it is no part of an optimizer, leave it out."
-        )
-
-
-def _start_of(moment: Moment, fresh: _FreshStates) -> Any:
-    """What the changed entries become. None stands for a typical value of the leaf."""
-    if moment.restart == "typical":
-        return None
-    if moment.restart != "zero" and fresh.can_tell(moment):
-        return fresh.value_of(moment)
-    return np.zeros((), moment.array.value.dtype)
 
 
 def _restarted(moment: Moment, mask: Any, start: Any) -> Any:

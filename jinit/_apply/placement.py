@@ -16,7 +16,7 @@ from jinit._frameworks.registry import is_box
 from jinit._frameworks.walk import Keys
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.tree import Leaf, Tree
-from jinit._params.paths import key_name
+from jinit._params.paths import children_of
 
 
 def requested(tree: Tree, shardings: Any) -> list[Any]:
@@ -44,16 +44,16 @@ def _by_address(shardings: Any, address: Keys = ()) -> dict[Keys, Any]:
     """The shardings in a tree by their addresses, which leave out metadata boxes."""
     if isinstance(shardings, Sharding | PartitionSpec):
         return {address: as_sharding(shardings)}
-    children = jax.tree.leaves_with_path(shardings, lambda node: node is not shardings)
+    children = children_of(shardings)
+    if children is None:
+        # An Equinox module has functions and numbers among its leaves.
+        if address and (callable(shardings) or isinstance(shardings, int | float)):
+            return {}
+        return {address: as_sharding(shardings)}  # raises, as this is no sharding
     entries: dict[Keys, Any] = {}
-    for path, child in children:
-        if path:
-            step = () if is_box(shardings) else (key_name(path[0]),)
-            entries |= _by_address(child, address + step)
-        # With no path, this is a leaf and no sharding. An Equinox module has functions
-        # and numbers among its leaves. For anything else `as_sharding` raises.
-        elif not address or not (callable(child) or isinstance(child, int | float)):
-            entries[address] = as_sharding(child)
+    for name, child in children:
+        step = () if is_box(shardings) else (name,)
+        entries |= _by_address(child, address + step)
     return entries
 
 

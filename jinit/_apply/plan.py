@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jax
 
 from jinit._apply.execution import carry_out
-from jinit._apply.moments import ModelOutline, reset_moments
+from jinit._apply.moments import reset_moments
 from jinit._apply.planning import Unmatched, plan_leaves
 from jinit._apply.plot import plot_plan
 from jinit._apply.statistics import Statistics
@@ -20,7 +20,7 @@ from jinit._model.tree import Tree
 from jinit._params.param import Param, without_owners
 from jinit._random.keys import looks_like_key, params_key
 from jinit._rules.planned import PlannedLeaf, PlannedPart
-from jinit._rules.rules import Rule, Rules, as_rules, whole_recipe_in
+from jinit._rules.rules import Rules, as_rules, whole_recipe_in
 from jinit._rules.table import plan_table
 
 if TYPE_CHECKING:
@@ -37,17 +37,10 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
     """
 
     def __init__(self, tree: Tree, plans: Mapping[int, PlannedLeaf]) -> None:
-        self._plans = list(plans.values())
-        self._skeleton = tree.skeleton
-        self._outline = ModelOutline(tree)
+        self._tree, self._plans = tree.without_values(), plans
         self._parts: dict[str, tuple[PlannedPart, ...]] = {}
-        self._changes = [False] * len(tree.leaves)
-        self._redrawn = {}  # the plans of the parameters that change, by leaf number
-        for number, planned in plans.items():
+        for planned in plans.values():
             self._parts |= dict.fromkeys(planned.paths, planned.parts)
-            self._changes[number] = planned.draw is not None
-            if planned.draw is not None and not planned.is_statistic:
-                self._redrawn[number] = planned
 
     def __getitem__(self, path: str) -> tuple[PlannedPart, ...]:
         return self._parts[path]
@@ -59,7 +52,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
         return len(self._parts)
 
     def _table(self) -> Table:
-        return plan_table(self._plans)
+        return plan_table(planned_leaves(self))
 
     @property
     def mask(self) -> Any:
@@ -67,7 +60,10 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
 
         For an NNX module it is a `State` of the parameters, as the optimizer has.
         """
-        return self._skeleton.overlay(self._changes, False)
+        changes = [False] * len(self._tree.leaves)
+        for number, planned in self._plans.items():
+            changes[number] = planned.draw is not None
+        return self._tree.skeleton.overlay(changes, False)
 
     def apply(
         self,
@@ -114,7 +110,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
             >>> jinit.plan(params, {"a": jinit.normal()}).reset(state)[0].mu
             {'a': Array([0.], dtype=float32), 'b': Array([0.1], dtype=float32)}
         """
-        new: _Tree = reset_moments(state, fresh, self._redrawn, self._outline)
+        new: _Tree = reset_moments(state, fresh, self._plans, self._tree)
         return new
 
     def plot(self, tree: Any) -> "Figure":
@@ -134,7 +130,8 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
 
     def _aligned(self, tree: Tree) -> dict[int, PlannedLeaf]:
         """The plans by the leaf numbers of `tree`, which must match the plan."""
-        unseen = {(plan.param.path, plan.is_statistic): plan for plan in self._plans}
+        plans = self._plans.values()
+        unseen = {(plan.param.path, plan.is_statistic): plan for plan in plans}
         aligned, problems = {}, []
         for number, leaf in enumerate(tree.leaves):
             if leaf.is_transient:
@@ -165,7 +162,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
 
 def planned_leaves(plan: Plan) -> list[PlannedLeaf]:
     """What a plan does to each parameter, and to each statistic that it changes."""
-    return plan._plans
+    return list(plan._plans.values())
 
 
 def _flatten(tree: Any) -> Tree:
@@ -189,24 +186,26 @@ def _flatten(tree: Any) -> Tree:
     return flat
 
 
-def _read(
+def _plan_tree(
     model: Any,
-    tree: Tree,
-    rules: Sequence[Rule],
+    rules: Rules,
     inputs: Sequence[Any] | None,
     forward: Callable[..., Any] | None,
     layers: Mapping[str, Param] | None,
-) -> dict[str, Param]:
-    """A `Param` for each path, with the modules' own rules only where they apply."""
+    unmatched: Unmatched,
+    statistics: Statistics | None,
+) -> tuple[Tree, dict[int, PlannedLeaf]]:
+    """The flattened model, and what the rules do to its leaves, by their numbers."""
+    tree, rules = _flatten(model), as_rules(rules)
     if inputs is None and forward is None:
         params = read_params(tree, layers)
     else:
         params = read_built(model, tree, inputs, forward)
         params = with_corrections(tree, params, layers)
-    if not rules or whole_recipe_in(rules):
-        return params
-    # These rules name what is to change. The modules' would wipe trained weights.
-    return {path: without_owners(param) for path, param in params.items()}
+    if rules and not whole_recipe_in(rules):
+        # These rules name what is to change. The modules' would wipe trained weights.
+        params = {path: without_owners(param) for path, param in params.items()}
+    return tree, plan_leaves(tree, params, rules, unmatched, statistics)
 
 
 def plan(
@@ -239,9 +238,9 @@ def plan(
         >>> part.fan_in, round(part.std, 6)
         (8, 0.5)
     """
-    flat, rules = _flatten(tree), as_rules(rules)
-    params = _read(tree, flat, rules, inputs, forward, layers)
-    return Plan(flat, plan_leaves(flat, params, rules, unmatched, statistics))
+    return Plan(
+        *_plan_tree(tree, rules, inputs, forward, layers, unmatched, statistics)
+    )
 
 
 def reinit(
@@ -291,8 +290,8 @@ def reinit(
     if not looks_like_key(key) and looks_like_key(tree):
         raise TypeError("The key comes first: reinit(key, tree, rules).")
     key = params_key(key)
-    flat, rules = _flatten(tree), as_rules(rules)
-    params = _read(tree, flat, rules, inputs, forward, layers)
-    plans = plan_leaves(flat, params, rules, unmatched, statistics)
+    flat, plans = _plan_tree(
+        tree, rules, inputs, forward, layers, unmatched, statistics
+    )
     new: _Tree = carry_out(key, flat, plans, shardings)
     return new

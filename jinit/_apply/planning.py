@@ -16,7 +16,7 @@ from typing import Literal, TypeAlias, get_args
 from jinit._apply.assembly import assemble
 from jinit._apply.guesses import check_guesses
 from jinit._apply.starts import meant_zeros
-from jinit._apply.statistics import Statistics, buffer_targets, statistics_targets
+from jinit._apply.statistics import Statistics, follower_targets
 from jinit._apply.weight_norm import follow_kernel
 from jinit._checkpoints.ambiguities import needs_computation
 from jinit._checkpoints.copier import Copier
@@ -53,15 +53,15 @@ class _Planner:
         self._draws: dict[object, Draw] = {}
 
     def plan_all(self, targets: Mapping[int, Target]) -> dict[int, PlannedLeaf]:
-        """A plan for each target, by the same numbers."""
+        """A plan for each parameter, and for each other target that has a rule."""
         plans: dict[int, PlannedLeaf] = {}
         magnitudes = {}
         for number, target in targets.items():
             magnitude = spec_of(target.leaf).magnitude
-            if magnitude is None:
-                plans[number] = self._plan_leaf(target, target.claims)
-            else:
+            if magnitude is not None:
                 magnitudes[number] = magnitude
+            elif target.is_parameter or any(claim.winner for claim in target.claims):
+                plans[number] = self._plan_leaf(target, target.claims)
 
         # Under weight norm a magnitude follows its kernel, so it is planned after it.
         changed: dict[str, tuple[Sequence[Claim], PlannedLeaf]] = {}
@@ -74,7 +74,7 @@ class _Planner:
                 plans[number] = self._plan_magnitude(target, *changed[magnitude.kernel])
             else:
                 plans[number] = self._plan_leaf(target, target.claims)
-        return {number: plans[number] for number in targets}
+        return {number: plans[number] for number in targets if number in plans}
 
     def _plan_magnitude(
         self, target: Target, kernel_claims: Sequence[Claim], kernel: PlannedLeaf
@@ -91,6 +91,7 @@ class _Planner:
         return dataclasses.replace(plan, weight_norm=weight_norm)
 
     def _plan_leaf(self, target: Target, claims: Sequence[Claim]) -> PlannedLeaf:
+        """Resolves a claim for each part of the target, and joins their draws."""
         parts = tuple(self._plan_part(claim, target) for claim in claims)
         draw = None
         if any(part.changes for part in parts):
@@ -116,7 +117,7 @@ class _Planner:
         return part
 
     def _fills_meant_zeros(self, claim: Claim, draw: Draw) -> bool:
-        """Whether a recipe would fill such a leaf, though the user didn't name it."""
+        """Whether a recipe would overwrite zeros that the model means, unasked."""
         if claim.rule is None or claim.part.path not in self._zero_paths:
             return False
         if not claim.is_by_recipe or isinstance(claim.rule.selector, Required):
@@ -155,6 +156,7 @@ class _Planner:
 
 
 def _check_all_matched(plans: Sequence[PlannedLeaf]) -> None:
+    """Raises if any part of these leaves has no rule."""
     missed = []
     for plan in plans:
         if any(part.rule is None for part in plan.parts):
@@ -182,15 +184,12 @@ def plan_leaves(
     state_paths = [leaf.path for leaf in tree.leaves if leaf.purpose != PARAMETER]
     matcher = Matcher(rules, layers, state_paths)
     parameters = {}
-    for number, leaf in enumerate(tree.leaves):
-        if leaf.purpose == PARAMETER:
-            views = [layers[path] for path in leaf.paths]
-            parameters[number] = Target(views, matcher.claims(leaf.paths))
-    followers = statistics_targets(
+    for number, leaf in tree.numbered_parameters:
+        views = [layers[path] for path in leaf.paths]
+        parameters[number] = Target(views, matcher.claims(leaf.paths))
+    targets = parameters | follower_targets(
         tree, parameters.values(), matcher, statistics, saved_restarts(rules)
     )
-    buffers = buffer_targets(tree, parameters.values(), matcher)
-    targets = parameters | followers | buffers
 
     copier = Copier(list(targets.values()))
     zero_paths = meant_zeros(tree, layers) if any(map(origin_of, rules)) else set()

@@ -32,6 +32,7 @@ _PLANNED_COLOUR = "tab:orange"
 
 
 def _size(row: PlanRow) -> int:
+    """How many entries the row's parts have together."""
     return sum(math.prod(part.param.shape) for part in row.parts)
 
 
@@ -59,25 +60,6 @@ def _shortened(text: str) -> str:
         return text
     half = _MOST_CHARACTERS // 2
     return f"{text[:half]}…{text[-half:]}"
-
-
-def _pooled(entries_by_part: Sequence[np.ndarray]) -> np.ndarray:
-    """One vector, in which each part has the same share."""
-    longest = max(map(len, entries_by_part))
-    return np.concatenate([np.resize(entries, longest) for entries in entries_by_part])
-
-
-def _planned_sample(parts: Sequence[PlannedPart]) -> np.ndarray | None:
-    """A sample from the draws of all these parts, if each can give one."""
-    entries_by_part = []
-    for part in parts:
-        if not samples.has_distribution(part):
-            return None
-        entries = samples.planned_entries(part)
-        if entries is None:
-            return None
-        entries_by_part.append(entries)
-    return _pooled(entries_by_part)
 
 
 def _on_real_line(values: np.ndarray | None) -> np.ndarray:
@@ -140,11 +122,8 @@ def _caption(weights: np.ndarray | None, parts: Sequence[PlannedPart]) -> str:
 
 def _spectrum(panel: Any, matrix: np.ndarray | None) -> None:
     """The singular values, from the largest down. Without any, the panel is hidden."""
-    if matrix is None:
-        panel.set_axis_off()
-        return
-    corner = samples.corner_of(matrix)
-    if not np.isfinite(corner).all():
+    corner = None if matrix is None else samples.corner_of(matrix)
+    if matrix is None or corner is None or not np.isfinite(corner).all():
         panel.set_axis_off()
         return
     values = samples.singular_values(corner)
@@ -160,31 +139,40 @@ def _spectrum(panel: Any, matrix: np.ndarray | None) -> None:
     panel.set_xlabel(label, fontsize="small", labelpad=2)
 
 
-def _plot_row(panels: Sequence[Any], row: PlanRow, values: Mapping[str, Any]) -> None:
-    """Fills a row's two panels. `values` holds the leaves by their paths."""
-    histogram, spectrum = panels
-    parts = _parts_to_show(row)
+def _weights(
+    parts: Sequence[PlannedPart], values: Mapping[str, Any]
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """A sample of these parts' weights, and the first of them as a matrix.
+
+    `values` holds the leaves by their paths. Those that are only shapes are left out.
+    """
     entries_by_part: list[np.ndarray] = []
     matrix = None
     for part in parts:
         value = values[part.param.path]
-        if isinstance(value, jax.ShapeDtypeStruct):
-            continue
-        part_weights = samples.weights_of(part.param, np.asarray(value))
-        if not entries_by_part:
-            matrix = samples.as_matrix(part.param, part_weights)
-        entries_by_part.append(samples.some_entries(part_weights))
-    weights = _pooled(entries_by_part) if entries_by_part else None
-    planned = _planned_sample(parts)
+        if not isinstance(value, jax.ShapeDtypeStruct):
+            weights = samples.weights_of(part.param, np.asarray(value))
+            if not entries_by_part:
+                matrix = samples.as_matrix(part.param, weights)
+            entries_by_part.append(samples.some_entries(weights))
+    return samples.pooled(entries_by_part) if entries_by_part else None, matrix
 
-    _histogram(histogram, weights, planned)
-    _spectrum(spectrum, matrix)
 
-    action = action_text(parts[0])
+def _plot_row(panels: Sequence[Any], row: PlanRow, values: Mapping[str, Any]) -> None:
+    """Fills a row's two panels. `values` holds the leaves by their paths."""
+    parts = _parts_to_show(row)
+    action, planned = action_text(parts[0]), None
     if any(action_text(part) != action for part in parts):
         action += " ..."
-    if planned is None and all(map(samples.has_distribution, parts)):
-        action += ", too large to outline"
+    if all(map(samples.has_distribution, parts)):
+        planned = samples.planned_entries(parts)
+        if planned is None:
+            action += ", too large to outline"
+
+    histogram, spectrum = panels
+    weights, matrix = _weights(parts, values)
+    _histogram(histogram, weights, planned)
+    _spectrum(spectrum, matrix)
     lines = (
         (_shortened(row.path), 1.25, "bold"),
         (_shortened(action), 1.07, "normal"),

@@ -1,6 +1,7 @@
 """Samples of a part's weights and of its planned draw, small enough to plot."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jinit._core.distributions import Constant
 from jinit._core.draws import Draw, Slot, sample
 from jinit._core.geometry import Shape, with_size
 from jinit._jax.tracers import is_traced
-from jinit._params.param import Param, spec_of, stack_sizes
+from jinit._params.param import Param, layer_index, spec_of
 from jinit._params.spec import positions
 from jinit._random.precision import DType
 from jinit._rules.actions import ResolvedScheme
@@ -39,12 +40,7 @@ def some_entries(array: np.ndarray, count: int = SAMPLE_SIZE) -> np.ndarray:
 
 def weights_of(part: Param, leaf: np.ndarray) -> np.ndarray:
     """The entries of `leaf` that belong to this part, in the part's shape."""
-    spec = spec_of(part)
-    if part.index is not None:
-        axes = spec.weight.stack_axes
-        layers = np.moveaxis(leaf, axes, range(len(axes)))
-        leaf = layers[np.unravel_index(part.index, stack_sizes(part))]
-    return np.asarray(leaf[positions(spec)])
+    return np.asarray(leaf[layer_index(part)][positions(spec_of(part))])
 
 
 def as_matrix(part: Param, weights: np.ndarray) -> np.ndarray | None:
@@ -56,10 +52,9 @@ def as_matrix(part: Param, weights: np.ndarray) -> np.ndarray | None:
     if not weight.has_axes or len(weight.flax_order) != weights.ndim:
         is_plain_matrix = weights.ndim == 2 and weight.kernel is None
         return weights if is_plain_matrix else None
-    first: np.ndarray = weights.transpose(weight.flax_order)[
-        (0,) * len(weight.batch_axes)
-    ]
-    return first.reshape(-1, weight.size_of(weight.out_axes))
+    first_expert = (0,) * len(weight.batch_axes)
+    kernel: np.ndarray = weights.transpose(weight.flax_order)[first_expert]
+    return kernel.reshape(-1, weight.size_of(weight.out_axes))
 
 
 def corner_of(matrix: np.ndarray) -> np.ndarray:
@@ -127,6 +122,18 @@ def has_distribution(part: PlannedPart) -> bool:
     return not follows_kernel and not is_traced(*jax.tree.leaves(draw))
 
 
-def planned_entries(part: PlannedPart) -> np.ndarray | None:
-    """A sample from the part's draw. None if only a very large array would give one."""
-    return _sample_draw(draw_of(part), part.param.shape, part.param.dtype)
+def pooled(entries_by_part: Sequence[np.ndarray]) -> np.ndarray:
+    """One vector, in which each part has the same share."""
+    longest = max(map(len, entries_by_part))
+    return np.concatenate([np.resize(entries, longest) for entries in entries_by_part])
+
+
+def planned_entries(parts: Sequence[PlannedPart]) -> np.ndarray | None:
+    """A sample from these parts' draws. None if one would need a very large array."""
+    entries_by_part = []
+    for part in parts:
+        entries = _sample_draw(draw_of(part), part.param.shape, part.param.dtype)
+        if entries is None:
+            return None
+        entries_by_part.append(entries)
+    return pooled(entries_by_part)

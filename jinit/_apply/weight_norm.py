@@ -27,7 +27,7 @@ from jinit._core.draws import DETERMINISTIC, Draw, Slot, Traits, draw_type, stat
 from jinit._core.scheme import expected_moments
 from jinit._core.sharding import in_device_memory, sharded_call
 from jinit._jax.tracers import is_traced, is_tracing
-from jinit._params.param import Param, spec_of, stack_sizes
+from jinit._params.param import Param, layer_index, spec_of
 from jinit._params.spec import Magnitude
 from jinit._random.keys import path_key
 from jinit._random.precision import working_dtype
@@ -73,17 +73,11 @@ def _redrawn(kernel: PlannedLeaf, leaf: Param, link: Magnitude) -> Any:
     return numpy.broadcast_to(numpy.expand_dims(changed, link.unit_axes), leaf.shape)
 
 
-def _layer_index(leaf: Param, part: Param) -> tuple[int | slice, ...]:
-    """The index that takes the layer of `part` out of `leaf`, which may be a stack."""
-    if part.index is None:
-        return ()
-    place = np.unravel_index(part.index, stack_sizes(leaf))
-    by_axis = dict(zip(leaf.stack_axis, map(int, place), strict=True))
-    return tuple(by_axis.get(axis, slice(None)) for axis in range(len(leaf.shape)))
-
-
 def _check_has_own_rule(magnitude: Target, kernel: PlannedLeaf) -> None:
-    """For a magnitude that can't be set from its kernel, as in `exp(log_g)`."""
+    """Raises unless the magnitude has a rule of its own, and the kernel is not zero.
+
+    A magnitude that the layer uses as `exp(log_g)` can't be set from its kernel.
+    """
     path, kernel_path = magnitude.leaf.path, kernel.param.path
     if any(expected_moments(draw_of(part)) == (0, 0) for part in kernel.parts):
         raise ValueError(
@@ -118,7 +112,7 @@ def follow_kernel(
 
     claims, follows = [], np.zeros(leaf.shape, bool)
     for claim in magnitude.claims:
-        part, layer = claim.part, _layer_index(leaf, claim.part)
+        part, layer = claim.part, layer_index(claim.part)
         may_change = is_traced(redrawn) or redrawn[layer].any()
         if _is_left_to_kernel(claim, kernel) and may_change:
             # The plan shows the rule that changes the same layer of the kernel.

@@ -20,7 +20,7 @@ import numpy as np
 
 from jinit._core.arguments import freeze
 from jinit._core.errors import check_choice, check_count, is_integer
-from jinit._core.geometry import Fans, Geometry, Shape
+from jinit._core.geometry import Fans, Geometry, Shape, other_axes
 
 Axis: TypeAlias = int | Sequence[int] | np.ndarray | None
 
@@ -161,7 +161,7 @@ class Axes:
         """
         shape = weight.shape
         all_axes = tuple(range(len(shape)))
-        unbatched = tuple(axis for axis in all_axes if axis not in batch)
+        unbatched = other_axes(len(shape), batch)
         if self.layout is not None:
             inputs, outputs = _layout_axes(self.layout, unbatched)
         elif weight.has_axes:
@@ -225,15 +225,13 @@ class Axes:
 
     def _renumbered_for_layer(self, weight: Geometry) -> "Axes":
         """These axes of a stacked leaf, renumbered for one of its layers."""
-        stack, leaf_shape = weight.stack_axes, list(weight.shape)
-        for axis in stack:
-            leaf_shape.insert(axis, 1)
-        layer_axes = [axis for axis in range(len(leaf_shape)) if axis not in stack]
+        stack, leaf_shape = weight.stack_axes, weight.as_stack_of_one
+        layer_axes = other_axes(len(leaf_shape), stack)
 
         def renumbered(name: str, axis: Axis) -> Axis:
             if axis is None:
                 return None
-            positions = locate(name, axis, tuple(leaf_shape))
+            positions = locate(name, axis, leaf_shape)
             within = [position for position in positions if position in layer_axes]
             if name != "batch_axis" and len(within) < len(positions):
                 raise ValueError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
 from typing import TypeAlias
 
 import numpy as np
@@ -16,6 +17,11 @@ def int_if_whole(fan: float) -> float:
 
 def without_axes(shape: Shape, axes: Shape) -> Shape:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def other_axes(rank: int, axes: Collection[int | None]) -> Shape:
+    """The axes of an array of this rank that are not among `axes`."""
+    return tuple(axis for axis in range(rank) if axis not in axes)
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
@@ -43,6 +49,11 @@ class Section:
     def lengths(self) -> Shape:
         """How much of the axis each section takes, over all repeats."""
         return tuple(self.repeats * size for size in self.sizes)
+
+    @property
+    def siblings(self) -> list["Section"]:
+        """All the sections along this axis, in their order, itself included."""
+        return [dataclasses.replace(self, number=n) for n in range(len(self.sizes))]
 
     @property
     def indices(self) -> np.ndarray:
@@ -96,7 +107,7 @@ class Geometry:
     @property
     def spatial_axes(self) -> Shape:
         named = {*(self.in_axes or ()), *(self.out_axes or ()), *self.batch_axes}
-        return tuple(axis for axis in range(len(self.shape)) if axis not in named)
+        return other_axes(len(self.shape), named)
 
     @property
     def plain_fans(self) -> Fans:
@@ -151,6 +162,14 @@ class Geometry:
         """The axes in the order (*batch, *spatial, *in, *out)."""
         inputs, outputs = self.in_axes or (), self.out_axes or ()
         return (*self.batch_axes, *self.spatial_axes, *inputs, *outputs)
+
+    @property
+    def as_stack_of_one(self) -> Shape:
+        """The shape with size 1 inserted for each stack axis of the stored leaf."""
+        shape = list(self.shape)
+        for axis in self.stack_axes:
+            shape.insert(axis, 1)
+        return tuple(shape)
 
     def resized(self, axis: int, size: int) -> "Geometry":
         return dataclasses.replace(self, shape=with_size(self.shape, axis, size))

@@ -185,9 +185,10 @@ class BareScheme(Scheme):
         return self._definition.name
 
 
-def definition_of(scheme: Scheme) -> Definition:
-    """The name and signature of the factory that built `scheme`."""
-    return scheme._definition
+def definition_of(scheme: Any) -> Definition:
+    """The name and signature of a factory, or of the one that built a scheme."""
+    definition: Definition = scheme._definition
+    return definition
 
 
 def arguments_of(scheme: Scheme) -> Mapping[str, Any]:

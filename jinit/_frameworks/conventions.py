@@ -20,7 +20,7 @@ from jinit._frameworks.walk import (
     Purpose,
     is_array,
 )
-from jinit._params.paths import ancestors, join, key_name, path_of
+from jinit._params.paths import ancestors, join, key_name, last_name, path_of
 from jinit._random.precision import kind_of
 
 _STATISTICS_COLLECTIONS = {"batch_stats", "model_state"}
@@ -78,7 +78,7 @@ def statistic_start(path: str) -> float | None:
     """The value that a running statistic has before any batch, if its name tells."""
     if f"/{path}".endswith("/var_ema/average"):
         return 1  # Only inference reads it, and the next batch replaces it.
-    return _STATISTIC_STARTS.get(path.rpartition("/")[2])
+    return _STATISTIC_STARTS.get(last_name(path))
 
 
 def normalized_kernels(names: Keys) -> Iterator[str]:

@@ -25,7 +25,7 @@ from jinit._frameworks.record import LayerRecord, SeenParam, rules_of_module
 from jinit._frameworks.walk import Builder, ChildKind, NodePosition, TreeVisitor
 from jinit._params import stock
 from jinit._params.infer import CustomParam
-from jinit._params.paths import join, key_name, path_of
+from jinit._params.paths import children_of, join, key_name, path_of
 from jinit._params.spec import Spec, stacked
 from jinit._params.stock import Specs, as_tuple, weighted
 
@@ -68,7 +68,7 @@ class Linen(Adapter):
             )
         position = position._replace(partitioning=partitioning)
         # A box around a single array adds nothing to the array's path.
-        has_parts = len(jax.tree.leaves(node, lambda child: child is not node)) > 1
+        has_parts = len(children_of(node) or ()) > 1
         kind = ChildKind(position.purpose, is_named=has_parts, is_addressed=has_parts)
         return visitor.visit_children(node, position, kind)
 

@@ -28,7 +28,7 @@ from jinit._frameworks.walk import (
     is_array,
 )
 from jinit._params import stock
-from jinit._params.paths import key_name, name_of_key
+from jinit._params.paths import children_of, key_name, name_of_key
 from jinit._params.spec import stacked
 from jinit._params.stock import Specs, as_tuple, weighted
 
@@ -215,8 +215,7 @@ def _children(node: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, list | tuple):
         return zip(getattr(node, "_fields", range(len(node))), node, strict=True)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        entries = jax.tree.leaves_with_path(node, lambda child: child is not node)
-        return [(key_name(path[0]), child) for path, child in entries if path]
+        return children_of(node) or ()
     return ()
 
 

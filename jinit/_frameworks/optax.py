@@ -10,13 +10,12 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import jax
 import numpy as np
 
 from jinit._core.geometry import Shape, without_axes
 from jinit._frameworks.registry import is_box
 from jinit._frameworks.walk import Keys, is_array
-from jinit._params.paths import key_name
+from jinit._params.paths import children_of
 from jinit._random.precision import kind_of
 
 # Maps the keys by which a state may know an array of the model to that array's number.
@@ -85,7 +84,13 @@ class StateArray(NamedTuple):
 
 
 class StateNode:
-    """A node of the state, with what is below it."""
+    """A node of the state, with its children and all the arrays under it.
+
+    Attributes:
+        is_record: Whether it has fields, as a named tuple or an Optax state does.
+        holds_optax: Whether it is one of Optax's nodes, or has one under it.
+        holds_records: The same, but only for Optax's nodes that hold arrays.
+    """
 
     def __init__(
         self,
@@ -100,15 +105,15 @@ class StateNode:
         self.is_record = self.is_optax or hasattr(value, "_fields")
         self.children: list[StateNode] = []
         self.arrays: list[StateArray] = []
-        below = jax.tree.leaves_with_path(value, lambda child: child is not value)
-        for path, child in below:
-            if not path:  # The node is a leaf itself.
-                position = next(positions)
-                if is_array(value) and kind_of(value.dtype) in ("f", "c"):
-                    self.arrays.append(StateArray(position, keys, value))
-                continue
-            is_wrapper = is_box(value) and len(below) == 1
-            child_keys = keys if is_wrapper else (*keys, key_name(path[0]))
+        children = children_of(value)
+        if children is None:
+            position = next(positions)
+            if is_array(value) and kind_of(value.dtype) in ("f", "c"):
+                self.arrays.append(StateArray(position, keys, value))
+        # A box around one array adds nothing to its keys.
+        is_wrapper = len(children or ()) == 1 and is_box(value)
+        for name, child in children or ():
+            child_keys = keys if is_wrapper else (*keys, name)
             self.children.append(StateNode(child, child_keys, self, positions))
             self.arrays += self.children[-1].arrays
         self.holds_optax: bool = self.is_optax or any(
@@ -134,7 +139,7 @@ class Moment(NamedTuple):
     """An array of the state that belongs to one parameter."""
 
     array: StateArray
-    parameter: int
+    parameter: int  # the number of its leaf in the model
     field: StateNode  # the tree like the parameters that it is in
     suffix: Keys  # its place below the parameter's, where there are several
     optimizer: StateNode  # the state that it is in
@@ -148,6 +153,12 @@ class Moment(NamedTuple):
         if name == "v" and "n" in fields:
             return "zero"  # Adan's mean of the gradient's differences
         return _RESTART_BY_FIELD.get(name, "fresh")
+
+    @property
+    def holder(self) -> Any:
+        """What holds its optimizer's state, such as a `TrainState`. Or None."""
+        parent = self.optimizer.parent
+        return parent.value if parent else None
 
     @property
     def shared_fields(self) -> list[str]:

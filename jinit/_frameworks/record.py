@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from jinit._core.geometry import Shape, without_axes
+from jinit._core.geometry import Shape, other_axes
 from jinit._params.infer import CustomParam
 from jinit._params.spec import ModuleRules, Spec, stack_candidates
 
@@ -81,7 +81,7 @@ def _in_stack(meaning: Meaning, outer_axes: Shape, stored: Shape) -> Meaning:
     if not outer_axes:
         return meaning
     inner = meaning if isinstance(meaning, CustomParam) else meaning.weight
-    created_axes = without_axes(tuple(range(len(stored))), outer_axes)
+    created_axes = other_axes(len(stored), outer_axes)
     inner_axes = tuple(created_axes[axis] for axis in inner.stack_axes)
     stack_axes = tuple(sorted(outer_axes + inner_axes))
     if isinstance(meaning, CustomParam):

@@ -113,6 +113,7 @@ def _is_shape(value: object) -> bool:
 
 
 def _move_to_auto_axes(value: Any) -> Any:
+    """An array on the same devices, but on Auto axes. A shape loses its sharding."""
     if not is_explicit(getattr(value, "sharding", None)):
         return value
     if _is_shape(value):

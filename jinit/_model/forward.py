@@ -24,9 +24,9 @@ from jinit._graph.contexts import Contexts
 from jinit._jax.primitives import OperationKind
 from jinit._jax.tracers import is_traced
 from jinit._model.calling import mesh_with_auto_axes
+from jinit._model.order import with_order_and_wiring
 from jinit._model.tracing import ObservedModel
 from jinit._model.tree import Tree
-from jinit._model.units import with_order_and_wiring
 from jinit._params.context import LayerContext, OwnValue
 from jinit._params.param import Param, spec_of, with_spec
 from jinit._params.spec import Magnitude, Spec
@@ -112,12 +112,7 @@ def with_computation(
             _log.info("Only classes and names tell what the parameters are. %s", error)
             return dict(params)
     trace = trace or trace_forward(tree, forward)
-
-    @functools.cache
-    def own_value(number: int) -> OwnValue:
-        is_leaf = number < len(tree.leaves)
-        return observed.own_value(number) if is_leaf else OwnValue("absent")
-
+    own_value = functools.cache(observed.own_value)
     computation = Computation(trace.jaxpr, trace.sources)
     params = read_computation(tree, params, computation, own_value)
     return params | _weight_norm_magnitudes(tree, params, computation)
@@ -230,9 +225,7 @@ def read_computation(
 ) -> dict[str, Param]:
     """`params` with what the computation says of each."""
     updated, contexts = dict(params), Contexts(computation, own_value)
-    for number, leaf in enumerate(tree.leaves):
-        if leaf.purpose != PARAMETER:
-            continue
+    for number, leaf in tree.numbered_parameters:
         computed = computation.read(number)
         for path in leaf.paths:
             spec = spec_of(params[path])

@@ -18,7 +18,7 @@ from jinit._frameworks.walk import STATISTIC
 from jinit._model.tree import Tree
 from jinit._params.infer import CustomParam, infer
 from jinit._params.param import Param, owners_of, spec_of, with_spec
-from jinit._params.paths import ancestors, join
+from jinit._params.paths import ancestors, join, last_name, parent_of
 from jinit._params.spec import ModuleRules, Spec
 from jinit._params.stock import Specs, mark_fused_projections
 from jinit._params.weight_norm import fit_magnitude
@@ -37,12 +37,9 @@ def read_params(
         record: What was seen while the init made this tree, if it was watched.
     """
     shapes = parameter_shapes(tree)
-    meanings = _ask_modules(tree, shapes)
-    if record is None:
-        module_rules = rules_of_modules(tree)
-    else:
-        meanings = record.meanings(shapes) | meanings
-        module_rules = dict(record.rules)
+    record = record or LayerRecord(read_module, rules=rules_of_modules(tree))
+    meanings = record.meanings(shapes) | _ask_modules(tree, shapes)
+    module_rules = dict(record.rules)
     if layers is not None:
         _check_layers(layers, shapes)
         meanings |= {path: spec_of(layers[path]) for path in shapes if path in layers}
@@ -51,18 +48,15 @@ def read_params(
 
     specs = _infer_the_rest(tree, shapes, meanings)
     mark_fused_projections(specs)
-    feature_axes = record.feature_axes if record else {}
-    for path, spec in _magnitude_specs(tree, shapes, specs, feature_axes).items():
+    magnitudes = _magnitude_specs(tree, shapes, specs, record.feature_axes)
+    for path, spec in magnitudes.items():
         if layers is None or path not in layers:
             specs[path] = spec
 
     params = {}
     for leaf in tree.parameters:
         for path in leaf.paths:
-            above = ancestors(path)
-            owners = tuple(
-                module_rules[module] for module in above if module in module_rules
-            )
+            owners = tuple(filter(None, map(module_rules.get, ancestors(path))))
             params[path] = Param(
                 path, leaf.shape, leaf.dtype, specs[path], _owners=owners
             )
@@ -142,8 +136,7 @@ def _ask_modules(tree: Tree, shapes: Mapping[str, Shape]) -> dict[str, Meaning]:
         leaves, adapter = leaves_by_module[module_path], adapter_of(module)
         if not leaves or adapter is None:
             continue
-        module_name = module_path.rpartition("/")[2]
-        layer_specs = adapter.specs(module, parent, module_name, leaves)
+        layer_specs = adapter.specs(module, parent, last_name(module_path), leaves)
         for name in leaves:
             if name in layer_specs:
                 specs[join(module_path, name)] = layer_specs[name]
@@ -176,7 +169,7 @@ def _stacked_like_neighbours(
     stacked = dict(custom)
     for path, param in custom.items():
         # One stacked child says nothing of its parent, as with a router's experts.
-        if len(stock_children[path.rpartition("/")[0]]) == 1:
+        if len(stock_children[parent_of(path)]) == 1:
             continue
         nearest = next(module for module in ancestors(path) if module in stacks_under)
         sizes = min(stacks_under[nearest], key=len)
@@ -190,12 +183,12 @@ def _infer_the_rest(
     tree: Tree, shapes: Mapping[str, Shape], meanings: Mapping[str, Meaning]
 ) -> Specs:
     """A spec for every path: that in `meanings`, or else one from names and shapes."""
-    specs = {path: spec for path, spec in meanings.items() if isinstance(spec, Spec)}
-    custom = {
-        path: param
-        for path, param in meanings.items()
-        if isinstance(param, CustomParam)
-    }
+    specs, custom = {}, {}
+    for path, meaning in meanings.items():
+        if isinstance(meaning, Spec):
+            specs[path] = meaning
+        else:
+            custom[path] = meaning
     unknown = {path: shape for path, shape in shapes.items() if path not in specs}
     statistics = [leaf.path for leaf in tree.leaves if leaf.purpose == STATISTIC]
     specs |= infer(unknown, custom, statistics)

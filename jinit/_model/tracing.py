@@ -17,7 +17,6 @@ import jax.numpy as jnp
 
 from jinit._frameworks.record import LayerRecord
 from jinit._frameworks.registry import adapters, in_every_library, is_module
-from jinit._frameworks.walk import PARAMETER
 from jinit._graph.own_values import held_value, traced_values
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.calling import ModelCall
@@ -30,7 +29,7 @@ from jinit._model.reading import (
 )
 from jinit._model.tree import Tree
 from jinit._params.context import OwnValue
-from jinit._params.param import Param, spec_of, with_spec
+from jinit._params.param import Param, with_spec_fields
 
 _log = logging.getLogger("jinit")
 
@@ -46,12 +45,15 @@ class ObservedModel:
 
     def own_value(self, number: int) -> OwnValue:
         """The value that a leaf holds, or that the traced init will give it."""
-        if number in self._traced_values:
-            return self._traced_values[number]
+        if number in self.traced_values:
+            return self.traced_values[number]
+        if number >= len(self.tree.leaves):  # one of the forward pass's inputs
+            return OwnValue("absent")
         return held_value(self.tree.leaves[number].value, self.jaxpr is not None)
 
     @functools.cached_property
-    def _traced_values(self) -> dict[int, OwnValue]:
+    def traced_values(self) -> dict[int, OwnValue]:
+        """What the traced init gives the leaves that it computes, by their numbers."""
         values = [] if self.jaxpr is None else traced_values(self.jaxpr)
         return dict(zip(self.outputs, values, strict=True))
 
@@ -101,19 +103,18 @@ def with_starts(
 ) -> dict[str, Param]:
     """`params`, with the start of each that the traced init fills with a constant."""
     marked = dict(params)
-    for number in observed.outputs:
-        leaf = observed.tree.leaves[number]
-        if leaf.purpose != PARAMETER:
+    for number, leaf in observed.tree.numbered_parameters:
+        if number not in observed.traced_values:
             continue
-        quantiles = observed.own_value(number).quantiles
-        for path in leaf.paths:
-            if len(quantiles) == 1:
-                spec = dataclasses.replace(spec_of(params[path]), start=quantiles[0])
-                marked[path] = with_spec(params[path], spec)
+        quantiles = observed.traced_values[number].quantiles
+        if len(quantiles) == 1:
+            for path in leaf.paths:
+                marked[path] = with_spec_fields(params[path], start=quantiles[0])
     return marked
 
 
 def _ways_to_trace(call: ModelCall) -> list[ModelCall]:
+    """The call on each mesh, and then the same with its constants computed at once."""
     plain_calls = list(call.on_each_mesh())
     eager_calls = [plain.evaluating_constants() for plain in plain_calls]
     return plain_calls + eager_calls
@@ -182,6 +183,7 @@ def _trace_for_values(call: ModelCall) -> _RecordedInit:
 
 
 def _run_once(call: ModelCall) -> _RecordedInit:
+    """Calls the init without a trace."""
     # Shapes get here only under the caller's own trace, which drops the unused zeros.
     zeros = [jnp.zeros(shape.shape, shape.dtype) for shape in call.shape_only]
     return _RecordedInit(call, *_call_and_record(call, call.key, *zeros))

@@ -6,6 +6,7 @@ parameters. So a visitor walks the tree, and asks each library's adapter about t
 library's nodes. It leaves a `Skeleton`, which builds the tree again around new values.
 """
 
+import copy
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -117,6 +118,21 @@ class Tree:
     def parameters(self) -> list[Leaf]:
         return [leaf for leaf in self.leaves if leaf.purpose == PARAMETER]
 
+    @property
+    def numbered_parameters(self) -> list[tuple[int, Leaf]]:
+        """The parameters, each with its place in `leaves`."""
+        numbered = enumerate(self.leaves)
+        return [(n, leaf) for n, leaf in numbered if leaf.purpose == PARAMETER]
+
+    def without_values(self) -> "Tree":
+        """A copy that holds no array and no module, but only shapes and dtypes."""
+        outline = copy.copy(self)
+        outline.leaves, outline.modules = [], []
+        for leaf in self.leaves:
+            shape = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+            outline.leaves.append(dataclasses.replace(leaf, value=shape))
+        return outline
+
     def check_paths(self) -> None:
         """Raises if two parameters have one path."""
         if self._clashes:
@@ -126,6 +142,7 @@ class Tree:
             )
 
     def _assign_paths(self) -> None:
+        """Gives each leaf its paths: short ones, except where two would be equal."""
         counts = Counter(
             path_of(names) for leaf in self.parameters for names in leaf.names
         )

@@ -16,6 +16,7 @@ from jinit._core.geometry import Geometry, Shape
 from jinit._params import stock
 from jinit._params.infer import bias_beside
 from jinit._params.param import Param, spec_of
+from jinit._params.paths import last_name, parent_of
 from jinit._params.spec import Spec
 
 _HAIKU_PATH = re.compile(r"(^|/)(linear(_\d+)?/w|conv\d_d(_\d+)?/w|embeddings|offset)$")
@@ -34,14 +35,6 @@ class Alternative(NamedTuple):
     spec: Spec
     description: str
     moves_axes: bool = False
-
-
-def _parent(path: str) -> str:
-    return path.rpartition("/")[0]
-
-
-def _name(path: str) -> str:
-    return path.rpartition("/")[2]
 
 
 def _window(kernel: Param) -> Shape:
@@ -70,8 +63,8 @@ class KernelAlternatives:
         self._shapes: dict[str, dict[str, Shape]] = defaultdict(dict)  # by module
         self._beside: dict[str, list[Param]] = defaultdict(list)  # by module's parent
         for path, leaf in leaves.items():
-            self._shapes[_parent(path)][_name(path)] = leaf.shape
-            self._beside[_parent(_parent(path))].append(leaf)
+            self._shapes[parent_of(path)][last_name(path)] = leaf.shape
+            self._beside[parent_of(parent_of(path))].append(leaf)
         self._is_haiku = any(map(_HAIKU_PATH.search, leaves))
 
         self._widths = set()  # the numbers of outputs that some layer has
@@ -85,7 +78,7 @@ class KernelAlternatives:
             if weight.has_axes and weight.spatial_axes:
                 self._convolutions_by_inputs[_channels(leaf)[0]].append(leaf)
             if len(set(weight.shape)) == 2 and self._bias_fits_outputs(leaf):
-                self._proven_inputs[_name(path)].add(weight.in_axes)
+                self._proven_inputs[last_name(path)].add(weight.in_axes)
 
     def of(self, leaf: Param) -> Iterator[Alternative]:
         """The other readings of a leaf whose own was inferred."""
@@ -109,7 +102,7 @@ class KernelAlternatives:
 
     def _bias(self, leaf: Param) -> Shape | None:
         """The shape of the bias that is stored beside a kernel, if there is one."""
-        return bias_beside(_name(leaf.path), self._shapes[_parent(leaf.path)])
+        return bias_beside(last_name(leaf.path), self._shapes[parent_of(leaf.path)])
 
     def _bias_fits_outputs(self, leaf: Param) -> bool:
         bias = self._bias(leaf)
@@ -119,7 +112,7 @@ class KernelAlternatives:
 
     def _has_sides(self, matrix: Param) -> bool:
         """Whether a library's custom or a bias shows which side the inputs are on."""
-        name = _name(matrix.path)
+        name = last_name(matrix.path)
         if name == "kernel" or (name == "w" and self._is_haiku):
             return True
         is_like_others = self._proven_inputs[name] == {spec_of(matrix).weight.in_axes}
@@ -144,7 +137,7 @@ class KernelAlternatives:
             as_in_lax = dataclasses.replace(spec, weight=stock.outputs_first(shape))
             description = "stored as (outputs, inputs, *window)"
             yield Alternative(as_in_lax, description, moves_axes=True)
-        if len(shape) == 3 and "conv" not in _parent(leaf.path).lower():
+        if len(shape) == 3 and "conv" not in parent_of(leaf.path).lower():
             dense = dataclasses.replace(spec, layer="dense")
             dense = dense.with_weight(in_axes=(0, 1))
             yield Alternative(dense, "a dense layer on two axes", moves_axes=True)
@@ -158,9 +151,9 @@ class KernelAlternatives:
 
     def _neighbours(self, leaf: Param) -> list[Param]:
         """The leaves of the other modules that have the same parent as its module."""
-        module = _parent(leaf.path)
-        beside = self._beside[_parent(module)]
-        return [other for other in beside if _parent(other.path) != module]
+        module = parent_of(leaf.path)
+        beside = self._beside[parent_of(module)]
+        return [other for other in beside if parent_of(other.path) != module]
 
     def _possible_groups(self, leaf: Param) -> int:
         """The groups that a convolution may have. 1 if it looks like a plain one."""
@@ -186,7 +179,7 @@ class KernelAlternatives:
 
         It must feed a plain convolution, where a depthwise one feeds a pointwise one.
         """
-        module, by_inputs = _parent(leaf.path), self._convolutions_by_inputs
+        module, by_inputs = parent_of(leaf.path), self._convolutions_by_inputs
         if _DEPTHWISE_NAME.search(module):
             return False
         is_only_start = len(by_inputs[1]) == 1 and not by_inputs[_COLOURS]
@@ -197,7 +190,7 @@ class KernelAlternatives:
 
     def _may_be_stack(self, leaf: Param) -> bool:
         """Whether the first axis of a convolution's window could count layers."""
-        window, module = _window(leaf), _parent(leaf.path)
+        window, module = _window(leaf), parent_of(leaf.path)
         # A bias would be stacked too, so it has settled this already.
         if len(window) < 2 or window[0] == 1 or self._bias(leaf) is not None:
             return False

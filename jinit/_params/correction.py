@@ -20,7 +20,7 @@ from jinit._core.errors import (
     check_number,
     is_integer,
 )
-from jinit._core.geometry import Geometry, Shape, without_axes
+from jinit._core.geometry import Geometry, Shape, other_axes, without_axes
 from jinit._params.context import LayerContext
 from jinit._params.spec import LAYERS, PROJECTIONS, ROLES, Spec
 
@@ -74,7 +74,7 @@ def _with_axes(spec: Spec, shape: Shape, changes: Mapping[str, Any]) -> Spec:
     """`spec` with new input, output and batch axes, and the fans that follow."""
     inputs, outputs, batch = _assign_axes(spec, shape, changes)
     stack = tuple(axis for axis in spec.weight.stack_axes if axis in batch)
-    layer_axes = without_axes(tuple(range(len(shape))), stack)
+    layer_axes = other_axes(len(shape), stack)
 
     def in_one_layer(axes: set[int]) -> Shape:
         return tuple(number for number, axis in enumerate(layer_axes) if axis in axes)
@@ -119,7 +119,7 @@ def _assign_axes(
     taken = set().union(*named.values())
     if len(taken) < sum(map(len, named.values())):
         raise ValueError(f"An axis is named twice in {' and '.join(named)}.")
-    layer_axes = without_axes(tuple(range(len(shape))), weight.stack_axes)
+    layer_axes = other_axes(len(shape), weight.stack_axes)
 
     def still_free(old_axes: Shape | None) -> set[int]:
         return {layer_axes[axis] for axis in old_axes or ()} - taken

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from jinit._core.geometry import Geometry, Shape, without_axes
 from jinit._params import aliases, stock
-from jinit._params.paths import join
+from jinit._params.paths import join, last_name, parent_of
 from jinit._params.spec import Spec
 from jinit._params.stock import Specs
 
@@ -93,14 +93,14 @@ def infer(
         parent_path, _, module_name = module_path.rpartition("/")
         modules[module_path][name] = shape
         children[parent_path][module_name] = modules[module_path]
-    with_statistics = {path.rpartition("/")[0] for path in statistics}
+    with_statistics = {parent_of(path) for path in statistics}
 
     stacks = _stacked_modules(shapes)
 
     inferred = {}
     for module_path, leaves in modules.items():
         parent_path, _, module_name = module_path.rpartition("/")
-        parent_name = parent_path.rpartition("/")[2]
+        parent_name = last_name(parent_path)
         siblings, is_in_stack = children[parent_path], module_path.startswith(stacks)
         module = _LeafGroup(module_name, parent_name, leaves, siblings, is_in_stack)
         paths = {name: join(module_path, name) for name in leaves}

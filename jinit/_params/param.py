@@ -10,7 +10,9 @@ from collections.abc import Mapping
 from types import EllipsisType
 from typing import Any
 
-from jinit._core.geometry import Shape, without_axes
+import numpy as np
+
+from jinit._core.geometry import Shape, other_axes
 from jinit._params.context import LayerContext
 from jinit._params.correction import AxisOrAxes, corrected
 from jinit._params.spec import Layer, ModuleRules, Projection, Role, Spec, split
@@ -266,7 +268,7 @@ class Param:
         """Axes of one layer's weight, renumbered to count the stack's axes too."""
         if layer_axes is None:
             return None
-        stored_axes = without_axes(tuple(range(len(self.shape))), self.stack_axis)
+        stored_axes = other_axes(len(self.shape), self.stack_axis)
         return tuple(stored_axes[axis] for axis in layer_axes)
 
     def replace(
@@ -325,6 +327,11 @@ def with_spec(param: Param, spec: Spec) -> Param:
     return dataclasses.replace(param, _spec=spec)
 
 
+def with_spec_fields(param: Param, **changes: Any) -> Param:
+    """The same parameter, with these fields of its spec changed."""
+    return with_spec(param, dataclasses.replace(param._spec, **changes))
+
+
 def context_of(param: Param) -> LayerContext | None:
     """Where a part sits in the computation, or None if that was not read."""
     return next(iter(param._spec.contexts), None)
@@ -349,3 +356,14 @@ def without_owners(param: Param) -> Param:
 def stack_sizes(param: Param) -> Shape:
     """The sizes of the stack that a leaf is, or that a part belongs to."""
     return param._stack or tuple(param.shape[axis] for axis in param.stack_axis)
+
+
+def layer_index(part: Param) -> tuple[int | slice, ...]:
+    """The index that takes a part's layer out of its leaf, which may be a stack."""
+    if part.index is None:
+        return ()
+    index: list[int | slice] = [slice(None)] * len(part.shape)
+    places = np.unravel_index(part.index, part._stack)
+    for axis, place in zip(part._spec.weight.stack_axes, places, strict=True):
+        index.insert(axis, int(place))
+    return tuple(index)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import jax
+
 
 def join(*parts: str) -> str:
     """Joins the parts with slashes, and skips the empty ones."""
@@ -15,11 +17,28 @@ def path_of(keys: Iterable[str]) -> str:
     return join(*(segment.removeprefix("~") for segment in segments))
 
 
+def parent_of(path: str) -> str:
+    """The path without its last name: "attn/query" for "attn/query/kernel"."""
+    return path.rpartition("/")[0]
+
+
+def last_name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
 def ancestors(path: str) -> Iterator[str]:
     """The paths above `path`, nearest first, down to the root's empty one."""
     while path:
-        path = path.rpartition("/")[0]
+        path = parent_of(path)
         yield path
+
+
+def children_of(node: Any) -> list[tuple[str, Any]] | None:
+    """The names and values one level below a pytree's node. None if it is a leaf."""
+    entries = jax.tree.leaves_with_path(node, lambda child: child is not node)
+    if entries and not entries[0][0]:
+        return None
+    return [(key_name(path[0]), child) for path, child in entries]
 
 
 def key_name(entry: Any) -> str:

@@ -13,7 +13,14 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from jinit._core.geometry import Geometry, Section, Shape, int_if_whole, without_axes
+from jinit._core.geometry import (
+    Geometry,
+    Section,
+    Shape,
+    int_if_whole,
+    other_axes,
+    without_axes,
+)
 from jinit._params.context import LayerContext
 
 Layer: TypeAlias = Literal[
@@ -71,7 +78,7 @@ class Magnitude:
 
     def spanned(self, rank: int) -> Shape:
         """The kernel's axes that one norm sums over."""
-        return tuple(axis for axis in range(rank) if axis not in self.axes)
+        return other_axes(rank, self.axes)
 
     @property
     def unit_axes(self) -> Shape:
@@ -177,8 +184,7 @@ def split(spec: Spec) -> list[Spec]:
     """The parts of one layer's weight: its projections, or its rows and their gates."""
     parts = [spec]
     for cut in cuts_of(spec):
-        sections = [dataclasses.replace(cut, number=n) for n in range(len(cut.sizes))]
-        parts = [_part(part, section) for part in parts for section in sections]
+        parts = [_part(*pair) for pair in itertools.product(parts, cut.siblings)]
     return parts
 
 

@@ -11,8 +11,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from jinit._core.geometry import Geometry, Shape
+from jinit._core.geometry import Geometry, Shape, other_axes
 from jinit._params import aliases
+from jinit._params.paths import parent_of
 from jinit._params.spec import Cell, Spec
 
 Specs: TypeAlias = dict[str, Spec]  # by the name of a leaf in its layer, or by its path
@@ -90,7 +91,7 @@ def einsum(shape: Shape, equation: str) -> Geometry:
     kept = [axis for axis, label in enumerate(labels) if label in result]
     return Geometry(
         shape,
-        in_axes=tuple(axis for axis in range(len(shape)) if axis not in kept),
+        in_axes=other_axes(len(shape), kept),
         out_axes=tuple(axis for axis in kept if labels[axis] not in data_labels),
         batch_axes=tuple(axis for axis in kept if labels[axis] in data_labels),
         groups=1,
@@ -292,8 +293,7 @@ def mark_fused_projections(specs: Specs) -> None:
     paths_by_attention = defaultdict(list)
     for path, spec in specs.items():
         if spec.projection in QUERY_KEY_VALUE and spec.role == "kernel":
-            attention = "/".join(path.split("/")[:-2])
-            paths_by_attention[attention].append(path)
+            paths_by_attention[parent_of(parent_of(path))].append(path)
     for paths in paths_by_attention.values():
         if len(paths) == 3 and len({specs[path].weight.fans for path in paths}) == 1:
             for path in paths:

@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from jinit._core.geometry import Geometry, Shape, without_axes
+from jinit._core.geometry import Geometry, Shape, other_axes, without_axes
 from jinit._params.spec import Magnitude, Spec, stack_candidates
 
 
@@ -63,7 +63,7 @@ def _alignments(
 ) -> Iterator[tuple[int | None, ...]]:
     """The values of `Magnitude.axes` that a magnitude of this shape could have."""
     rank, kernel_stack = len(kernel.shape), kernel.stack_axes
-    stored_axes = without_axes(tuple(range(rank + len(kernel_stack))), kernel_stack)
+    stored_axes = other_axes(rank + len(kernel_stack), kernel_stack)
     # A magnitude has only the feature axes, or also size 1 in place of the others.
     keeping_dims = tuple(axis if axis in features else None for axis in range(rank))
     for layer_axes in (features, keeping_dims):

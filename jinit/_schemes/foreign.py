@@ -21,7 +21,7 @@ from jinit._core import registry
 from jinit._core.arguments import fingerprint, freeze, show
 from jinit._core.axes import Axes
 from jinit._core.draws import Draw, Slot, Traits, draw_type, static
-from jinit._core.factory import definition_behind, factory, uncalled_factory
+from jinit._core.factory import factory, uncalled_factory
 from jinit._core.geometry import Geometry, Shape
 from jinit._core.scheme import Action, Definition, Resolver, Scheme, arguments_of
 from jinit._jax.tracers import is_traced
@@ -153,11 +153,8 @@ def names_axes(init: object) -> bool:
 
 def _as_stored(draw: Draw, axes: Axes, weight: Geometry) -> Draw:
     """A function's draw in the shape that its `axes` count in: layer or leaf."""
-    shape = list(weight.shape)
-    if axes.numbers_whole_leaf(weight):
-        for axis in weight.stack_axes:
-            shape.insert(axis, 1)
-    return Arranged(draw, tuple(shape), tuple(range(len(weight.shape))))
+    shape = weight.as_stack_of_one if axes.numbers_whole_leaf(weight) else weight.shape
+    return Arranged(draw, shape, tuple(range(len(weight.shape))))
 
 
 def _is_flattened(axes: Axes, weight: Geometry) -> bool:
@@ -246,8 +243,8 @@ def as_scheme(init: Any) -> Scheme:
             f"{init!r} is not an initializer: a function (key, shape, dtype) -> array, "
             f"or a scheme's name.{advice}"
         )
-    definition = definition_behind(init)
-    if definition is not None:
+    definition = getattr(init, "_definition", None)
+    if isinstance(definition, Definition):  # a factory
         raise uncalled_factory(definition.name)
     name = getattr(init, "__name__", "")
     if getattr(jax.nn.initializers, name, None) is init:
