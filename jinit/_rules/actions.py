@@ -117,13 +117,7 @@ class ModelView:
     A module's own rule sees only that module. `leaves` are as `describe` gives them.
     """
 
-    def __init__(
-        self,
-        selector: Callable[[Param], bool],
-        parts: Iterable[Param],
-        leaves: Mapping[str, Param],
-    ) -> None:
-        self._selector = selector
+    def __init__(self, parts: Iterable[Param], leaves: Mapping[str, Param]) -> None:
         self._lazy_parts = parts  # few rules ask for them
         self._surveys: dict[Callable[[ModelView], object], object] = {}
         self.leaves = leaves
@@ -132,11 +126,6 @@ class ModelView:
     def parts(self) -> list[Param]:
         """Every part that the rule could match."""
         return list(self._lazy_parts)
-
-    @property
-    def matched(self) -> list[Param]:
-        """The parts that the rule matches, whether or not it wins them."""
-        return list(filter(self._selector, self.parts))
 
     def surveyed(self, survey: Callable[["ModelView"], object]) -> object:
         """`survey(self)`, computed once."""

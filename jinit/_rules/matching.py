@@ -264,7 +264,7 @@ class Matcher:
                 if path.startswith(ranked.root)
             }
             reach = map(ranked.relative, self._within_reach(ranked))
-            self._views[ranked] = ModelView(ranked.rule.selector, reach, leaves)
+            self._views[ranked] = ModelView(reach, leaves)
         return self._views[ranked]
 
     def _check_needs_no_computation(self) -> None:
