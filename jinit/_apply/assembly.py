@@ -145,6 +145,7 @@ def _group(draws: Sequence[Draw], members: Shape) -> LayerGroup:
 
 
 def _batches(draws: Sequence[Draw], size: int) -> list[tuple[Draw, ...]]:
+    """The draws in consecutive groups of `size`."""
     return [tuple(draws[start : start + size]) for start in range(0, len(draws), size)]
 
 

@@ -24,7 +24,7 @@ from jinit._model.tree import Tree
 from jinit._params import aliases
 from jinit._params.alternatives import Alternative, KernelAlternatives
 from jinit._params.param import Param, spec_of, with_spec
-from jinit._params.paths import last_name
+from jinit._params.paths import join, parent_of
 from jinit._rules.actions import actions_in, initializers_in, keep
 from jinit._rules.advice import HOW_TO_READ
 from jinit._rules.masking import Masked, with_masks_cut
@@ -48,7 +48,7 @@ def check_guesses(
 ) -> None:
     """Raises if a guess would decide the values of any of these parameters.
 
-    The model starts those at `zero_paths` at zero on purpose.
+    `zero_paths` are the leaves that the model starts at zero on purpose.
     """
     guessed = {n: target for n, target in targets.items() if target.leaf.guessed}
     if not guessed:
@@ -112,8 +112,8 @@ def _may_have_offset(
 
 
 def _has_bias(scale: Param, layers: Mapping[str, Param]) -> bool:
-    module = scale.path.removesuffix(last_name(scale.path))
-    return any(module + name in layers for name in aliases.OFFSET)
+    """Whether the module of this scale has a bias too."""
+    return any(join(parent_of(scale.path), name) in layers for name in aliases.OFFSET)
 
 
 def _changes_values(alternative: Alternative, target: Target, matcher: Matcher) -> bool:
@@ -141,6 +141,7 @@ def _changes_values(alternative: Alternative, target: Target, matcher: Matcher) 
 
 
 def _draw(claim: Claim, matcher: Matcher) -> Draw:
+    """What the claim's action draws for its part."""
     scheme = as_scheme(with_masks_cut(claim.action, claim.part))
     return resolve(scheme, matcher.weight_of(claim), claim.part.dtype)
 
@@ -166,9 +167,10 @@ def _are_equal(draw: Any, other: Any) -> bool:
 
 
 def _without_layout(draw: Draw) -> Any:
-    """A draw to compare, less what it knows of axes that make no difference to it."""
+    """The draw without the axis order of those parts that ignore it, for comparing."""
 
     def simplified(node: Any) -> Any:
+        """One part of the draw, in a form that is equal for equivalent layouts."""
         if isinstance(node, Masked):  # The mask is for the whole leaf in any reading.
             return _without_layout(node.inner), _without_layout(node.rest)
         if not isinstance(node, Arranged):
@@ -177,6 +179,7 @@ def _without_layout(draw: Draw) -> Any:
         # These two fill a matrix alike from either side.
         if isinstance(inner, Orthogonal | Diagonal) and is_matrix:
             return dataclasses.replace(inner, shape=tuple(sorted(node.shape)))
+        # A user's function is tried on two small shapes, to see if it counts fans.
         if isinstance(inner, Foreign) and inner.has_one_size_for((4, 6), (4, 2, 3)):
             return inner
         if isinstance(inner, Foreign) and is_matrix:

@@ -1,7 +1,7 @@
 """`plan` and `reinit`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
 
@@ -14,7 +14,7 @@ from jinit._core.errors import bullets
 from jinit._display.table import Table, Tabular
 from jinit._frameworks.registry import is_definition
 from jinit._frameworks.walk import PARAMETER, STATISTIC
-from jinit._model.built import read_built
+from jinit._model.describe import read_built
 from jinit._model.reading import read_params, with_corrections
 from jinit._model.tree import Tree
 from jinit._params.param import Param, without_owners
@@ -84,8 +84,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
         """
         key = params_key(key)
         flat = _flatten(tree)
-        new: _Tree = carry_out(key, flat, self._aligned(flat), shardings)
-        return new
+        return cast(_Tree, carry_out(key, flat, self._aligned(flat), shardings))
 
     def reset(self, state: _Tree, fresh: Any = None) -> _Tree:
         """Restarts an optimizer for exactly the entries that this plan changes.
@@ -110,8 +109,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
             >>> jinit.plan(params, {"a": jinit.normal()}).reset(state)[0].mu
             {'a': Array([0.], dtype=float32), 'b': Array([0.1], dtype=float32)}
         """
-        new: _Tree = reset_moments(state, fresh, self._plans, self._tree)
-        return new
+        return cast(_Tree, reset_moments(state, fresh, self._plans, self._tree))
 
     def plot(self, tree: Any) -> "Figure":
         """For each row, the weights against the plan, and their singular values.
@@ -293,5 +291,4 @@ def reinit(
     flat, plans = _plan_tree(
         tree, rules, inputs, forward, layers, unmatched, statistics
     )
-    new: _Tree = carry_out(key, flat, plans, shardings)
-    return new
+    return cast(_Tree, carry_out(key, flat, plans, shardings))

@@ -54,26 +54,21 @@ class _Planner:
 
     def plan_all(self, targets: Mapping[int, Target]) -> dict[int, PlannedLeaf]:
         """A plan for each parameter, and for each other target that has a rule."""
-        plans: dict[int, PlannedLeaf] = {}
-        magnitudes = {}
-        for number, target in targets.items():
-            magnitude = spec_of(target.leaf).magnitude
-            if magnitude is not None:
-                magnitudes[number] = magnitude
+        plans = {}
+        changed_kernels: dict[str, tuple[Sequence[Claim], PlannedLeaf]] = {}
+        # Under weight norm a magnitude follows its kernel, so magnitudes come last.
+        magnitudes = {
+            n: spec_of(target.leaf).magnitude for n, target in targets.items()
+        }
+        for number in sorted(targets, key=lambda n: magnitudes[n] is not None):
+            target, magnitude = targets[number], magnitudes[number]
+            if magnitude and magnitude.kernel in changed_kernels:
+                kernel = changed_kernels[magnitude.kernel]
+                plans[number] = self._plan_magnitude(target, *kernel)
             elif target.is_parameter or any(claim.winner for claim in target.claims):
-                plans[number] = self._plan_leaf(target, target.claims)
-
-        # Under weight norm a magnitude follows its kernel, so it is planned after it.
-        changed: dict[str, tuple[Sequence[Claim], PlannedLeaf]] = {}
-        for number, plan in plans.items():
-            if plan.draw is not None:
-                changed |= dict.fromkeys(plan.paths, (targets[number].claims, plan))
-        for number, magnitude in magnitudes.items():
-            target = targets[number]
-            if magnitude.kernel in changed:
-                plans[number] = self._plan_magnitude(target, *changed[magnitude.kernel])
-            else:
-                plans[number] = self._plan_leaf(target, target.claims)
+                plan = plans[number] = self._plan_leaf(target, target.claims)
+                if plan.draw is not None and magnitude is None:
+                    changed_kernels |= dict.fromkeys(plan.paths, (target.claims, plan))
         return {number: plans[number] for number in targets if number in plans}
 
     def _plan_magnitude(
@@ -103,6 +98,7 @@ class _Planner:
         return PlannedLeaf(target.leaf, target.paths, parts, draw, is_statistic)
 
     def _plan_part(self, claim: Claim, target: Target) -> PlannedPart:
+        """Resolves one claim to its draw, and notes the tensors that it copies."""
         try:
             draw = self._resolve(claim.action, claim, target)
         except (TypeError, ValueError) as error:
@@ -130,6 +126,7 @@ class _Planner:
             return self._resolve_copy(action, claim, target)
 
         def copy_as_scheme(copy: CopyFrom) -> ResolvedScheme:
+            """A copy inside a combinator such as `blend`, which takes schemes."""
             draw = self._resolve_copy(copy, claim, target)
             return ResolvedScheme(draw, repr(copy), claim.part.shape)
 

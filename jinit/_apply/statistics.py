@@ -117,6 +117,7 @@ class _Follower:
         return Target(self._views, claims, is_parameter=False)
 
     def as_buffer(self) -> Target:
+        """The leaf as a buffer, such as a fixed table, which is copied or stays."""
         claims = [self._claim_on_buffer(part) for part in self._views[0].parts]
         return Target(self._views, claims, is_parameter=False)
 
@@ -263,7 +264,7 @@ def _draws_anew(claim: Claim) -> bool:
 def _causes_of_restart(
     leaders: Sequence[Claim], policy: Statistics | None
 ) -> list[Claim]:
-    """Those of a statistic's leaders for whose sake it restarts."""
+    """Those of a statistic's leaders that make it restart, under this policy."""
     if policy == "keep":
         return []
     if policy == "reset":

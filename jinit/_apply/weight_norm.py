@@ -54,7 +54,7 @@ class _MagnitudePlaceholder(Draw):
 
 
 def _is_left_to_kernel(claim: Claim, kernel: PlannedLeaf) -> bool:
-    """Whether a magnitude's rule is none, a recipe's, or its drawn kernel's."""
+    """Whether a magnitude has no rule, a recipe's, or the one that draws its kernel."""
     if claim.rule is None or origin_of(claim.rule) or claim.action == kernel_norm:
         return True
     for part in kernel.parts:
@@ -125,6 +125,7 @@ def follow_kernel(
 
 
 def _widened(values: jax.Array) -> jax.Array:
+    """The values in float32, if their dtype is narrower."""
     return values.astype(working_dtype(values.dtype))
 
 
@@ -174,6 +175,7 @@ def _with_directions(
 def _run_sharded(
     step: Callable[..., Any], link: Magnitude, sharding: Any, *args: Any
 ) -> Any:
+    """`step(*args, link=link)` as one program, whose result has this sharding."""
     step = functools.partial(step, link=link)
     return sharded_call(step, sharding, *map(in_device_memory, args))
 

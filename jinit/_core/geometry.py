@@ -12,10 +12,12 @@ Fans: TypeAlias = tuple[float, float]
 
 
 def int_if_whole(fan: float) -> float:
+    """4.0 as 4, and 4.5 as it is."""
     return int(fan) if fan == int(fan) else fan
 
 
 def without_axes(shape: Shape, axes: Shape) -> Shape:
+    """`shape` with these axes left out."""
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
@@ -106,6 +108,7 @@ class Geometry:
 
     @property
     def spatial_axes(self) -> Shape:
+        """The axes of the window: all but the input, output and batch axes."""
         named = {*(self.in_axes or ()), *(self.out_axes or ()), *self.batch_axes}
         return other_axes(len(self.shape), named)
 

@@ -150,6 +150,7 @@ def _other_collection(name: str, children: Mapping[str, Any]) -> ChildKind:
 
 
 def _leaf_keys(tree: Any) -> set[Keys]:
+    """For each leaf of the tree, the keys that lead to it."""
     return {tuple(map(key_name, path)) for path, _ in jax.tree.leaves_with_path(tree)}
 
 

@@ -64,6 +64,7 @@ class Equinox(Adapter):
     def specs(
         self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
     ) -> Specs:
+        """The specs of a stock layer, with the stack axes that its shapes show."""
         specs = _layer_specs(module)
         if isinstance(parent, nn.MultiheadAttention) and name in _PROJECTIONS:
             specs = stock.in_attention(specs, _PROJECTIONS[name], parent.num_heads)
@@ -102,6 +103,7 @@ def _layer_specs(module: Any) -> Specs:
 
 
 def _conv_specs(module: nn.Conv | nn.ConvTranspose) -> Specs:
+    """The specs of a convolution, whose bias has size 1 on each spatial axis."""
     channels = (module.out_channels, module.in_channels // module.groups)
     kernel = outputs_first((*channels, *module.kernel_size), module.groups)
     bias = (module.out_channels,) + (1,) * module.num_spatial_dims

@@ -62,6 +62,7 @@ class NNX(Adapter):
     containers = (nnx.State,)
 
     def visit(self, visitor: TreeVisitor, node: Any, position: NodePosition) -> Builder:
+        """Shows `visitor` the arrays in a variable, a module or a `State`."""
         if isinstance(node, nnx.Variable):
             return _visit_variable(visitor, node, position)
         if isinstance(node, nnx.Pytree):
@@ -75,6 +76,7 @@ class NNX(Adapter):
     def specs(
         self, module: Any, parent: Any, name: str, shapes: Mapping[str, Shape]
     ) -> Specs:
+        """The specs of a stock layer, with the stack axes that its shapes show."""
         if isinstance(module, nnx.bridge.ToNNX):
             return Linen().specs(module.to_nnx__module, None, name, shapes)
         specs = _layer_specs(module, shapes)
@@ -83,6 +85,7 @@ class NNX(Adapter):
         return stacked(specs, shapes)
 
     def magnitudes(self, module: Any) -> dict[str, tuple[str, Shape]]:
+        """For a `WeightNorm`: by each scale's path, its kernel's and its axes."""
         if not isinstance(module, nnx.WeightNorm):
             return {}
         paths = [name_of_key(keys) for keys in module.scales or ()]

@@ -32,7 +32,7 @@ def rules_of_module(module: Any, path: str) -> dict[str, ModuleRules]:
 
 @dataclasses.dataclass
 class LayerRecord:
-    """What was seen in one call of an init. Its dicts are by path, but for `arrays`."""
+    """What was seen in one call of an init. All dicts but `arrays` go by path."""
 
     # Reads a module that holds its parameters, where an init builds one on its way.
     read_module: Callable[[object], dict[str, SeenParam]]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh
 
 from jinit._core.sharding import current_mesh, is_explicit, with_auto_axes
 from jinit._jax.tracers import is_tracing
@@ -104,8 +104,7 @@ def mesh_with_auto_axes() -> Mesh | None:
     mesh = current_mesh()
     if mesh is None or AxisType.Explicit not in mesh.axis_types or is_tracing():
         return None
-    auto_mesh: Mesh = with_auto_axes(NamedSharding(mesh, PartitionSpec())).mesh
-    return auto_mesh
+    return Mesh(mesh.devices, mesh.axis_names)
 
 
 def _is_shape(value: object) -> bool:

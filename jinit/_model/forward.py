@@ -146,6 +146,7 @@ def trace_forward(
     outputs = []
 
     def flat_forward(*arrays: Any) -> list[Any]:
+        """The forward pass, from the leaves and the inputs to a list of arrays."""
         model = tree.skeleton.fill(arrays[: len(tree.leaves)])
         args, kwargs = inputs.skeleton.fill(arrays[len(tree.leaves) :])
         output = forward(model, args, kwargs)
@@ -166,6 +167,7 @@ def trace_forward(
     output, tracers = outputs[-1]
 
     def rebuild_output(arrays: Sequence[Any]) -> Any:
+        """A copy of the traced output, with these arrays in place of its tracers."""
         pairs = zip(tracers, arrays, strict=True)
         return copy.deepcopy(output, {id(tracer): array for tracer, array in pairs})
 
@@ -201,6 +203,7 @@ def _make_jaxpr(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _shape_and_dtype(array: Any) -> jax.ShapeDtypeStruct:
+    """An array's type as JAX sees it, without its sharding."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
     is_weak = getattr(array, "weak_type", False)
     return jax.ShapeDtypeStruct(array.shape, dtype, weak_type=is_weak)

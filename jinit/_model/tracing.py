@@ -6,10 +6,12 @@ records the layers that create parameters. Some inits can be traced only in anot
 can be run instead, with the same recording.
 """
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +34,7 @@ from jinit._params.context import OwnValue
 from jinit._params.param import Param, with_spec_fields
 
 _log = logging.getLogger("jinit")
+_NEVER = 2**31 - 1  # a threshold that the garbage collector never reaches
 
 
 @dataclasses.dataclass
@@ -66,6 +69,22 @@ class _RecordedInit(NamedTuple):
     record: LayerRecord
     jaxpr: Any = None
     outputs: tuple[int, ...] = ()
+
+
+@contextlib.contextmanager
+def postponing_full_collections() -> Iterator[None]:
+    """Has Python's garbage collector look only at young objects for a while.
+
+    A trace makes many objects that live on. That would set off scans of every object
+    in the process, which take 5% of a cold GPT-2 and 10% of a ResNet-50 with a recipe.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if old != _NEVER:  # Otherwise an outer call, or another thread, restores it.
+            gc.set_threshold(young, middle, old)
 
 
 def is_built(model: Any) -> bool:
@@ -140,35 +159,31 @@ def _first_that_works(
 
 def _trace_once(call: ModelCall) -> _RecordedInit:
     """Traces the init to a jaxpr whose results are the leaves that it computes."""
-    traced: list[tuple[Tree, LayerRecord]] = []
-    outputs: list[int] = []
+    results: list[_RecordedInit] = []
     errors: list[Exception] = []
 
-    def flat_init(key: Any, *stand_ins: Any) -> list[Any]:
+    def flat_init(*arguments: Any) -> list[Any]:
         try:
-            tree, record = _call_and_record(call, key, *stand_ins)
+            results.append(_call_and_record(call, *arguments))
         except Exception as error:
             # JAX never frees the arrays that a failed trace has seen, so this one ends
             # well, and the error is raised after it.
             errors.append(error)
             return []
-        traced.append((tree, record))
-        for number, leaf in enumerate(tree.leaves):
-            if is_traced(leaf.value):
-                outputs.append(number)
-        return [tree.leaves[number].value for number in outputs]
+        return [leaf.value for leaf in results[0].tree.leaves if is_traced(leaf.value)]
 
     # The tree holds its tracers for a moment longer, which JAX would call a leak.
     with jax.check_tracer_leaks(False):
         jaxpr = jax.make_jaxpr(flat_init)(call.key, *call.shape_only)
     if errors:
         raise errors.pop()
-    tree, record = traced[0]
+    tree = results[0].tree
     if not is_tracing() and holds_tracer(tree.skeleton):
         raise ValueError("The model keeps a computed array outside its leaves.")
+    outputs = tuple(n for n, leaf in enumerate(tree.leaves) if is_traced(leaf.value))
     for number, aval in zip(outputs, jaxpr.out_avals, strict=True):
         tree.leaves[number].value = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
-    return _RecordedInit(call, tree, record, jaxpr, tuple(outputs))
+    return results[0]._replace(jaxpr=jaxpr, outputs=outputs)
 
 
 def _trace_for_values(call: ModelCall) -> _RecordedInit:
@@ -186,10 +201,10 @@ def _run_once(call: ModelCall) -> _RecordedInit:
     """Calls the init without a trace."""
     # Shapes get here only under the caller's own trace, which drops the unused zeros.
     zeros = [jnp.zeros(shape.shape, shape.dtype) for shape in call.shape_only]
-    return _RecordedInit(call, *_call_and_record(call, call.key, *zeros))
+    return _call_and_record(call, call.key, *zeros)
 
 
-def _call_and_record(call: ModelCall, *arguments: Any) -> tuple[Tree, LayerRecord]:
+def _call_and_record(call: ModelCall, *arguments: Any) -> _RecordedInit:
     """Calls the init while every library's adapter watches its layers."""
     record = LayerRecord(read_module)
     recording = in_every_library(lambda adapter: adapter.recording(record))
@@ -198,7 +213,7 @@ def _call_and_record(call: ModelCall, *arguments: Any) -> tuple[Tree, LayerRecor
         result = call(*arguments)
     tree = Tree(result, record.libraries, may_clash=True)
     record.follow((path, leaf.value) for leaf in tree.parameters for path in leaf.paths)
-    return tree, record
+    return _RecordedInit(call, tree, record)
 
 
 def _read(recorded: _RecordedInit) -> ObservedModel:

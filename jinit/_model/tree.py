@@ -257,9 +257,11 @@ class _LeafCollector:
         return token
 
     def expect_statistic(self, marker: object, names: Keys, start: float) -> None:
+        """Notes the names and the start of a statistic that is stored elsewhere."""
         self._expected[marker].append((names, start))
 
     def supply_statistic(self, marker: object, address: Keys) -> None:
+        """Notes where the statistic is stored that is expected under `marker`."""
         self._supplied[marker].append(address)
 
     def name_statistics(self) -> None:

@@ -105,6 +105,7 @@ class KernelAlternatives:
         return bias_beside(last_name(leaf.path), self._shapes[parent_of(leaf.path)])
 
     def _bias_fits_outputs(self, leaf: Param) -> bool:
+        """Whether it is a matrix with a bias as long as its supposed outputs."""
         bias = self._bias(leaf)
         if bias is None or len(spec_of(leaf).weight.shape) != 2 or not leaf.out_axis:
             return False
@@ -119,6 +120,7 @@ class KernelAlternatives:
         return is_like_others or self._bias_fits_outputs(matrix)
 
     def _of_convolution(self, leaf: Param) -> Iterator[Alternative]:
+        """The other readings of a leaf that was read as a convolution's kernel."""
         spec = spec_of(leaf)
         shape = spec.weight.shape
         if spec.layer == "conv_transpose":

@@ -77,6 +77,7 @@ def _with_axes(spec: Spec, shape: Shape, changes: Mapping[str, Any]) -> Spec:
     layer_axes = other_axes(len(shape), stack)
 
     def in_one_layer(axes: set[int]) -> Shape:
+        """These axes of the leaf, renumbered without the stack's."""
         return tuple(number for number, axis in enumerate(layer_axes) if axis in axes)
 
     is_matrix = bool(inputs) and bool(outputs)
@@ -122,6 +123,7 @@ def _assign_axes(
     layer_axes = other_axes(len(shape), weight.stack_axes)
 
     def still_free(old_axes: Shape | None) -> set[int]:
+        """These axes of a layer as the leaf's, less those that the user has named."""
         return {layer_axes[axis] for axis in old_axes or ()} - taken
 
     stack = set(weight.stack_axes) - taken

@@ -5,10 +5,11 @@ functions at the end of this file give the rest of jinit what users don't see.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from types import EllipsisType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -74,8 +75,7 @@ class Param:
             return labels.pop() if len(labels) == 1 else None
         if spec.projection == "out":
             return "output"
-        projection: str | None = spec.projection or self._in_every_layer("projection")
-        return projection
+        return spec.projection or cast(str | None, self._in_every_layer("projection"))
 
     @property
     def norm(self) -> str | None:
@@ -109,8 +109,7 @@ class Param:
     @property
     def depth(self) -> int | None:
         """The number of the branch that it is in, from 0 in running order, or None."""
-        depth: int | None = self._in_every_layer("depth")
-        return depth
+        return cast(int | None, self._in_every_layer("depth"))
 
     @property
     def head(self) -> bool:
@@ -251,7 +250,7 @@ class Param:
                 pieces.append(Param(path, shape, dtype, spec, index, stack, owners))
         return tuple(pieces)
 
-    @property
+    @functools.cached_property
     def _fans(self) -> tuple[float | None, float | None]:
         """The fans of one part, or of the whole layer if fused projections differ."""
         part_fans = [spec.weight.fans for spec in split(self._spec)]

@@ -301,4 +301,5 @@ def mark_fused_projections(specs: Specs) -> None:
 
 
 def _replace_all(specs: Specs, **changes: Any) -> Specs:
+    """The specs, with these fields changed in each."""
     return {name: dataclasses.replace(spec, **changes) for name, spec in specs.items()}
