@@ -10,6 +10,7 @@ from jinit._checkpoints.names import Segments, Spellings, leaf_name, segments_of
 from jinit._frameworks.conventions import running_statistic
 from jinit._params import aliases
 from jinit._params.param import Param, spec_of
+from jinit._params.paths import parent_of
 from jinit._rules.matching import Claim
 
 _NAMES_BY_ROLE = {
@@ -52,7 +53,7 @@ class Target:
 def module_of(path: str) -> str:
     """The layer that a leaf belongs to. A statistic may lie deeper than its norm."""
     statistic = running_statistic(path)
-    return statistic[0] if statistic else path.rpartition("/")[0]
+    return statistic[0] if statistic else parent_of(path)
 
 
 def _leaves_in(layers: Sequence[Segments], names: Sequence[str]) -> list[Segments]:
@@ -131,7 +132,7 @@ class TargetNames:
         """The names of the leaf's layer in PyTorch's MultiheadAttention, if any."""
         if projection not in ("query", "key", "value", "output"):
             return []
-        attention = self._layer_of(leaf).rpartition("/")[0]
+        attention = parent_of(self._layer_of(leaf))
         layer = "out_proj" if projection == "output" else f"<{projection}>"
         return _leaves_in(self.spellings(attention), [layer])
 
@@ -146,7 +147,7 @@ class TargetNames:
         # A cell holds its leaves itself, or in a dense layer for each matrix.
         module = module_of(leaf.path)
         names = {leaf_name(other.path) for other in self._parameters[module]}
-        return module if names.isdisjoint(aliases.KERNEL) else module.rpartition("/")[0]
+        return module if names.isdisjoint(aliases.KERNEL) else parent_of(module)
 
     def in_cell(self, leaf: Param, name: str) -> list[Segments]:
         """The full names of a tensor such as weight_ih, in this leaf's cell."""

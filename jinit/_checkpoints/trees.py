@@ -17,6 +17,7 @@ from jinit._model.reading import read_params
 from jinit._model.tree import Tree
 from jinit._params import aliases, stock
 from jinit._params.param import Param, spec_of
+from jinit._params.paths import parent_of
 from jinit._params.spec import Spec
 
 # A flattened dict of variables has the collection in each of its keys.
@@ -33,7 +34,7 @@ def tree_as_checkpoint(source: object) -> Checkpoint:
             "arrays. For a file or PyTorch's tensors, pass "
             "jinit.checkpoint(source, layout='torch')."
         )
-    leaves_per_module = Counter(leaf.path.rpartition("/")[0] for leaf in leaves)
+    leaves_per_module = Counter(parent_of(leaf.path) for leaf in leaves)
     paths = {leaf.path for leaf in leaves}
     # These need their collection, to tell them from a parameter.
     repeated = {path for path in paths if _COLLECTION.sub("", path) in paths}
@@ -44,7 +45,7 @@ def tree_as_checkpoint(source: object) -> Checkpoint:
         for path in leaf.paths:
             name = path if path in repeated else _COLLECTION.sub("", path)
             # Restored without a target, a box of Flax is a dict {"value": array}.
-            if leaves_per_module[path.rpartition("/")[0]] == 1:
+            if leaves_per_module[parent_of(path)] == 1:
                 name = name.removesuffix("/value")
             tensors[name] = tensor
     return Checkpoint("a tree", tensors, params=read_params(tree))

@@ -24,7 +24,6 @@ from jinit._config.fields import (
 from jinit._core import registry
 from jinit._core.arguments import non_default, show
 from jinit._core.errors import in_context
-from jinit._core.factory import definition_behind
 from jinit._core.scheme import InitializerLike, Scheme, arguments_of, definition_of
 from jinit._schemes.foreign import checked
 
@@ -75,10 +74,9 @@ def read_scheme(data: Any) -> Scheme:
     if registry.canonical(name) in ("copyfrom", "perparam"):
         raise ValueError(f"{name} needs arrays or code, so add that rule in Python.")
     factory: Callable[..., Scheme] = registry.lookup(name)
-    definition = definition_behind(factory)
-    assert definition is not None
+    parameters = definition_of(factory).signature.parameters
     read = functools.partial(read_argument, is_built_in=registry.is_built_in(factory))
-    return factory(**called_arguments(data, definition.signature.parameters, read))
+    return factory(**called_arguments(data, parameters, read))
 
 
 def _write_value(value: Any) -> Any:
