@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from jinit._graph.attention import find_attention
+from jinit._graph.attention import Attention, find_attention
 from jinit._graph.branches import find_branches
 from jinit._graph.building import build_graph
 from jinit._graph.gates import find_carry_gates, mark_time_steps
-from jinit._graph.nodes import Node, reachable
+from jinit._graph.nodes import Node, upstream
 from jinit._graph.norms import mark_norms
 from jinit._graph.projections import Projections
 from jinit._graph.signals import mark_curves, mark_gates, separate
@@ -38,9 +38,11 @@ class Computation:
         outputs: The nodes of the jaxpr's results.
         weights: The nodes that are made of parameters and no data.
         weight_norms: By the leaves that are their magnitudes.
+        directions: The leaves that a weight norm scales by a plain magnitude.
         uses: Each meeting of a parameter with the data.
         uses_of: The same, by leaf.
         attentions: In running order.
+        attention_at: The same, by their scores and by their mixtures.
         logits: The nodes from an attention's scores up to their exponential.
         branches: By their joins, in running order.
         unit_slices: The slices that take some of a kernel's units.
@@ -62,17 +64,23 @@ class Computation:
         direct = {
             leaf: norm for leaf, norm in self.weight_norms.items() if norm.is_direct
         }
-        self.uses = find_uses(self.nodes, self.weights, direct)
+        self.directions = {norm.kernel for norm in direct.values()}
+        self.uses = find_uses(self.nodes, self.weights, direct, self.directions)
         self.uses_of: dict[int, list[Use]] = defaultdict(list)
         for use in self.uses:
             self.uses_of[use.view.leaf].append(use)
         self.attentions = find_attention(self.nodes, self.uses)
-        self.logits = set[Node]().union(
-            *(attention.logits for attention in self.attentions)
-        )
+        self.attention_at: dict[Node, Attention] = {}
+        self.logits: set[Node] = set()
+        for attention in self.attentions:
+            self.attention_at |= {
+                attention.scores: attention,
+                attention.mixture: attention,
+            }
+            self.logits.update(attention.logits)
         self.branches = find_branches(self.nodes, self.uses, self.attentions)
-        projections = Projections(self.uses, self.branches, self.attentions)
-        projections.mark_heads(self.outputs)
+        projections = Projections(self.uses, self.branches, self.attention_at)
+        projections.mark(self.attentions, self.outputs)
         self.unit_slices = projections.unit_slices
         self.carry_gates = find_carry_gates(self.uses, self.branches)
         mark_time_steps(self.uses)
@@ -80,7 +88,7 @@ class Computation:
         self.parameters = {
             node.argument: node for node in self.nodes if node.kind == "parameter"
         }
-        trained = reachable(self.outputs, _with_gradient)
+        trained = upstream(self.outputs, until=lambda node: node.op.stops_gradient)
         self.frozen = {
             node.argument for node in self.parameters.values() if node not in trained
         }
@@ -99,14 +107,8 @@ class Computation:
 
     def is_left_to_author(self, leaf: int) -> bool:
         """Whether a leaf can't learn or is a time step, which no class can know."""
-        return leaf in self.frozen or any(
-            use.is_time_step for use in self.uses_of[leaf]
-        )
-
-
-def _with_gradient(node: Node) -> list[Node]:
-    """The inputs that a gradient reaches from a node."""
-    return [] if node.op.stops_gradient else node.inputs
+        uses = self.uses_of[leaf]
+        return leaf in self.frozen or any(use.is_time_step for use in uses)
 
 
 def _spec_of_uses(uses: Sequence[Use]) -> Spec | None:

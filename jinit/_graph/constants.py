@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jinit._graph.nodes import ENTRYWISE, REARRANGING, Node, in_order, reachable
+from jinit._graph.nodes import ENTRYWISE, UNMIXING, Node, in_order, upstream
 from jinit._jax.jaxprs import bind
 from jinit._jax.primitives import compute
 
@@ -18,12 +18,16 @@ _UNIFORM = 1 + (np.arange(10_000) + 0.5) / 10_000
 def uniform_value(node: Node) -> float | None:
     """The number that fills a fixed node, where no large array is needed to tell."""
     values = [operand.value for operand in node.inputs]
-    is_simple = node.kind in ENTRYWISE or node.kind in REARRANGING
     is_joined = node.kind == "concat" and len(set(values)) == 1
-    if values and None not in values and (is_simple or is_joined):
+    if values and None not in values and (node.kind in UNMIXING or is_joined):
         return float(_in_dtype(compute(node.op, values), node))
     array = array_of(node) if node.size == 1 else None
     return None if array is None else float(array.item())
+
+
+def _steps_to(node: Node) -> list[Node]:
+    """All that it takes to compute a node from known numbers, in running order."""
+    return in_order(upstream([node], until=lambda step: step.value is not None))
 
 
 def array_of(node: Node) -> np.ndarray | None:
@@ -31,8 +35,7 @@ def array_of(node: Node) -> np.ndarray | None:
     if not node.is_fixed:
         return None
     arrays: dict[Node, np.ndarray] = {}
-    needed = reachable([node], lambda step: step.inputs if step.value is None else [])
-    for step in in_order(needed):
+    for step in _steps_to(node):
         if step.value is not None:
             array = np.asarray(step.value)
         elif step.array is not None:
@@ -53,10 +56,13 @@ def _in_dtype(values: Any, node: Node) -> Any:
 
 
 def _evaluate(node: Node, operands: Sequence[np.ndarray]) -> Any:
-    """NumPy computes the common kinds, for which JAX would have to compile."""
+    """A node's values, or None. NumPy does the common kinds, as JAX would compile."""
     op = node.op
     if node.kind in ENTRYWISE or node.kind == "move":
-        aligned = [_aligned(array, node, side) for side, array in enumerate(operands)]
+        aligned = [
+            placed(np.asarray(array, float), node.destinations(side), len(node.shape))
+            for side, array in enumerate(operands)
+        ]
         return np.flip(_in_dtype(compute(op, aligned), node), op.flipped)
     if node.kind == "reshape":
         return operands[0].reshape(node.shape)
@@ -76,15 +82,16 @@ def _evaluate(node: Node, operands: Sequence[np.ndarray]) -> Any:
     return np.asarray(result)
 
 
-def _aligned(array: np.ndarray, node: Node, side: int) -> np.ndarray:
-    """An operand as floats, with each dimension where the result has it."""
-    destinations = node.destinations(side)
-    shape = [1] * len(node.shape)
+def placed(
+    array: np.ndarray, destinations: Sequence[int | None], rank: int
+) -> np.ndarray:
+    """An array of this rank, with each dimension at its destination or squeezed."""
+    shape = [1] * rank
     for size, destination in zip(array.shape, destinations, strict=True):
         if destination is not None:
             shape[destination] = size
     order = sorted(range(array.ndim), key=lambda dim: destinations[dim] or 0)
-    return np.asarray(array, float).transpose(order).reshape(shape)
+    return array.transpose(order).reshape(shape)
 
 
 def samples_of(node: Node) -> np.ndarray | None:
@@ -92,20 +99,19 @@ def samples_of(node: Node) -> np.ndarray | None:
     if not node.from_key:
         return array_of(node)
     samples: dict[Node, Any] = {}
-    needed = reachable([node], lambda step: step.inputs if step.value is None else [])
-    for step in in_order(needed):
+    for step in _steps_to(node):
         if step.value is not None:
             samples[step] = step.value
         elif step.kind == "uniform":
             samples[step] = _UNIFORM
-        elif step.kind in ENTRYWISE or step.kind in REARRANGING:
+        elif step.kind in UNMIXING:
             samples[step] = compute(
-                step.op, [samples[operand] for operand in step.inputs]
+                step.op, [samples[source] for source in step.inputs]
             )
         else:
             return None
     # Two draws would need samples that are independent of each other.
-    draws = [step for step in needed if step.kind == "uniform"]
+    draws = [step for step in samples if step.kind == "uniform"]
     return np.asarray(samples[node]) if len(draws) == 1 else None
 
 

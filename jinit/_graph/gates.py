@@ -1,11 +1,21 @@
-"""Biases that set how long a state lasts: forget gates, carry gates and time steps."""
+"""Biases that set how long a state lasts: forget gates, carry gates and time steps.
 
-import itertools
+In `state * sigmoid(x @ w + b) + new`, the bias b decides how much of the state is kept.
+Such a bias is found by following it to a sigmoid, which must multiply older data.
+"""
+
 import math
 from collections.abc import Collection, Iterator
 
 from jinit._graph.layout import AxisMap, through
-from jinit._graph.nodes import ENTRYWISE, REARRANGING, Node, linear_form, reachable
+from jinit._graph.nodes import (
+    UNMIXING,
+    Node,
+    data_inputs,
+    linear_form,
+    reachable,
+    upstream,
+)
 from jinit._graph.uses import Use, Uses
 from jinit._params.context import CarryGate
 
@@ -36,7 +46,10 @@ def _sigmoids(
 def _kept_state(
     gate: Node, since: int, joins: Collection[Node]
 ) -> tuple[Node, int] | None:
-    """The sum that takes gated data from before `since`, and that data's sign."""
+    """The sum that a gate passes a state to, and the state's sign there, or None.
+
+    A state is data that was computed before the node whose number is `since`.
+    """
     for product in gate.users:
         # A norm that subtracts the product's mean adds nothing new to it.
         sums = [
@@ -57,17 +70,14 @@ def _kept_state(
 
 def find_carry_gates(uses: Uses, joins: Collection[Node]) -> dict[Use, CarryGate]:
     """For each sum of an old state and a new one, the first bias of its gate."""
-
-    def back(node: Node) -> list[Node]:
-        return node.inputs if _is_on_the_way(node, joins) else []
-
     by_sum: dict[Node, tuple[Use, CarryGate]] = {}
     for bias in uses:
-        if bias.owner is None or bias.owner.kind != "kernel" or bias.layout is None:
+        if bias.owner is None or bias.main.kind != "kernel" or bias.layout is None:
             continue
         view = bias.view
         for gate, layout in _sigmoids(bias.node, bias.layout, joins):
-            kernels = list(itertools.chain(*map(uses.kernels, reachable([gate], back))))
+            steps = upstream([gate], until=lambda node: not _is_on_the_way(node, joins))
+            kernels = uses.kernels_in(steps)
             since = max((use.node.number for use in kernels), default=0)
             kept, at_zero = _kept_state(gate, since, joins), gate.curve.at[0]
             if kept is None or not 0 < at_zero < 1:
@@ -86,16 +96,13 @@ def find_carry_gates(uses: Uses, joins: Collection[Node]) -> dict[Use, CarryGate
 
 
 def mark_time_steps(uses: Uses) -> None:
-    """A bias whose softplus multiplies a learned decay is a time step, as in Mamba."""
+    """Marks each bias whose softplus multiplies a learned decay, as in Mamba."""
 
-    def back(node: Node) -> list[Node]:
-        if node in uses.at or not (node.kind in ENTRYWISE or node.kind in REARRANGING):
-            return []
-        return [operand for operand in node.inputs if operand.is_data]
+    def is_end(node: Node) -> bool:
+        return node in uses.at or node.kind not in UNMIXING
 
     for product, data in uses.decays.items():
-        for node in reachable([data], back):
+        for node in reachable([data], data_inputs, until=is_end):
             if node.root and node.curve.kind == "softplus":
-                for use in uses.at.get(node.root, ()):
-                    if use.kind == "bias" and use.view.size in product.shape:
-                        use.is_time_step = True
+                for bias in uses.of_kind(node.root, "bias"):
+                    bias.is_time_step |= bias.view.size in product.shape

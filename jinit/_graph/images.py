@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jinit._core.geometry import Shape
-from jinit._graph.nodes import CONTRACTIONS, ENTRYWISE, Node, reachable
+from jinit._graph.nodes import CONTRACTIONS, ENTRYWISE, Node, downstream, reachable
 from jinit._params.context import FlatImage
 
 
@@ -26,7 +26,10 @@ class _NodeAxis(NamedTuple):
 
 
 def _merged_dims(flat: _NodeAxis, other: Node) -> list[int]:
-    """The dimensions longer than 1 that make up this one in a reshape, `other`."""
+    """The dimensions of `other`, a reshape of the same array, that make up `flat`.
+
+    Those of size 1 are left out. There are none if the reshape cuts across `flat`.
+    """
     start = math.prod(flat.node.shape[: flat.dim])
     dims = []
     for dim, size in enumerate(other.shape):
@@ -44,9 +47,13 @@ def _earlier(axis: _NodeAxis) -> Iterator[_NodeAxis]:
         if node.kind == "reshape":
             dims = _merged_dims(axis, operand)
         else:
-            dims = [n for n, to in enumerate(node.destinations(side)) if to == dim]
+            dims = [
+                source
+                for source, target in enumerate(node.destinations(side))
+                if target == dim
+            ]
         if node.kind in CONTRACTIONS:
-            dims = [n for n in dims if n not in node.op.consumed[side]]
+            dims = [source for source in dims if source not in node.op.consumed[side]]
         # A number that fills an array may be shared by axes that are not related.
         if len(dims) == 1 and operand.shape[dims[0]] > 1 and operand.value is None:
             yield _NodeAxis(operand, dims[0])
@@ -62,10 +69,9 @@ def _later(axis: _NodeAxis) -> Iterator[_NodeAxis]:
 
 def _summed_with(axis: _NodeAxis) -> Iterator[tuple[Node, _NodeAxis]]:
     """Each contraction that sums over the axis, and the other operand's axis there."""
-    for user in axis.node.users:
-        for side, operand in enumerate(
-            user.inputs if user.kind in CONTRACTIONS else ()
-        ):
+    contractions = [user for user in axis.node.users if user.kind in CONTRACTIONS]
+    for user in contractions:
+        for side, operand in enumerate(user.inputs):
             summed, others = user.op.consumed[side], user.op.consumed[1 - side]
             if operand is axis.node and axis.dim in summed:
                 other = _NodeAxis(user.inputs[1 - side], others[summed.index(axis.dim)])
@@ -74,12 +80,8 @@ def _summed_with(axis: _NodeAxis) -> Iterator[tuple[Node, _NodeAxis]]:
 
 def _after_grouping(axis: _NodeAxis) -> Iterator[_NodeAxis]:
     """The same axis after a reshape and its inverse, such as a group norm makes."""
-
-    def entrywise_users(node: Node) -> list[Node]:
-        return [user for user in node.users if user.kind in ENTRYWISE]
-
     reshapes = [user for user in axis.node.users if user.kind == "reshape"]
-    for grouped in reachable(reshapes, entrywise_users):
+    for grouped in downstream(reshapes, through=lambda node: node.kind in ENTRYWISE):
         for user in grouped.users:
             if user.kind == "reshape" and user.shape == axis.node.shape:
                 yield _NodeAxis(user, axis.dim)
@@ -129,13 +131,14 @@ def _makers(axis: _NodeAxis) -> set[str]:
 def _readers(axis: _NodeAxis) -> set[str]:
     """The kinds of layer that take an image's axis as their inputs."""
     kinds: set[str] = set()
-    for step in reachable([axis], lambda at: [*_later(at), *_after_grouping(at)]):
+    for step in reachable([axis], lambda step: [*_later(step), *_after_grouping(step)]):
         kinds.update(layer.kind for layer, _ in _summed_with(step))
     return kinds
 
 
 def _rank(node: Node) -> int:
-    return sum(size > 1 for size in node.shape)
+    """How many of a node's dimensions are longer than 1."""
+    return len([size for size in node.shape if size > 1])
 
 
 def _flat_image(reshape: Node) -> tuple[_NodeAxis, FlatImage] | None:
@@ -210,7 +213,9 @@ def grid_of(table: Node) -> Shape:
     """The sizes of the image to whose patches a table's last rows are added, or ()."""
     if len(table.shape) < 2:
         return ()
-    for node in reachable([table], lambda step: [] if step.from_input else step.users):
+    for node in reachable(
+        [table], lambda step: step.users, until=lambda step: step.from_input
+    ):
         is_sum = node.from_input and node.kind == "linear" and len(node.shape) > 1
         # The row of a class token may be added apart.
         if is_sum and node.shape[-2] > 1 and table.shape[-2] - node.shape[-2] in (0, 1):

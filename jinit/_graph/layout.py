@@ -1,6 +1,11 @@
-"""Where a parameter's axes are in an array that was made from it."""
+"""Where a parameter's axes are in an array that was made from it.
 
-import dataclasses
+That is the array's *layout*. Each of its dimensions is a list of ranges on the axes of
+the parameter. For a kernel w of shape (8, 12), `w.reshape(8, 3, 4)` has the dimensions
+[8 of axis 0], [3 of axis 1, 4 apart] and [4 of axis 1]. In `x @ w` the first dimension
+runs along no axis of w, and the second is [12 of axis 1].
+"""
+
 import math
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
@@ -12,7 +17,7 @@ from jinit._graph.nodes import CONTRACTIONS, ENTRYWISE, Node
 
 
 class AxisRange(NamedTuple):
-    """`size` positions, `step` apart on an axis of the parameter, or on none of its."""
+    """`size` positions, `step` apart on an axis of the parameter, if there is one."""
 
     size: int
     axis: int | None = None
@@ -27,8 +32,7 @@ def is_tracked(dim: Dim) -> bool:
     return any(part.axis is not None for part in dim)
 
 
-@dataclasses.dataclass(frozen=True)
-class AxisMap:
+class AxisMap(NamedTuple):
     """The ranges that make up each of an array's dimensions, as in a strided view."""
 
     dims: tuple[Dim, ...]
@@ -87,6 +91,7 @@ def _merged(ranges: Iterable[AxisRange]) -> list[AxisRange]:
 
 
 def _reshaped(layout: AxisMap, shape: Shape) -> AxisMap | None:
+    """The layout after a reshape. None if a new dimension cuts a range unevenly."""
     if 0 in shape:
         return None
     pending = _merged(sum(layout.dims, ()))
@@ -111,7 +116,10 @@ def _reshaped(layout: AxisMap, shape: Shape) -> AxisMap | None:
 def window(
     layout: AxisMap, dim: int, start: int, size: int, stride: int = 1
 ) -> AxisMap | None:
-    """Part of a dimension. It may reach past either end, as into a neighbour."""
+    """The layout of part of a dimension, or None if that cuts an inner range.
+
+    The part may reach past either end, as a concatenation does into its neighbours.
+    """
     dims, starts = list(layout.dims), list(layout.starts)
     if not is_tracked(dims[dim]):
         dims[dim] = (AxisRange(size),)
@@ -127,7 +135,7 @@ def window(
 
 
 def _sliced(layout: AxisMap, node: Node) -> AxisMap | None:
-    """A slice by an index that is not known counts as one from the start."""
+    """The layout after a slice. One at an unknown index counts as starting at 0."""
     for dim, size in enumerate(node.shape):
         if size != node.inputs[0].shape[dim]:
             start = node.op.starts[dim] if node.kind == "slice" else 0
@@ -140,7 +148,7 @@ def _sliced(layout: AxisMap, node: Node) -> AxisMap | None:
 
 
 def at_destinations(layout: AxisMap, node: Node, side: int) -> AxisMap:
-    """Each dimension where `node` puts it. One that changes its size is lost."""
+    """The layout with each dimension where `node` puts it. A resized one is lost."""
     shape = node.inputs[side].shape
     if shape == node.shape and not node.op.destinations:
         return layout

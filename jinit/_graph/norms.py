@@ -5,21 +5,20 @@ numbers. What ignores their scale and keeps their sign is a norm. What ignores t
 scale and their sign, or a shift, is part of a softmax, or else it subtracts their mean.
 """
 
-import heapq
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jinit._graph.nodes import (
-    ENTRYWISE,
-    REARRANGING,
     REDUCTIONS,
+    UNMIXING,
     Node,
     Normalization,
     before_rearranging,
+    data_inputs,
     is_rescaling,
-    reachable,
+    upstream,
 )
 from jinit._jax.primitives import compute
 
@@ -36,7 +35,7 @@ _PROBES = {
     "negated": -1e4 * (_ENTRIES + 3),
 }
 _PROBE_ROWS = np.stack(list(_PROBES.values()))
-_PASSED = ENTRYWISE | REARRANGING | REDUCTIONS
+_PASSED = UNMIXING | REDUCTIONS
 
 
 def mark_norms(nodes: Sequence[Node]) -> None:
@@ -46,7 +45,7 @@ def mark_norms(nodes: Sequence[Node]) -> None:
     for node in nodes:
         if not node.is_data:
             continue
-        data = [operand for operand in node.inputs if operand.is_data]
+        data = data_inputs(node)
         statistics = [operand for operand in data if operand in reductions]
         latest = max(
             statistics, key=lambda operand: reductions[operand].number, default=None
@@ -72,20 +71,20 @@ def is_normalized(node: Node) -> bool:
 
 
 def _steps_since_parting(end: Node) -> list[Node] | None:
-    """The one array that all of `end` is computed from, and then the steps from it."""
-    pending, seen = [(-end.number, end)], {end}
+    """The latest array that all of `end` is computed from, then the steps from it.
+
+    None if there are too many steps, or a layer among them.
+    """
+    frontier = {end}
     steps: list[Node] = []
-    while pending and len(steps) < _MOST_STEPS:
-        _, node = heapq.heappop(pending)
+    while frontier and len(steps) < _MOST_STEPS:
+        node = max(frontier, key=lambda step: step.number)
         steps.append(node)
-        if not pending and node is not end:
+        if len(frontier) == 1 and node is not end:
             return steps[::-1]
         if node.kind not in _PASSED:
             return None
-        for operand in _signals(node):
-            if operand not in seen:
-                seen.add(operand)
-                heapq.heappush(pending, (-operand.number, operand))
+        frontier = (frontier - {node}).union(_signals(node))
     return None
 
 
@@ -148,24 +147,18 @@ def _mark_if_normalized(node: Node, statistic: Node, reduction: Node) -> None:
         if step.norm is None or norm.kind == "norm":
             step.norm = norm
         if step.kind == "product":
-            norm.scales += tuple(
-                operand for operand in step.inputs if _is_weight(operand)
-            )
-
-
-def _is_weight(node: Node) -> bool:
-    return node.from_parameter and not node.is_data
+            norm.scales += tuple(factor for factor in step.inputs if factor.is_weight)
 
 
 def _mark_if_running(node: Node, data: Node) -> None:
-    """A norm by running averages divides by the root of an array that is no data."""
+    """Marks a product as a norm, if it scales `data` by the root of a stored array."""
 
-    def factors(factor: Node) -> list[Node]:
-        is_passed = factor.kind == "product" or is_rescaling(factor)
-        return factor.inputs if is_passed and factor.curve.kind != "root" else []
+    def is_opaque(factor: Node) -> bool:
+        is_product = factor.kind == "product" or is_rescaling(factor)
+        return not is_product or factor.curve.kind == "root"
 
     (statistic,) = (operand for operand in node.inputs if operand is not data)
-    parts = [part for part in reachable([statistic], factors) if not factors(part)]
+    parts = list(filter(is_opaque, upstream([statistic], until=is_opaque)))
     variances = [part.root for part in parts if part.root and part.curve.kind == "root"]
     if not variances or variances[0].inputs:
         return
@@ -173,6 +166,6 @@ def _mark_if_running(node: Node, data: Node) -> None:
     is_centred = data.kind == "linear" and min(data.op.coefficients) < 0
     if is_centred or variances[0].kind == "statistic":
         scales = tuple(
-            part for part in parts if _is_weight(part) and part.curve.kind != "root"
+            part for part in parts if part.is_weight and part.curve.kind != "root"
         )
         node.norm = Normalization("norm", data, node, None, statistic, scales=scales)

@@ -1,6 +1,5 @@
 """What a model's own init gives each leaf, as far as that shows without running it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,13 +9,12 @@ from jinit._graph.building import GraphBuilder
 from jinit._graph.constants import array_of, quantiles
 from jinit._graph.nodes import Node
 from jinit._jax.jaxprs import is_literal, opened
-from jinit._jax.primitives import Loop, Operation, is_sampler
+from jinit._jax.primitives import RANDOM, Loop, is_sampler
 from jinit._jax.tracers import is_traced
 from jinit._params.context import OwnValue
 from jinit._random.precision import kind_of
 
 _MOST_FETCHED = 2**20  # entries of an array that is worth fetching from an accelerator
-_RANDOM = Operation("random")
 
 
 def held_value(array: Any, is_from_init: bool) -> OwnValue:
@@ -40,7 +38,8 @@ def held_value(array: Any, is_from_init: bool) -> OwnValue:
 class _InitBuilder(GraphBuilder):
     """Reads no more of an init than it takes to tell what comes from no key."""
 
-    def equations(self, jaxpr: Any) -> Sequence[Any]:
+    def equations(self, jaxpr: Any) -> list[Any]:
+        """The equations that a result needs, which leaves out the forward pass."""
         needed = {var for var in jaxpr.outvars if not is_literal(var)}
         equations = []
         for equation in reversed(jaxpr.eqns):
@@ -49,40 +48,37 @@ class _InitBuilder(GraphBuilder):
                 needed.update(var for var in equation.invars if not is_literal(var))
         return equations[::-1]
 
+    def drawn(self, variables: Any) -> list[Node]:
+        """A node of random values for each of a jaxpr's variables."""
+        return [self.typed(RANDOM, [], var.aval) for var in variables]
+
     def apply(self, equation: Any, inputs: list[Node]) -> list[Node]:
         # One of JAX's samplers has dozens of equations, and none of them matters here.
         if is_sampler(equation):
-            return [self.typed(_RANDOM, [], equation.outvars[0].aval)]
+            return self.drawn(equation.outvars)
         return super().apply(equation, inputs)
 
     def loop(self, loop: Loop, inputs: list[Node], avals: Any) -> list[Node]:
         """One step stands for all, so what may differ between steps counts as drawn."""
-        count = len(inputs[loop.carries])
-        arguments = inputs[loop.constants]
-        body_vars = opened(loop.body)[0].invars[len(arguments) :]
-        arguments += [self.typed(_RANDOM, [], var.aval) for var in body_vars]
-        results = self.run(loop.body, arguments)
-        carries = [self.typed(_RANDOM, [], aval) for aval in avals[:count]]
-        stacks = []
-        for result, aval in zip(results[count:], avals[count:], strict=True):
-            spread = Operation("move", "", (tuple(range(1, len(aval.shape))),))
-            stacks.append(self.typed(spread, [result], aval))
-        return carries + stacks
+        constants, count = inputs[loop.constants], len(inputs[loop.carries])
+        changing = opened(loop.body)[0].invars[len(constants) :]
+        results = self.run(loop.body, constants + self.drawn(changing))
+        stacks = [
+            self.move(result, tuple(range(1, len(aval.shape))), aval.shape)
+            for result, aval in zip(results[count:], avals[count:], strict=True)
+        ]
+        return self.drawn(changing[:count]) + stacks
 
 
 def traced_values(closed: Any) -> list[OwnValue]:
     """What each output of a traced init will hold."""
     builder = _InitBuilder()
-    arguments = [
-        builder.typed(_RANDOM, [], var.aval) for var in opened(closed)[0].invars
-    ]
-    own_values = []
     with np.errstate(all="ignore"):
-        for node in builder.run(closed, arguments):
-            if node.value is not None:
-                own_values.append(OwnValue("fixed", (node.value,)))
-            elif node.is_fixed:
-                own_values.append(OwnValue("fixed", quantiles(array_of(node))))
-            else:
-                own_values.append(OwnValue("drawn"))
-    return own_values
+        outputs = builder.run(closed, builder.drawn(opened(closed)[0].invars))
+        return [_own_value(node) for node in outputs]
+
+
+def _own_value(node: Node) -> OwnValue:
+    if node.value is not None:
+        return OwnValue("fixed", (node.value,))
+    return OwnValue("fixed" if node.is_fixed else "drawn", quantiles(array_of(node)))

@@ -3,25 +3,32 @@
 from collections.abc import Collection, Sequence
 
 from jinit._graph.curves import Curve
-from jinit._graph.nodes import CONTRACTIONS, ENTRYWISE, REARRANGING, Node, reachable
+from jinit._graph.nodes import (
+    CONTRACTIONS,
+    REARRANGING,
+    UNMIXING,
+    Node,
+    data_inputs,
+    downstream,
+    in_order,
+)
 from jinit._graph.weights import Weight, learned_tokens, weight_of
 from jinit._jax.primitives import compute
 
 
 def mark_curves(nodes: Sequence[Node]) -> None:
-    """Evaluates each node that is an elementwise function of one earlier array."""
+    """Sets `root` and `curve` on each elementwise function of one earlier array."""
     # Two nodes with the same anchor hold the root's entries in the same positions.
     anchors: dict[Node, Node] = {}
     for node in nodes:
         arrays = [operand for operand in node.inputs if operand.value is None]
-        is_move = node.kind in REARRANGING
-        if not arrays or not (is_move or node.kind in ENTRYWISE):
+        if not arrays or node.kind not in UNMIXING:
             continue
         anchor = anchors.get(arrays[0], arrays[0])
         if any(anchors.get(array, array) is not anchor for array in arrays[1:]):
             continue
         node.root = arrays[0].root or arrays[0]
-        if is_move:
+        if node.kind in REARRANGING:
             node.curve = arrays[0].curve
         else:
             operands = [
@@ -37,13 +44,12 @@ def mark_curves(nodes: Sequence[Node]) -> None:
 def activations(start: Node) -> list[Node]:
     """The elementwise functions of `start` that the model goes on with, in order."""
     root = start.root or start
-
-    def onwards(node: Node) -> list[Node]:
-        return [user for user in node.users if user.root is root]
-
-    family = reachable([start], onwards)
-    ends = [node for node in family if onwards(node) != node.users or not node.users]
-    return sorted(ends, key=lambda node: node.number)
+    family = downstream([start], through=lambda node: node.root is root)
+    return in_order(
+        node
+        for node in family
+        if not node.users or any(user.root is not root for user in node.users)
+    )
 
 
 def separate(nodes: Sequence[Node]) -> dict[Node, Weight]:
@@ -70,15 +76,13 @@ def _separate(
 
 
 def mark_gates(nodes: Sequence[Node]) -> None:
-    """A gate is a sigmoid, an exponential or a mask, or is made of gates alone."""
+    """Marks each sigmoid, exponential and mask, and what is made of those alone."""
     for node in nodes:
-        data = [operand for operand in node.inputs if operand.is_data]
+        data = data_inputs(node)
         if not data:
             continue
         floats = [operand for operand in data if operand.is_float]
-        has_weight = any(
-            operand.from_parameter and not operand.is_data for operand in node.inputs
-        )
+        has_weight = any(operand.is_weight for operand in node.inputs)
         is_layer = has_weight and (node.kind in CONTRACTIONS or not floats)
         inherits = all(operand.is_gate for operand in floats) and not is_layer
         is_squashed = node.curve.kind in ("sigmoid", "exponential")
@@ -97,7 +101,7 @@ def carriers(node: Node) -> list[Node]:
     return data
 
 
-def is_meeting(node: Node) -> bool:
+def multiplies_signals(node: Node) -> bool:
     """Whether a node multiplies two signals that have both passed a parameter."""
     if node.kind not in ("product", "dot") or node.norm:
         return False

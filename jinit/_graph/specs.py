@@ -1,5 +1,6 @@
 """From a parameter's use to its `Spec`."""
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -19,13 +20,13 @@ _ATTENTION = {"query", "key", "value", "output"}
 
 
 def other_spec(shape: Shape) -> Spec:
-    """A matrix keeps JAX's axes, so that a rule may still give it a scheme."""
+    """The spec of a leaf in no layer. A matrix gets JAX's axes, for use by a scheme."""
     return Spec("other", "other", dense(shape) if len(shape) == 2 else plain(shape))
 
 
 def _within_layer(axes: Iterable[int], stack: Shape) -> Shape:
     """A leaf's axes as those of one layer, if the leaf has these stack axes."""
-    return tuple(sorted(axis - int(np.searchsorted(stack, axis)) for axis in axes))
+    return tuple(sorted(axis - bisect.bisect_left(stack, axis) for axis in axes))
 
 
 def _vector(use: Use) -> Geometry:
@@ -36,44 +37,42 @@ def _vector(use: Use) -> Geometry:
 
 def _matrix(use: Use, inputs: Shape, outputs: Shape, batch: Shape) -> Geometry:
     """The geometry of a parameter with these axes of its leaf."""
-    weight = _vector(use)
-    return dataclasses.replace(
-        weight,
-        in_axes=_within_layer(inputs, weight.stack_axes),
-        out_axes=_within_layer(outputs, weight.stack_axes),
-        batch_axes=_within_layer(batch, weight.stack_axes),
+    stack = tuple(use.view.place)
+    return Geometry(
+        without_axes(use.view.shape, stack),
+        in_axes=_within_layer(inputs, stack),
+        out_axes=_within_layer(outputs, stack),
+        batch_axes=_within_layer(batch, stack),
         groups=1,
+        in_tree=True,
+        stack_axes=stack,
     )
 
 
 def _table(use: Use) -> Geometry:
     """The geometry of an embedding or of tokens. Both fans are a row's width."""
     view = use.view
-    axes = [axis for axis in range(len(view.shape)) if axis not in view.place]
-    rows = use.in_axes if use.kind == "lookup" else tuple(axes[:-1])
-    columns = tuple(axis for axis in axes if axis not in rows)
-    width = math.prod(view.shape[axis] for axis in columns)
+    rows = use.in_axes if use.kind == "lookup" else view.axes_except(view.place)[:-1]
+    columns = view.axes_except((*view.place, *rows))
+    width = view.size_of(columns)
     table = _matrix(use, rows, columns, ())
     return dataclasses.replace(table, fixed_fans=(width, width), is_lookup=True)
 
 
-def _output_axes(use: Use) -> list[int]:
+def _output_axes(use: Use) -> Shape:
     """The leaf's axes that are still there after the use."""
-    present = use.layout.axes() if use.layout else ()
-    return [axis for axis in present if axis < len(use.view.shape)]
+    return use.view.leaf_axes(use.layout) if use.layout else ()
 
 
 def _kernel(use: Use) -> Geometry | None:
-    """None if one axis holds inputs, and outputs or experts too."""
-    view = use.view
+    """A kernel's geometry. None if an input axis holds outputs or experts too."""
     outputs = tuple(axis for axis in _output_axes(use) if axis not in use.batch_axes)
     if {*outputs, *use.batch_axes} & set(use.in_axes):
         return None
     if use.node.op.window:
         kernel = _matrix(use, use.in_axes, outputs, use.batch_axes)
         return _convolution(use, use.node.op.window, kernel)
-    named = (*use.in_axes, *outputs, *view.place)
-    batch = tuple(axis for axis in range(len(view.shape)) if axis not in named)
+    batch = use.view.axes_except((*use.in_axes, *outputs, *use.view.place))
     return _matrix(use, use.in_axes, outputs, batch)
 
 
@@ -99,6 +98,7 @@ def _convolution(use: Use, window: ConvWindow, kernel: Geometry) -> Geometry:
 
 
 def _layer_kind(use: Use, kernel: Geometry) -> str:
+    """The `layer` of a kernel's spec."""
     if use.is_recurrent:
         return "rnn"
     if labels_of(use) & _ATTENTION:
@@ -117,15 +117,18 @@ def _norm_kind(use: Use, norm: Normalization) -> str:
     rank = len(reduction.inputs[0].shape)
     if rank > len(use.node.shape):
         return "group"
-    if rank < len(use.node.shape) or not any(use.layout.extent(d) > 1 for d in summed):
+    sums_features = rank == len(use.node.shape) and any(
+        use.layout.extent(dim) > 1 for dim in summed
+    )
+    if not sums_features:
         # A synchronized norm's last mean is over devices, which are no axis here.
         return "batch" if 0 in summed or not summed else "instance"
     return "layer" if norm.is_centred else "rms"
 
 
 def spec_of_use(use: Use) -> Spec | None:
-    """None if no axes can say what this use does."""
-    layer, offset = use.owner or use, float(use.view.offset)
+    """What one use says that its leaf is. None if no axes can describe the use."""
+    layer, offset = use.main, float(use.view.offset)
     if use.kind == "other" or use.is_time_step:
         weight = _vector(use)
         spec = other_spec(weight.shape).with_weight(stack_axes=weight.stack_axes)
@@ -160,12 +163,17 @@ def labels_of(use: Use) -> set[str | None]:
 
 
 def _segments(uses: Sequence[Use], axis: int) -> list[tuple[str | None, int]]:
-    """The label and the length of each run of positions that go the same way."""
+    """Cuts an output axis into runs of positions that serve as one projection.
+
+    For a fused attention it may give [("query", 64), ("key", 64), ("value", 64)].
+    """
     size = uses[0].view.shape[axis]
     shares: list[tuple[AxisMap, str | None]] = []
     for use in uses:
-        labels = labels_of(use.owner or use) if not use.shares else ()
-        shares += use.shares or [(use.view.layout, label) for label in labels]
+        shares += use.shares or [
+            (use.view.layout, label) for label in labels_of(use.main)
+        ]
+    # Each position is painted with the number of the way that it goes.
     ways: dict[tuple[str | None, int | None], int] = {(None, None): 0}
     painted = np.zeros(size, int)
     # What a norm does to all positions counts less than where a few of them go.
@@ -182,9 +190,8 @@ def _segments(uses: Sequence[Use], axis: int) -> list[tuple[str | None, int]]:
 
 def fused_layout(uses: Sequence[Use], stack: Shape) -> Fused | None:
     """How one layer's weight holds several projections, if it does."""
-    layer = uses[0].owner or uses[0]
     is_plain = len(uses) == 1 and len(uses[0].shares) < 2
-    if is_plain or layer.kind != "kernel":
+    if is_plain or uses[0].main.kind != "kernel":
         return None
     for axis in _output_axes(uses[0]):
         segments = _segments(uses, axis) if axis not in stack else []

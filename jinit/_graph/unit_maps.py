@@ -13,6 +13,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jinit._core.geometry import Shape, with_size
+from jinit._graph.constants import placed
 from jinit._graph.layout import AxisMap
 from jinit._graph.nodes import REDUCTIONS, Node
 from jinit._graph.weights import View
@@ -32,14 +33,6 @@ def compacted(units: np.ndarray) -> np.ndarray:
         if (units == first).all():
             units = first
     return units
-
-
-def _placed(units: np.ndarray, targets: list[int], rank: int) -> np.ndarray:
-    """A map of another rank, in which the varying dimensions go to `targets`."""
-    shape = [1] * rank
-    for dim, target in zip(_varying_dims(units), targets, strict=True):
-        shape[target] = units.shape[dim]
-    return units.squeeze().transpose(np.argsort(targets).tolist()).reshape(shape)
 
 
 def _reshaped(units: np.ndarray, old: Shape, new: Shape) -> np.ndarray:
@@ -102,7 +95,7 @@ def moved(units: np.ndarray, node: Node, side: int) -> np.ndarray | None:
         if _mixes_along(node, side, dim):
             return None
         targets.append(target)
-    return np.flip(_placed(units, targets, len(node.shape)), node.op.flipped)
+    return np.flip(placed(units.squeeze(), targets, len(node.shape)), node.op.flipped)
 
 
 def concatenated(maps: Mapping[Node, np.ndarray], node: Node, axis: int) -> np.ndarray:
@@ -117,7 +110,7 @@ def concatenated(maps: Mapping[Node, np.ndarray], node: Node, axis: int) -> np.n
     for piece in node.inputs:
         shape = with_size(np.broadcast_shapes(*shapes), axis, piece.shape[axis])
         pieces.append(np.broadcast_to(maps.get(piece, NO_UNIT), shape))
-    return np.concatenate(pieces, axis)
+    return compacted(np.concatenate(pieces, axis))
 
 
 def on_kernel(units: np.ndarray, node: Node, side: int) -> np.ndarray | None:
@@ -139,7 +132,7 @@ def on_kernel(units: np.ndarray, node: Node, side: int) -> np.ndarray | None:
             return None
     groups = node.op.window.groups if node.op.window else 1
     if groups == 1 or not targets:
-        return _placed(units, targets, len(kernel.shape))
+        return placed(units.squeeze(), targets, len(kernel.shape))
 
     # Each output of a grouped convolution reads only the channels of its group.
     output_dim = kernel_destinations.index(node.destinations(0)[next(iter(summed))])
@@ -172,7 +165,7 @@ def of_kernel_outputs(view: View, layout: AxisMap, unit_axes: Shape) -> np.ndarr
         positions, size = _positions(layout, axis), view.shape[axis]
         units = units * size + positions
         is_inside = is_inside & (positions >= 0) & (positions < size)
-    return np.where(is_inside, units, NO_UNIT)
+    return compacted(np.where(is_inside, units, NO_UNIT))
 
 
 def on_parameter(units: np.ndarray, view: View, layout: AxisMap) -> np.ndarray | None:

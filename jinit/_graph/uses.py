@@ -1,7 +1,12 @@
-"""What a parameter is, from the operation that joins it with the data."""
+"""What a parameter is, from the operation that joins it with the data.
+
+Each such meeting is a *use*. A contraction makes the parameter a kernel, and an index
+makes it a table. If it multiplies a norm it is a scale. If it is added to a layer's
+output, with one entry for each unit, it is that layer's bias.
+"""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from jinit._core.geometry import Shape
@@ -12,14 +17,16 @@ from jinit._graph.nodes import (
     Node,
     Normalization,
     before_rearranging,
+    by_side,
+    data_inputs,
     dot_dims,
 )
 from jinit._graph.norms import is_normalized
-from jinit._graph.weight_norm import WeightNorm
 from jinit._graph.weights import View, Weight, indexed_dims, picked, whole_view
 from jinit._jax.primitives import EQUALITY
 
 UseKind: TypeAlias = Literal["kernel", "lookup", "token", "scale", "bias", "other"]
+_LINEAR = REARRANGING | {"linear", "pick", "sum"}
 _INSERTING = ("concat", "insert", "select")
 
 
@@ -54,7 +61,25 @@ class Use:
         return self.view.identity
 
     @property
+    def main(self) -> "Use":
+        """For a layer's bias the use of its kernel or scale, or else this use."""
+        return self.owner or self
+
+    @property
+    def kernel_input(self) -> Node:
+        """`data`, which a kernel always has."""
+        assert self.data is not None
+        return self.data
+
+    @property
+    def kernel_layout(self) -> AxisMap:
+        """`layout`, which a kernel always has."""
+        assert self.layout is not None
+        return self.layout
+
+    @property
     def output(self) -> Node:
+        """Its layer's result, after any bias."""
         return self.bias.node if self.bias else self.node
 
 
@@ -71,11 +96,25 @@ class Uses:
     weight_norm_steps: set[Node] = dataclasses.field(default_factory=set)
 
     def __iter__(self) -> Iterator[Use]:
-        for uses in self.at.values():
-            yield from uses
+        return iter(self.among(self.at))
+
+    def among(self, nodes: Iterable[Node]) -> list[Use]:
+        """The uses at any of these nodes."""
+        uses: list[Use] = []
+        for node in nodes:
+            uses += self.at.get(node, ())
+        return uses
+
+    def of_kind(self, node: Node, kind: UseKind) -> list[Use]:
+        if node not in self.at:
+            return []
+        return [use for use in self.at[node] if use.kind == kind]
 
     def kernels(self, node: Node) -> list[Use]:
-        return [use for use in self.at.get(node, ()) if use.kind == "kernel"]
+        return self.of_kind(node, "kernel")
+
+    def kernels_in(self, nodes: Iterable[Node]) -> list[Use]:
+        return [use for use in self.among(nodes) if use.kind == "kernel"]
 
 
 def _is_one_hot(node: Node) -> bool:
@@ -100,7 +139,10 @@ def _kernel(view: View, node: Node, side: int) -> Use:
 
 
 def _covers(view: View, layout: AxisMap, owner: Use, outputs: AxisMap) -> bool:
-    """Whether a view has one entry for each of a layer's outputs, and no more."""
+    """Whether a view has one entry for each of a layer's outputs, and no more.
+
+    `layout` is that of the view, and `outputs` that of the layer, in their sum.
+    """
     for dim in range(len(layout.dims)):
         extent = layout.extent(dim)
         # A single number is added as it is, with no dimensions.
@@ -114,26 +156,30 @@ def _covers(view: View, layout: AxisMap, owner: Use, outputs: AxisMap) -> bool:
 
 
 class _UseFinder:
+    """Notes the uses at each node. Nodes must come in running order."""
+
     def __init__(
-        self, weights: Mapping[Node, Weight], weight_norms: Mapping[int, WeightNorm]
+        self,
+        weights: Mapping[Node, Weight],
+        magnitudes: Collection[int],
+        directions: Collection[int],
     ) -> None:
         self._weights = weights
-        self._magnitudes = weight_norms.keys()
-        self._directions = {norm.kernel for norm in weight_norms.values()}
+        self._magnitudes = set(magnitudes)
+        self._in_weight_norms = {*magnitudes, *directions}
         # The nodes that hold the whole output of layers which have no bias yet.
         self._unbiased: dict[Node, list[tuple[Use, AxisMap]]] = {}
         self.uses = Uses()
 
     def visit(self, node: Node) -> None:
-        """Notes the uses at a node. Nodes must come in running order."""
-        if self._magnitudes and self._applies_weight_norm(node):
+        weights = by_side(node, self._weights)
+        if self._applies_weight_norm(node, list(weights.values())):
             self.uses.weight_norm_steps.add(node)
             self._pass_on(node)
             return
         uses: list[Use] = []
-        for side, operand in enumerate(node.inputs):
-            if operand in self._weights:
-                uses += self._uses(self._weights[operand], node, side)
+        for side, weight in weights.items():
+            uses += self._uses(weight, node, side)
         if node.kind == "parameter":
             uses = [Use("token", whole_view(node), node)]
         uses = uses or self._experts_bias(node)
@@ -144,28 +190,20 @@ class _UseFinder:
         elif _is_linear_in_signal(node):
             self._pass_on(node)
 
-    def _applies_weight_norm(self, node: Node) -> bool:
-        """Whether this applies a weight norm to the output of its kernel."""
-        weights = [
-            self._weights[operand]
-            for operand in node.inputs
-            if operand in self._weights
-        ]
-        if node.kind != "product" or len(weights) != 1:
+    def _applies_weight_norm(self, node: Node, weights: Sequence[Weight]) -> bool:
+        """Whether a node multiplies a kernel's output by `magnitude / norm(kernel)`."""
+        if not self._magnitudes or node.kind != "product" or len(weights) != 1:
             return False
         viewed = {view.leaf for view in weights[0].views}
-        others = weights[0].leaves - self._magnitudes - self._directions
-        return viewed <= self._magnitudes and not others
+        return viewed <= self._magnitudes and weights[0].leaves <= self._in_weight_norms
 
     def _experts_bias(self, node: Node) -> list[Use]:
-        """Rows that the data picks are an embedding, unless they meet an expert."""
+        """Turns a lookup into a bias, if its rows are added to experts' outputs."""
         if node.kind != "linear" or len(node.inputs) != 2:
             return []
         for data, rows in (node.inputs, node.inputs[::-1]):
             source = before_rearranging(rows)
-            lookups = [
-                use for use in self.uses.at.get(source, ()) if use.kind == "lookup"
-            ]
+            lookups = self.uses.of_kind(source, "lookup")
             experts = [use for use, _ in self._unbiased.get(data, ()) if use.batch_axes]
             if lookups and experts:
                 del self.uses.at[source]
@@ -176,9 +214,8 @@ class _UseFinder:
 
     def _pass_on(self, node: Node) -> None:
         """Notes the layers whose whole output `node` still holds, ready for a bias."""
-        is_sum = node.kind == "linear" and len(node.inputs) > 1
         for side, operand in enumerate(node.inputs):
-            if is_sum and len(operand.users) > 1:
+            if len(operand.users) > 1 and node.is_addition:
                 continue
             # Only the last few terms of a long sum can be waiting for their bias.
             for use, layout in self._unbiased.get(operand, [])[-8:]:
@@ -212,30 +249,29 @@ class _UseFinder:
 
     def _entrywise(self, view: View, node: Node, side: int) -> Use:
         """The use of a view that is inserted among data, added or multiplied."""
-        data = next((operand for operand in node.inputs if operand.is_data), None)
+        data = next(iter(data_inputs(node)), None)
         use = Use("other", view, node, data, through(view.layout, node, side))
         if node.kind in _INSERTING:
             # A vector that is appended end to end, as a policy's log-std, is no token.
             along = view.axes([node.op.axis]) if node.op.axis is not None else ()
             is_appended = view.rank == 1 and any(view.shape[axis] > 1 for axis in along)
             use.kind = "token" if view.size > 1 and not is_appended else "other"
-        elif data is None or use.layout is None:
-            pass
-        elif node.kind == "linear" and node.op.coefficients[side] > 0:
-            self._note_added(use, data, use.layout)
-        elif node.kind == "product" and node.op.coefficients[side] > 0:
-            _note_multiplied(use, data)
+        elif data and use.layout and node.kind in ("linear", "product"):
+            # What is subtracted is no bias, and a divisor is no scale.
+            if node.op.coefficients[side] > 0 and node.kind == "linear":
+                self._note_added(use, data, use.layout)
+            elif node.op.coefficients[side] > 0:
+                _note_multiplied(use, data)
         return use
 
     def _note_added(self, use: Use, data: Node, layout: AxisMap) -> None:
-        """An added view is a layer's bias, a norm's bias, or a table of positions."""
+        """Marks an added view as a layer's bias, a norm's bias or a position table."""
         view, side = use.view, use.node.inputs.index(data)
         # Of joined kernels, a bias has the one that is as far along as itself.
         start = min(layout.starts)
         layers = self._unbiased.get(data, []) if len(data.users) == 1 else []
-        for owner, outputs in sorted(
-            layers, key=lambda layer: min(layer[1].starts) != start
-        ):
+        layers = sorted(layers, key=lambda layer: min(layer[1].starts) != start)
+        for owner, outputs in layers:
             moved = through(outputs, use.node, side)
             if moved and _covers(view, layout, owner, moved):
                 use.kind, use.owner, owner.bias = "bias", owner, use
@@ -247,7 +283,7 @@ class _UseFinder:
 
 
 def _note_multiplied(use: Use, data: Node) -> None:
-    """A view that multiplies a norm's result, or one of its steps, is its scale."""
+    """Marks a view as a scale, if it multiplies a norm's result or a step of that."""
     norm = data.norm if is_normalized(data) else use.node.norm
     if norm is None or norm.kind != "norm" or use.view.size == 1:
         return
@@ -260,21 +296,22 @@ def _note_multiplied(use: Use, data: Node) -> None:
 def _is_linear_in_signal(node: Node) -> bool:
     """Whether a bias could as well be added after this node as before it."""
     if node.kind in ("product", "dot"):
-        return (
-            node.norm is not None
-            or sum(operand.is_learned for operand in node.inputs) == 1
-        )
-    is_padding = bool(node.op.padding)
-    return is_padding or node.kind in REARRANGING | {"linear", "pick", "sum"}
+        signals = [operand for operand in node.inputs if operand.is_learned]
+        return node.norm is not None or len(signals) == 1
+    return bool(node.op.padding) or node.kind in _LINEAR
 
 
 def find_uses(
     nodes: Sequence[Node],
     weights: Mapping[Node, Weight],
-    weight_norms: Mapping[int, WeightNorm],
+    magnitudes: Collection[int],
+    directions: Collection[int],
 ) -> Uses:
-    """Every meeting of a parameter with the data, and which kind it is."""
-    finder = _UseFinder(weights, weight_norms)
+    """Every meeting of a parameter with the data, and which kind it is.
+
+    `magnitudes` and `directions` are the leaves of the model's weight norms.
+    """
+    finder = _UseFinder(weights, magnitudes, directions)
     for node in nodes:
         if node.is_learned:
             finder.visit(node)

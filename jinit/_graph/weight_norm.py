@@ -17,6 +17,8 @@ from jinit._jax.primitives import compute
 
 
 class WeightNorm(NamedTuple):
+    """How a magnitude scales the leaf `kernel`, along with a fixed `factor`."""
+
     kernel: int
     axes: tuple[int | None, ...]  # for each of the magnitude's, the kernel's axis
     factor: float
@@ -24,6 +26,8 @@ class WeightNorm(NamedTuple):
 
 
 class _Factor(NamedTuple):
+    """A power of a leaf, or of its norm."""
+
     leaf: int
     shape: Shape  # the leaf's
     layout: AxisMap
@@ -43,6 +47,8 @@ class _Factor(NamedTuple):
 
 
 class _Monomial(NamedTuple):
+    """A product of factors and a number."""
+
     factors: tuple[_Factor, ...]
     number: float = 1.0
 
@@ -69,7 +75,7 @@ def _multiplied(
 
 
 def _function_of(node: Node, known: Mapping[Node, _Monomial]) -> _Monomial | None:
-    """An elementwise function is a power, up to an epsilon, or a factor of its own."""
+    """An elementwise function as a power, up to an epsilon, or else as a new factor."""
     arrays = [operand for operand in node.inputs if operand.value is None]
     if not all(array in known for array in arrays):
         return None
@@ -83,7 +89,7 @@ def _function_of(node: Node, known: Mapping[Node, _Monomial]) -> _Monomial | Non
         if power and math.isclose(at_16, at_1 * 16**power, rel_tol=2e-3):
             result = _multiplied(node, {node.inputs.index(arrays[0]): power}, known)
             scale = at_1 if node.kind == "linear" and not node.op.shift else 1.0
-            return result and result._replace(number=result.number * scale)
+            return result._replace(number=result.number * scale) if result else None
     factors = sum((known[array].factors for array in arrays), ())
     is_of_one = all(
         factor.leaf == factors[0].leaf and factor.spanned is None for factor in factors
@@ -108,6 +114,7 @@ def _monomial(node: Node, known: Mapping[Node, _Monomial]) -> _Monomial | None:
         return _multiplied(node, {sides[0]: 1}, known) if len(sides) == 1 else None
     if node.kind != "sum" or node.is_data or not node.op.consumed:
         return None
+    # A sum of squares is the square of a norm.
     (squares, *others), number = known[node.inputs[0]]
     if others or squares.power != 2 or squares.spanned is not None:
         return None
@@ -157,10 +164,7 @@ def find_weight_norms(nodes: Sequence[Node]) -> dict[int, WeightNorm]:
     """The weight norms, by the leaves that are their magnitudes."""
     known: dict[Node, _Monomial] = {}
     weight_norms: dict[int, WeightNorm] = {}
-    if not any(
-        node.kind == "sum" and node.from_parameter and not node.is_data
-        for node in nodes
-    ):
+    if not any(node.kind == "sum" and node.is_weight for node in nodes):
         return weight_norms
     for node in nodes:
         product = None

@@ -1,9 +1,16 @@
-"""Following parameters through what is computed from parameters alone."""
+"""Following parameters through what is computed from parameters alone.
+
+Before it meets the data, a parameter may be transposed, sliced, scaled or joined with
+others. Such an array is a `Weight`. Each parameter that is still plain to see in it has
+a `View`: `0.5 * w.T[:4]` holds one view of w, and `w + a @ b` holds a view of w, with a
+and b mixed in.
+"""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jinit._core.geometry import Shape
 from jinit._graph.layout import (
@@ -14,7 +21,14 @@ from jinit._graph.layout import (
     through,
     window,
 )
-from jinit._graph.nodes import CONTRACTIONS, REARRANGING, REDUCTIONS, Node, dot_dims
+from jinit._graph.nodes import (
+    CONTRACTIONS,
+    REARRANGING,
+    REDUCTIONS,
+    Node,
+    by_side,
+    dot_dims,
+)
 
 _KEEPS_VIEWS = REARRANGING | {"linear", "product", "select", "concat", "pick"}
 
@@ -35,7 +49,18 @@ class View:
 
     def axes(self, dims: Sequence[int] | None = None) -> Shape:
         """The leaf's axes that lie in these dimensions, or in any."""
-        return tuple(axis for axis in self.layout.axes(dims) if axis < len(self.shape))
+        return self.leaf_axes(self.layout, dims)
+
+    def leaf_axes(self, layout: AxisMap, dims: Sequence[int] | None = None) -> Shape:
+        """As `axes`, for a later array in which the leaf has this layout."""
+        return tuple(axis for axis in layout.axes(dims) if axis < len(self.shape))
+
+    def axes_except(self, excluded: Collection[int]) -> Shape:
+        """All of the leaf's axes but these."""
+        return tuple(axis for axis in range(len(self.shape)) if axis not in excluded)
+
+    def size_of(self, axes: Iterable[int]) -> int:
+        return math.prod(self.shape[axis] for axis in axes)
 
     @property
     def identity(self) -> tuple[int, Shape]:
@@ -44,21 +69,20 @@ class View:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape[axis] for axis in self.axes())
+        return self.size_of(self.axes())
 
     @property
     def rank(self) -> int:
         """How many of its axes are longer than 1."""
-        return sum(self.shape[axis] > 1 for axis in self.axes())
+        return len([axis for axis in self.axes() if self.shape[axis] > 1])
 
-    @property
+    @functools.cached_property
     def place(self) -> dict[int, int]:
         """Its index on each axis along which the leaf is a stack of such views."""
-        present = (*self.axes(), *self.picked)
         return {
             axis: self.layout.starts[axis]
-            for axis, size in enumerate(self.shape)
-            if axis not in present and (size > 1 or axis in self.scanned)
+            for axis in self.axes_except((*self.axes(), *self.picked))
+            if self.shape[axis] > 1 or axis in self.scanned
         }
 
     @property
@@ -67,7 +91,7 @@ class View:
         return self.leaf, tuple(self.place.values())
 
     def overlaps(self, layout: AxisMap) -> bool:
-        """False for a slice of joined leaves that holds only this one's neighbours."""
+        """Whether a slice of joined leaves, with this layout, holds any of this one."""
         for axis, size in enumerate((*self.shape, 1)):
             ranges = [part for part in layout.ranges() if part.axis == axis]
             first = layout.starts[axis]
@@ -167,7 +191,7 @@ def _combined(node: Node, operands: Mapping[int, Weight]) -> Weight:
     views_by_side: list[list[View]] = []
     for side, weight in operands.items():
         mixed |= weight.mixed
-        (factors if node.kind in _KEEPS_VIEWS else mixed).update(weight.factors)
+        factors |= weight.factors
         is_contracted |= weight.is_contracted
         is_reduced |= weight.is_reduced
         views_by_side.append([])
@@ -177,7 +201,10 @@ def _combined(node: Node, operands: Mapping[int, Weight]) -> Weight:
                 mixed.add(view.leaf)
             elif node.kind != "slice" or after.overlaps(after.layout):
                 views_by_side[-1].append(after)
-    if node.kind == "product" and len(operands) == 2 and all(views_by_side):
+    if node.kind not in _KEEPS_VIEWS:
+        mixed, factors = mixed | factors, set()
+    elif node.kind == "product" and len(operands) == 2 and all(views_by_side):
+        # Of two leaves that are multiplied, the larger one stays a view.
         views_by_side.sort(key=lambda views: -views[0].size)
         factors.update(view.leaf for view in views_by_side.pop())
     views = tuple(dict.fromkeys(itertools.chain(*views_by_side)))
@@ -190,11 +217,7 @@ def weight_of(node: Node, weights: Mapping[Node, Weight]) -> Weight | None:
     """What `node` is of the parameters, or None if it is data or a constant."""
     if node.kind == "parameter":
         return Weight((whole_view(node),))
-    operands = {
-        side: weights[operand]
-        for side, operand in enumerate(node.inputs)
-        if operand in weights
-    }
+    operands = by_side(node, weights)
     if not operands:
         return None
     if 0 in operands and indexed_dims(node):
@@ -211,9 +234,9 @@ def weight_of(node: Node, weights: Mapping[Node, Weight]) -> Weight | None:
     )
     if node.kind == "product" and has_noise:
         return Weight()  # the size of a noise is its author's to set
-    for weight in operands.values():
-        if node.kind not in _KEEPS_VIEWS and any(view.picked for view in weight.views):
-            return None
+    views = tuple(itertools.chain(*(weight.views for weight in operands.values())))
+    if node.kind not in _KEEPS_VIEWS and any(view.picked for view in views):
+        return None  # The data has picked them, so a function of them is data.
     return _combined(node, operands)
 
 
@@ -235,6 +258,7 @@ def learned_tokens(node: Node, weights: Mapping[Node, Weight]) -> int | None:
         widths.append(math.prod(operand.shape[dim] for dim in free))
         is_batched = any(view.layout.extent(dim) == 1 for dim in free)
         is_computed = bool(weight.mixed) or len(weight.views) > 1
+        # What looks like data is broadcast, or computed, or else no square matrix.
         signs_of_data.append((is_batched, is_computed, widths[-1] != node.op.entries))
     strongest = max(signs_of_data)
     is_low_rank = node.op.entries < min(widths) and not strongest[0]

@@ -9,7 +9,6 @@ outgoing weights can be zeroed. Where that would not cut the unit off, as in a r
 stream, the walk reports an obstacle.
 """
 
-import heapq
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -26,9 +25,11 @@ from jinit._graph.nodes import (
     REDUCTIONS,
     Node,
     before_rearranging,
+    by_side,
     factor_of,
     is_rescaling,
-    reachable,
+    upstream,
+    walk_in_order,
 )
 from jinit._graph.uses import Use
 from jinit._params.wiring import NO_UNIT
@@ -45,7 +46,7 @@ _NOT_PLAIN = "pass through {}, which the model changes before it uses it"
 _SHARED = "meet entries of {} that serve other signals too, as in a shared layer"
 
 
-class _Carrier(NamedTuple):
+class _UnitTrail(NamedTuple):
     """What the walk knows of a node that holds some of the units."""
 
     units: np.ndarray
@@ -68,7 +69,7 @@ class UnitWalk:
 
     def __init__(self, graph: Computation, leaf: int, names: Sequence[str]) -> None:
         self._graph, self._names = graph, names
-        self._carriers: dict[Node, _Carrier] = {}
+        self._trails: dict[Node, _UnitTrail] = {}
         # The statistics that norms take of the units, each with the parameters that
         # it has met, and their layouts in it.
         self._statistics: dict[Node, list[tuple[Use, AxisMap]]] = {}
@@ -92,36 +93,36 @@ class UnitWalk:
         self._gather_maps()
 
     def _block(self, obstacle: str) -> None:
+        """Notes why the units can't be followed, unless there is a reason already."""
         self.obstacle = self.obstacle or obstacle
 
     def _walk(self, starts: Sequence[Use]) -> None:
         """Visits each node that the units reach, after all of its inputs."""
         starts_at = {use.node: use for use in starts}
         outputs = set(self._graph.outputs)
-        seen = set(starts_at)
-        pending = sorted((node.number, node) for node in seen)
-        while pending:
-            _, node = heapq.heappop(pending)
+
+        def onwards(node: Node) -> list[Node]:
+            return node.users if self._is_of_units(node) else []
+
+        for node in walk_in_order(starts_at, onwards):
             self._visit(node)
             if node in starts_at:
                 self._start(starts_at[node])
-            if node in self._carriers and node in outputs and not _is_state(node):
-                self.activations |= self._carriers[node].activations
+            if node in self._trails and node in outputs and not _is_state(node):
+                self.activations |= self._trails[node].activations
                 self._block(_RETURNED)
-            if node in self._carriers or node in self._statistics:
-                for user in set(node.users) - seen:
-                    seen.add(user)
-                    heapq.heappush(pending, (user.number, user))
+
+    def _is_of_units(self, node: Node) -> bool:
+        """Whether a node holds some of the units, or a norm's statistic of them."""
+        return node in self._trails or node in self._statistics
 
     def _start(self, use: Use) -> None:
         """Gives the kernel's own output its map."""
-        assert use.layout is not None
         is_tangled = set(self.unit_axes) & {*use.in_axes, *use.view.flipped}
         if is_tangled or not self._is_plain(use):
             self._block(_NOT_PLAIN.format(self._names[use.view.leaf]))
-        units = unit_maps.of_kernel_outputs(use.view, use.layout, self.unit_axes)
-        units = unit_maps.compacted(units)
-        self._carriers[use.node] = _Carrier(units, {use.node: units})
+        units = unit_maps.of_kernel_outputs(use.view, use.kernel_layout, self.unit_axes)
+        self._trails[use.node] = _UnitTrail(units, {use.node: units})
 
     def _is_plain(self, kernel: Use) -> bool:
         """Whether a layer multiplies by its stored kernel, or its weight norm."""
@@ -130,34 +131,32 @@ class UnitWalk:
         if any(norm.kernel == kernel.view.leaf for norm in norms.values()):
             return True
         # A noisy layer's second parameter is among the sources, and in no view.
-        sources = reachable([operand], lambda node: node.inputs)
+        sources = upstream([operand])
         leaves = {node.argument for node in sources if node.kind == "parameter"}
         viewed = {view.leaf for view in weight.views}
         return leaves == viewed and not weight.mixed and not kernel.view.offset
 
     def _visit(self, node: Node) -> None:
-        inputs = {x: self._carriers[x] for x in node.inputs if x in self._carriers}
+        """Deals with a node that reads the units, summarizes them or passes them on."""
+        trails = by_side(node, self._trails)
         readers = self._graph.uses.kernels(node)
-        if not inputs:
-            if not readers:
-                self._note_statistic(node)
-        elif readers:
-            self._read(readers, *inputs.values())
-        elif node.kind in REDUCTIONS and node.norm and node.norm.kind != "softmax":
+        is_statistic = node.kind in REDUCTIONS and node.norm and self._is_in_norm(node)
+        if readers:
+            for side, trail in trails.items():
+                self._read(readers, side, trail)
+        elif is_statistic or not trails:
             self._note_statistic(node)
         else:
-            self._pass_on(node, inputs)
+            self._pass_on(node, trails)
 
-    def _read(self, readers: Sequence[Use], data: _Carrier) -> None:
-        """Notes which entries of a layer's kernels read the units."""
+    def _read(self, readers: Sequence[Use], side: int, data: _UnitTrail) -> None:
+        """Notes which entries of a layer's kernels read the units, its input `side`."""
         self.activations |= data.activations
         if data.is_summed:
             self._block(_ADDED)
         for use in readers:
             if not self._is_plain(use):
                 self._block(_NOT_PLAIN.format(self._names[use.view.leaf]))
-            assert use.data is not None
-            side = use.node.inputs.index(use.data)
             units = unit_maps.on_kernel(data.units, use.node, side)
             if units is not None:
                 units = unit_maps.on_parameter(units, use.view, use.view.layout)
@@ -170,26 +169,26 @@ class UnitWalk:
         """
         uses = self._graph.uses.at.get(node, []) if node.kind in ENTRYWISE else []
         layouts = [(use, use.layout) for use in uses]
-        for side, operand in enumerate(node.inputs):
-            for use, layout in self._statistics.get(operand, ()):
-                layouts.append((use, through(layout, node, side)))
+        for side, met in by_side(node, self._statistics).items():
+            layouts += [(use, through(layout, node, side)) for use, layout in met]
         return [(use, layout) for use, layout in layouts if layout is not None]
 
     def _note_statistic(self, node: Node) -> None:
         """Notes a node if all its data are statistics of the units, or the units."""
         data = [operand for operand in node.inputs if operand.is_learned]
-        if all(x in self._statistics or x in self._carriers for x in data):
+        if all(map(self._is_of_units, data)):
             self._statistics[node] = self._parameters_at(node)
 
-    def _pass_on(self, node: Node, inputs: Mapping[Node, _Carrier]) -> None:
+    def _pass_on(self, node: Node, trails: Mapping[int, _UnitTrail]) -> None:
         """Carries the units on to `node`, or ends this way with an obstacle."""
         activations: dict[Node, np.ndarray] = {}
-        for carrier in inputs.values():
-            activations |= carrier.activations
-        was_activated = any(carrier.is_activated for carrier in inputs.values())
+        for trail in trails.values():
+            activations |= trail.activations
+        was_activated = any(trail.is_activated for trail in trails.values())
+        was_summed = any(trail.is_summed for trail in trails.values())
         adds_signal = self._adds_other_signal(node)
 
-        units = self._units_of(node, inputs)
+        units = self._units_of(node, trails)
         if adds_signal and (was_activated or node in self._graph.branches):
             self._block(_ADDED)
             units = None
@@ -201,38 +200,35 @@ class UnitWalk:
 
         for use, layout in self._parameters_at(node):
             self._maps[use] = unit_maps.on_parameter(units, use.view, layout)
-        is_activated = was_activated
-        if node.kind in ENTRYWISE:
-            is_in_norm = self._is_in_norm(node)
-            is_activated |= _is_nonlinear(node) and not is_in_norm
-            # A factor right behind an activation, as in SELU, is part of that.
-            is_late_factor = _is_scaling(node) and activations.keys().isdisjoint(inputs)
-            dropout_input = _dropout_input(node)
-            if dropout_input in self._carriers:
-                activations = self._carriers[dropout_input].activations
-            elif not is_late_factor and not (is_in_norm and was_activated):
-                activations = {node: units}
-        is_summed = adds_signal or any(carrier.is_summed for carrier in inputs.values())
-        is_summed &= not is_activated
-        self._carriers[node] = _Carrier(units, activations, is_activated, is_summed)
+        is_in_norm = self._is_in_norm(node)
+        is_activated = was_activated or (_is_nonlinear(node) and not is_in_norm)
+        # A factor right behind an activation, as in SELU, is part of that.
+        is_late_factor = _is_scaling(node) and activations.keys().isdisjoint(
+            node.inputs
+        )
+        is_late_norm = is_in_norm and was_activated
+        dropout_input = _dropout_input(node)
+        if dropout_input in self._trails:
+            activations = self._trails[dropout_input].activations
+        elif node.kind in ENTRYWISE and not is_late_factor and not is_late_norm:
+            activations = {node: units}
+        is_summed = (was_summed or adds_signal) and not is_activated
+        self._trails[node] = _UnitTrail(units, activations, is_activated, is_summed)
 
     def _units_of(
-        self, node: Node, inputs: Mapping[Node, _Carrier]
+        self, node: Node, trails: Mapping[int, _UnitTrail]
     ) -> np.ndarray | None:
         """A node's map, from those of its inputs. None after noting an obstacle."""
         if node.kind == "concat" and node.op.axis is not None:
-            pieces = {piece: carrier.units for piece, carrier in inputs.items()}
-            return unit_maps.compacted(
-                unit_maps.concatenated(pieces, node, node.op.axis)
-            )
+            pieces = {node.inputs[side]: trail.units for side, trail in trails.items()}
+            return unit_maps.concatenated(pieces, node, node.op.axis)
         maps = []
-        for side, operand in enumerate(node.inputs):
-            if operand in inputs:
-                units = unit_maps.moved(inputs[operand].units, node, side)
-                if units is None:
-                    self._block(_why_lost(node))
-                    return None
-                maps.append(unit_maps.compacted(units))
+        for side, trail in trails.items():
+            units = unit_maps.moved(trail.units, node, side)
+            if units is None:
+                self._block(_why_lost(node))
+                return None
+            maps.append(unit_maps.compacted(units))
         if not all(np.array_equal(units, maps[0]) for units in maps):
             self._block(_PAIRED)
             return None
@@ -243,18 +239,15 @@ class UnitWalk:
         if node.kind not in ENTRYWISE or node.kind == "product":
             return False
         terms = node.inputs[1:] if node.kind == "select" else node.inputs
-        for term in terms:
-            is_ours = term in self._carriers or term in self._statistics
-            if term.is_data and term.is_float and not is_ours:
-                return True
-        return False
+        signals = [term for term in terms if term.is_data and term.is_float]
+        return not all(map(self._is_of_units, signals))
 
     def _is_in_norm(self, node: Node) -> bool:
         """Whether a node is a step of a norm, with its running mean, scale or bias."""
         if node.norm is not None:
             return node.norm.kind != "softmax"
         uses = self._graph.uses.at.get(node, ())
-        has_parameter = any((use.owner or use).norm for use in uses)
+        has_parameter = any(use.main.norm for use in uses)
         sources = map(before_rearranging, node.inputs)
         return has_parameter or any(source.kind == "statistic" for source in sources)
 
@@ -274,7 +267,7 @@ class UnitWalk:
                 self._block(_SHARED.format(self._names[leaf]))
 
     def _map_of_leaf(self, leaf: int) -> np.ndarray | None:
-        """None if an entry serves a unit in one use, and anything else in another."""
+        """A leaf's map over all its uses. None if they disagree on an entry."""
         joined = np.array(unit_maps.OUTSIDE)
         for use in self._graph.uses_of[leaf]:
             if use in self._maps:
@@ -299,13 +292,12 @@ class UnitWalk:
 
 def _unit_axes(kernel: Use) -> Shape:
     """The axes of a kernel's outputs, and those along which its leaf is a stack."""
-    outputs = kernel.layout.axes() if kernel.layout else ()
-    axes = {*outputs, *kernel.view.place}
-    return tuple(axis for axis in range(len(kernel.view.shape)) if axis in axes)
+    outputs = kernel.view.leaf_axes(kernel.kernel_layout)
+    return tuple(sorted({*outputs, *kernel.view.place}))
 
 
 def _is_nonlinear(node: Node) -> bool:
-    """Whether an entrywise node is no linear function of the learned signals."""
+    """Whether a node is a nonlinear function of learned signals, entry by entry."""
     if node.kind == "product":
         return all(operand.is_learned for operand in node.inputs)
     if node.kind == "select":
@@ -314,7 +306,7 @@ def _is_nonlinear(node: Node) -> bool:
 
 
 def _is_scaling(node: Node) -> bool:
-    """Whether an entrywise node only multiplies one signal by a number or an array."""
+    """Whether a node only moves or multiplies one signal by a number or an array."""
     return is_rescaling(node) or (node.kind == "product" and not _is_nonlinear(node))
 
 
@@ -333,8 +325,8 @@ def _dropout_input(node: Node) -> Node | None:
 
 def _is_state(output: Node) -> bool:
     """Whether an output is the next value of a running statistic."""
-    blend = reachable([output], lambda x: x.inputs if x.kind in ENTRYWISE else [])
-    return any(x.kind == "statistic" and x.shape == output.shape for x in blend)
+    blend = upstream([output], until=lambda node: node.kind not in ENTRYWISE)
+    return any(old.kind == "statistic" and old.shape == output.shape for old in blend)
 
 
 def _why_lost(node: Node) -> str:
@@ -346,9 +338,8 @@ def _why_lost(node: Node) -> str:
 
 def hidden_kernels(graph: Computation) -> list[int]:
     """The leaves of the kernels that a later kernel depends on, in running order."""
-    kernels = [use for use in graph.uses if use.kind == "kernel"]
-    inputs = [use.data for use in kernels if use.data is not None]
-    feeding = reachable(inputs, lambda node: node.inputs)
+    kernels = graph.uses.kernels_in(graph.uses.at)
+    feeding = upstream(use.kernel_input for use in kernels)
     # A spectral norm's power iteration multiplies by a kernel too, but sees no input.
     layers = [use for use in kernels if use.node.from_input and not use.is_head]
     hidden = [use for use in layers if use.node in feeding]

@@ -7,18 +7,7 @@ import jax
 import numpy as np
 
 from jinit._jax.optional import optional
-
-# Primitives that do nothing but call another jaxpr.
-_CALLS = {
-    "jit",
-    "closed_call",
-    "core_call",
-    "eval_jaxpr",
-    "remat2",
-    "checkpoint",
-    "custom_jvp_call",
-    "custom_vjp_call",
-}
+from jinit._jax.primitives import CALLS, loop_of
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -33,7 +22,7 @@ def is_literal(var: Any) -> bool:
 
 def callee(equation: Any) -> Any:
     """The jaxpr that an equation merely calls, if it does."""
-    if equation.primitive.name not in _CALLS:
+    if equation.primitive.name not in CALLS:
         return None
     return equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
 
@@ -60,12 +49,8 @@ def uses_64_bits(closed: Any) -> bool:
 
 def scan_counts(equation: Any) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many carries."""
-    params = equation.params
-    if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
-    # Newer versions of JAX keep the operands in three groups.
-    constants, carries, _ = params["ft_in"].unpack()
-    return len(constants), len(carries)
+    loop = loop_of(equation)
+    return loop.carries.start, loop.carries.stop - loop.carries.start
 
 
 def bind(primitive: Any, params: dict[str, Any], operands: Sequence[Any]) -> list[Any]:

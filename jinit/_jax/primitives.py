@@ -12,8 +12,6 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import scipy
 
-from jinit._jax.jaxprs import callee, scan_counts
-
 Dims: TypeAlias = tuple[int, ...]
 # For each dimension of an operand, the result's dimension that it becomes, if any.
 Destinations: TypeAlias = tuple[int | None, ...]
@@ -123,6 +121,9 @@ PRODUCT = Operation("product", "mul", coefficients=(1, 1))
 SELECT = Operation("select", "select_n")
 SQUARE = Operation("elementwise", "square")
 EQUALITY = Operation("elementwise", "eq")
+CONSTANT = Operation("constant")
+RANDOM = Operation("random")
+RESHAPE = Operation("reshape")
 UNKNOWN = Operation("unknown")
 
 
@@ -149,6 +150,7 @@ def without_dims(rank: int, dropped: Sequence[int]) -> Destinations:
 
 
 def _destinations(rank: int, dims: Sequence[int], targets: Any) -> Destinations:
+    """Sends each of `dims` to its target, and drops the other dimensions."""
     target_of = dict(zip(dims, targets, strict=True))
     return tuple(target_of.get(dim) for dim in range(rank))
 
@@ -158,6 +160,7 @@ def _shape(equation: Any, operand: int = 0) -> Dims:
 
 
 def _cast(equation: Any) -> Operation:
+    """A cast computes only if it rounds floats, or tests whether they are 0."""
     was_whole = equation.invars[0].aval.dtype.kind in "biu"
     new_kind = equation.outvars[0].aval.dtype.kind
     if new_kind == "b":
@@ -177,7 +180,7 @@ def _reshape(equation: Any) -> Operation:
     """It has destinations if it transposes first, as for a convolution under vmap."""
     order = equation.params["dimensions"]
     if not order:
-        return Operation("reshape")
+        return RESHAPE
     return Operation("reshape", destinations=(tuple(np.argsort(order).tolist()),))
 
 
@@ -224,25 +227,19 @@ def _scatter_add(equation: Any) -> Operation:
     return Operation("scatter", destinations=(destinations,), entries=count)
 
 
-def _reduction(kind: OperationKind) -> Callable[[Any], Operation]:
-    def rule(equation: Any) -> Operation:
-        shape = _shape(equation)
-        # Under vmap a named axis has become a number. Any other has one member here.
-        axes = equation.params["axes"]
-        dims = tuple(int(dim) for dim in axes if isinstance(dim, int | np.integer))
-        count = math.prod(shape[dim] for dim in dims)
-        destinations = without_dims(len(shape), dims)
-        return Operation(kind, "", (destinations,), (dims,), entries=count)
-
-    return rule
+def _reduction(equation: Any, kind: OperationKind = "sum") -> Operation:
+    shape = _shape(equation)
+    # Under vmap a named axis has become a number. Any other has one member here.
+    axes = equation.params["axes"]
+    dims = tuple(int(dim) for dim in axes if isinstance(dim, int | np.integer))
+    count = math.prod(shape[dim] for dim in dims)
+    destinations = without_dims(len(shape), dims)
+    return Operation(kind, "", (destinations,), (dims,), entries=count)
 
 
-def _pooling(kind: OperationKind) -> Callable[[Any], Operation]:
-    def rule(equation: Any) -> Operation:
-        window = tuple(equation.params["window_dimensions"])
-        return Operation(kind, entries=math.prod(window), sizes=window)
-
-    return rule
+def _pooling(equation: Any, kind: OperationKind = "sum") -> Operation:
+    window = tuple(equation.params["window_dimensions"])
+    return Operation(kind, entries=math.prod(window), sizes=window)
 
 
 def _dot(equation: Any, numbers: Any = None, groups: Dims = ()) -> Operation:
@@ -300,16 +297,18 @@ _COPIES = (
     "copy device_put name optimization_barrier reduce_precision reshard "
     "sharding_constraint"
 )
-_CALLS = "jit closed_call eval_jaxpr remat2 custom_jvp_call custom_vjp_call"
+_CUSTOM_CALLS = {"custom_jvp_call", "custom_vjp_call"}
+# These do nothing but call another jaxpr.
+CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", *_CUSTOM_CALLS}
 TABLE: dict[str, Operation | Callable[[Any], Operation]] = {
     **{name: Operation("elementwise", name) for name in FUNCTIONS},
     **dict.fromkeys(_COPIES.split(), Operation("copy")),
-    **dict.fromkeys(_CALLS.split(), _call),
+    **dict.fromkeys(CALLS, _call),
     "scan": Operation("loop"),
     "while": Operation("loop"),
     "cond": Operation("cond"),
     "iota": lambda eq: Operation("constant", axis=eq.params["dimension"]),
-    "random_bits": Operation("random"),
+    "random_bits": RANDOM,
     "bitcast_convert_type": Operation("uniform"),  # of random bits: floats in [1, 2)
     "convert_element_type": _cast,
     "stop_gradient": Operation("move", stops_gradient=True),
@@ -344,14 +343,14 @@ TABLE: dict[str, Operation | Callable[[Any], Operation]] = {
     "dot_general": _dot,
     "ragged_dot_general": _ragged_dot,
     "conv_general_dilated": _conv,
-    "reduce_sum": _reduction("sum"),
-    "psum": _reduction("sum"),
-    "reduce_window_sum": _pooling("sum"),
+    "reduce_sum": _reduction,
+    "psum": _reduction,
+    "reduce_window_sum": _pooling,
     "cumsum": lambda eq: Operation("sum", entries=math.nan, axis=eq.params["axis"]),
-    "reduce_max": _reduction("max"),
-    "reduce_window_max": _pooling("max"),
-    "reduce_min": lambda eq: _reduction("max")(eq)._replace(coefficients=(-1,)),
-    "reduce_window_min": lambda eq: _pooling("max")(eq)._replace(coefficients=(-1,)),
+    "reduce_max": lambda eq: _reduction(eq, "max"),
+    "reduce_window_max": lambda eq: _pooling(eq, "max"),
+    "reduce_min": lambda eq: _reduction(eq, "max")._replace(coefficients=(-1,)),
+    "reduce_window_min": lambda eq: _pooling(eq, "max")._replace(coefficients=(-1,)),
     "top_k": Operation("top"),
 }
 
@@ -396,11 +395,20 @@ def operation_of(equation: Any) -> Operation:
     return entry(equation)
 
 
+def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many carries."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    # Newer versions of JAX keep the operands in three groups.
+    constants, carries, _ = params["ft_in"].unpack()
+    return len(constants), len(carries)
+
+
 def loop_of(equation: Any) -> Loop:
     """The parts of an equation whose kind is "loop"."""
     params = equation.params
     if equation.primitive.name == "scan":
-        first, count = scan_counts(equation)
+        first, count = _scan_counts(params)
         operands = slice(first), slice(first, first + count)
         return Loop(params["jaxpr"], *operands, params["length"], params["reverse"])
     first = params["cond_nconsts"] + params["body_nconsts"]
@@ -410,8 +418,7 @@ def loop_of(equation: Any) -> Loop:
 
 def has_custom_derivative(equation: Any) -> bool:
     """Whether an equation is a call with a derivative of its author's."""
-    is_custom = equation.primitive.name.startswith("custom_")
-    return is_custom and callee(equation) is not None
+    return equation.primitive.name in _CUSTOM_CALLS
 
 
 def is_sampler(equation: Any) -> bool:
