@@ -28,7 +28,6 @@ from jinit._graph.formulas import (
 )
 from jinit._graph.layout import AxisMap
 from jinit._graph.nodes import (
-    REARRANGING,
     UNMIXING,
     Node,
     Normalization,
@@ -294,7 +293,8 @@ class FlowBuilder:
             case "move" | "slice" | "reshape" | "pick" | "top":
                 return self._term(node.inputs[0])
             case "product":
-                return applied(node.op, self._factors(node))
+                # Equal formulas are evaluated once, so they hold nothing about shapes.
+                return applied(node.op._replace(destinations=()), self._factors(node))
             case "select" if not node.inputs[0].from_parameter:
                 cases = node.inputs[1:]
                 return self._side_by_side(cases, [1] * len(cases))
@@ -398,7 +398,7 @@ def _holds_other_entries(node: Node) -> bool:
         node = node.inputs[0]
     if node.kind == "move":
         return bool(node.op.destinations or node.op.flipped)
-    return node.kind in REARRANGING | {"pick", "concat", "sum"}
+    return node.kind in ("slice", "reshape", "pick", "concat", "sum")
 
 
 def _shift_of(total: Node) -> float:

@@ -41,9 +41,7 @@ def applied(operation: Operation, terms: Sequence[Term]) -> Term:
     operands = [as_expression(term) for term in terms]
     signals = frozenset[int]().union(*(operand.signals for operand in operands))
     depth = 1 + max(operand.depth for operand in operands)
-    # Equal formulas are evaluated once, so they keep nothing that depends on shapes.
-    plain = operation._replace(destinations=(), consumed=())
-    return Expression(plain, operands, signals=signals, depth=depth)
+    return Expression(operation, operands, signals=signals, depth=depth)
 
 
 def weighted_sum(

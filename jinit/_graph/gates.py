@@ -82,6 +82,7 @@ def find_carry_gates(uses: Uses, joins: Collection[Node]) -> dict[Use, CarryGate
             kept, at_zero = _kept_state(gate, since, joins), gate.curve.at[0]
             if kept is None or not 0 < at_zero < 1:
                 continue
+            # The model may shift the bias itself, as in sigmoid(f + 1).
             slope_sign = 1 if gate.curve.slope > 0 else -1
             shift = slope_sign * round(math.log(at_zero / (1 - at_zero)), 9)
             axes = [axis for axis in view.axes() if view.shape[axis] > 1]

@@ -102,7 +102,7 @@ def _before_grouping(axis: _NodeAxis) -> list[_NodeAxis]:
     ]
 
 
-def _makers(axis: _NodeAxis) -> set[str]:
+def _kinds_making(axis: _NodeAxis) -> set[str]:
     """The kinds of layer whose outputs lie along an image's axis.
 
     A "reshape" among them merged the positions, so the image was a row of tokens.
@@ -128,7 +128,7 @@ def _makers(axis: _NodeAxis) -> set[str]:
     return kinds
 
 
-def _readers(axis: _NodeAxis) -> set[str]:
+def _kinds_reading(axis: _NodeAxis) -> set[str]:
     """The kinds of layer that take an image's axis as their inputs."""
     kinds: set[str] = set()
     for step in reachable([axis], lambda step: [*_later(step), *_after_grouping(step)]):
@@ -142,12 +142,14 @@ def _rank(node: Node) -> int:
 
 
 def _flat_image(reshape: Node) -> tuple[_NodeAxis, FlatImage] | None:
-    """The flat axis of a reshape from an image or to one, and that image."""
+    """The flat axis of a reshape from an image or to one, and that image.
+
+    The image's channels are the dimension that a convolution makes or reads.
+    """
     (operand,) = reshape.inputs
-    for flat, image, layers_at in (
-        (reshape, operand, _makers),
-        (operand, reshape, _readers),
-    ):
+    flattening = (reshape, operand, _kinds_making)
+    unflattening = (operand, reshape, _kinds_reading)
+    for flat, image, layers_at in (flattening, unflattening):
         axis = _NodeAxis(flat, len(flat.shape) - 1)
         dims = _merged_dims(axis, image) if flat.shape else []
         for dim in dims if len(dims) > 1 else ():

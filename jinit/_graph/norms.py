@@ -119,7 +119,10 @@ def _agree(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _mark_if_normalized(node: Node, statistic: Node, reduction: Node) -> None:
-    """Runs the steps up to `node` on the probes, and marks what they prove to be."""
+    """Runs the steps up to `node` on the probes, and marks what they prove to be.
+
+    `statistic` is the operand of `node` that was computed from `reduction`.
+    """
     steps = _steps_since_parting(node)
     if steps is None or reduction not in steps[1:]:
         return

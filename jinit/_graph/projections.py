@@ -206,14 +206,14 @@ def _weighed_axes(arrival: _Arrival) -> tuple[int, ...]:
     return weighed if passes and is_apart and node.inputs[1 - side].is_data else ()
 
 
-def _unit_axes(kernel: Use) -> set[int]:
+def _width_axes(kernel: Use) -> set[int]:
     """The axes of a kernel's outputs, in one of its experts."""
     return set(kernel.view.axes()) - {*kernel.in_axes, *kernel.batch_axes}
 
 
 def _fills(feeder: Use, reader: Use) -> bool:
     """Whether one kernel has as many outputs as the next has inputs, or more."""
-    width = feeder.view.size_of(_unit_axes(feeder))
+    width = feeder.view.size_of(_width_axes(feeder))
     return width >= reader.view.size_of(reader.in_axes)
 
 
@@ -222,7 +222,7 @@ def _mark_experts(use: Use, route: _Route) -> None:
 
     A router then weighs the output along it, or the next kernel has a matrix for each.
     """
-    outputs = _unit_axes(use)
+    outputs = _width_axes(use)
     if use.node.kind != "dot" or len(outputs) < 2:
         return
     experts = set(route.weighed_axes)

@@ -12,7 +12,7 @@ from jinit._graph.nodes import (
     downstream,
     in_order,
 )
-from jinit._graph.weights import Weight, learned_tokens, weight_of
+from jinit._graph.weights import DerivedWeight, leaf_used_as_data, weight_of
 from jinit._jax.primitives import compute
 
 
@@ -52,18 +52,22 @@ def activations(start: Node) -> list[Node]:
     )
 
 
-def separate(nodes: Sequence[Node]) -> dict[Node, Weight]:
-    """Marks the nodes that are data, and returns those that are weights."""
+def separate(nodes: Sequence[Node]) -> dict[Node, DerivedWeight]:
+    """Marks the nodes that are data, and returns those that are weights.
+
+    Where two weights meet in a dot, one may stand in for data, as learned queries do.
+    A second pass then counts its leaf as data.
+    """
     weights = _separate(nodes, ())
-    tokens = {learned_tokens(node, weights) for node in weights} - {None}
+    tokens = {leaf_used_as_data(node, weights) for node in weights} - {None}
     return _separate(nodes, tokens) if tokens else weights
 
 
 def _separate(
     nodes: Sequence[Node], tokens: Collection[int | None]
-) -> dict[Node, Weight]:
+) -> dict[Node, DerivedWeight]:
     """One pass of `separate`, in which the leaves in `tokens` count as data."""
-    weights: dict[Node, Weight] = {}
+    weights: dict[Node, DerivedWeight] = {}
     for node in nodes:
         weight = None
         if node.from_parameter and node.argument not in tokens:

@@ -1,17 +1,18 @@
 """What lies right before and after a layer: fixed factors, and its activation."""
 
+import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from jinit._core.geometry import Shape
 from jinit._graph.layout import AxisMap, through
 from jinit._graph.nodes import (
     REARRANGING,
     Node,
     downstream,
     factor_of,
-    in_order,
     is_rescaling,
     linear_form,
     reachable,
@@ -36,11 +37,10 @@ class Surroundings(NamedTuple):
 
 def scaled_output(use: Use) -> tuple[Node, float]:
     """A layer's output after the fixed numbers that multiply it, and their product."""
-    node, factor = use.node, 1.0
+    node, end, factor = use.node, use.output, 1.0
     # A norm may take in its scale before its statistics.
     if use.norm and use.norm.output.number > node.number:
         node = use.norm.output
-    start = node
     # The coefficient of a branch in its join is such a number too.
     form = linear_form(use.join) if use.join else {}
     while len(node.users) == 1 and node not in form:
@@ -49,7 +49,7 @@ def scaled_output(use: Use) -> tuple[Node, float]:
         if not is_rescaled and user is not use.output:
             break
         node, factor = user, factor * (factor_of(user) or 1)
-    end = use.output if node is start else in_order([use.output, node])[-1]
+        end = max(end, node, key=lambda step: step.number)
     return end, factor * (form.get(node) or 1)
 
 
@@ -110,15 +110,21 @@ def activated_units(uses: Sequence[Use]) -> frozenset[tuple[int, int]]:
 
     Each is given as an output axis of the layer's weight, and an index on that.
     """
-    units: set[tuple[int, int]] = set()
+    ranges = set()
     for use in uses:
         layer_axes = use.view.axes_except(use.view.place)
         for layout in _layouts_at_nonlinearities(use):
             for number, axis in enumerate(layer_axes):
                 if axis not in use.in_axes:
-                    indices = layout.indices(axis).tolist()
-                    units.update(itertools.product([number], indices))
-    return frozenset(units)
+                    ranges.add((number, tuple(layout.indices(axis).tolist())))
+    return _each_unit(frozenset(ranges))
+
+
+@functools.lru_cache(maxsize=4)
+def _each_unit(ranges: frozenset[tuple[int, Shape]]) -> frozenset[tuple[int, int]]:
+    """Pairs each axis with each of its indices. Equal layers share the large result."""
+    pairs = [itertools.product([axis], indices) for axis, indices in ranges]
+    return frozenset(itertools.chain(*pairs))
 
 
 def _layouts_at_nonlinearities(use: Use) -> set[AxisMap]:

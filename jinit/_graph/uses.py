@@ -6,6 +6,7 @@ output, with one entry for each unit, it is that layer's bias.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, TypeAlias
 
@@ -22,7 +23,13 @@ from jinit._graph.nodes import (
     dot_dims,
 )
 from jinit._graph.norms import is_normalized
-from jinit._graph.weights import View, Weight, indexed_dims, picked, whole_view
+from jinit._graph.weights import (
+    DerivedWeight,
+    View,
+    indexed_dims,
+    picked_rows,
+    whole_view,
+)
 from jinit._jax.primitives import EQUALITY
 
 UseKind: TypeAlias = Literal["kernel", "lookup", "token", "scale", "bias", "other"]
@@ -96,7 +103,7 @@ class Uses:
     weight_norm_steps: set[Node] = dataclasses.field(default_factory=set)
 
     def __iter__(self) -> Iterator[Use]:
-        return iter(self.among(self.at))
+        return itertools.chain(*self.at.values())
 
     def among(self, nodes: Iterable[Node]) -> list[Use]:
         """The uses at any of these nodes."""
@@ -106,12 +113,11 @@ class Uses:
         return uses
 
     def of_kind(self, node: Node, kind: UseKind) -> list[Use]:
-        if node not in self.at:
-            return []
-        return [use for use in self.at[node] if use.kind == kind]
+        """The uses of one kind at a node."""
+        return [use for use in self.at.get(node, ()) if use.kind == kind]
 
     def kernels(self, node: Node) -> list[Use]:
-        return self.of_kind(node, "kernel")
+        return self.of_kind(node, "kernel") if node in self.at else []
 
     def kernels_in(self, nodes: Iterable[Node]) -> list[Use]:
         return [use for use in self.among(nodes) if use.kind == "kernel"]
@@ -160,7 +166,7 @@ class _UseFinder:
 
     def __init__(
         self,
-        weights: Mapping[Node, Weight],
+        weights: Mapping[Node, DerivedWeight],
         magnitudes: Collection[int],
         directions: Collection[int],
     ) -> None:
@@ -190,7 +196,9 @@ class _UseFinder:
         elif _is_linear_in_signal(node):
             self._pass_on(node)
 
-    def _applies_weight_norm(self, node: Node, weights: Sequence[Weight]) -> bool:
+    def _applies_weight_norm(
+        self, node: Node, weights: Sequence[DerivedWeight]
+    ) -> bool:
         """Whether a node multiplies a kernel's output by `magnitude / norm(kernel)`."""
         if not self._magnitudes or node.kind != "product" or len(weights) != 1:
             return False
@@ -224,8 +232,11 @@ class _UseFinder:
                 if moved is not None and moved.size == layout.size and not is_normed:
                     self._unbiased.setdefault(node, []).append((use, moved))
 
-    def _uses(self, weight: Weight, node: Node, side: int) -> Iterator[Use]:
-        """A use for each view in `weight`. Its other leaves are only noted."""
+    def _uses(self, weight: DerivedWeight, node: Node, side: int) -> Iterator[Use]:
+        """A use for each view in `weight`, which is the input `side` of `node`.
+
+        Leaves that were mixed into it are noted as adapters, decays or unclear.
+        """
         is_layer = node.kind == "dot" or (node.kind == "conv" and side == 1)
         is_lookup = bool(indexed_dims(node)) and side == 0
         is_known = node.kind in ENTRYWISE or node.kind in _INSERTING
@@ -240,7 +251,7 @@ class _UseFinder:
             if is_layer:
                 yield _kernel(view, node, side)
             elif is_lookup or view.picked:
-                rows = picked(view, node) if is_lookup else view
+                rows = picked_rows(view, node) if is_lookup else view
                 yield Use("lookup", rows, node, None, rows.layout, rows.picked)
             elif is_known:
                 yield self._entrywise(view, node, side)
@@ -251,16 +262,17 @@ class _UseFinder:
         """The use of a view that is inserted among data, added or multiplied."""
         data = next(iter(data_inputs(node)), None)
         use = Use("other", view, node, data, through(view.layout, node, side))
+        is_arithmetic = node.kind in ("linear", "product")
         if node.kind in _INSERTING:
             # A vector that is appended end to end, as a policy's log-std, is no token.
             along = view.axes([node.op.axis]) if node.op.axis is not None else ()
             is_appended = view.rank == 1 and any(view.shape[axis] > 1 for axis in along)
             use.kind = "token" if view.size > 1 and not is_appended else "other"
-        elif data and use.layout and node.kind in ("linear", "product"):
-            # What is subtracted is no bias, and a divisor is no scale.
-            if node.op.coefficients[side] > 0 and node.kind == "linear":
+        # What is subtracted is no bias, and a divisor is no scale.
+        elif data and use.layout and is_arithmetic and node.op.coefficients[side] > 0:
+            if node.kind == "linear":
                 self._note_added(use, data, use.layout)
-            elif node.op.coefficients[side] > 0:
+            else:
                 _note_multiplied(use, data)
         return use
 
@@ -303,7 +315,7 @@ def _is_linear_in_signal(node: Node) -> bool:
 
 def find_uses(
     nodes: Sequence[Node],
-    weights: Mapping[Node, Weight],
+    weights: Mapping[Node, DerivedWeight],
     magnitudes: Collection[int],
     directions: Collection[int],
 ) -> Uses:

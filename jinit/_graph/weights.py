@@ -1,9 +1,9 @@
 """Following parameters through what is computed from parameters alone.
 
 Before it meets the data, a parameter may be transposed, sliced, scaled or joined with
-others. Such an array is a `Weight`. Each parameter that is still plain to see in it has
-a `View`: `0.5 * w.T[:4]` holds one view of w, and `w + a @ b` holds a view of w, with a
-and b mixed in.
+others. Such an array is a `DerivedWeight`. Each parameter that is still plain to see in
+it has a `View`: `0.5 * w.T[:4]` holds one view of w, and `w + a @ b` holds a view of w,
+with a and b mixed in.
 """
 
 import dataclasses
@@ -102,7 +102,7 @@ class View:
 
 
 @dataclasses.dataclass(frozen=True)
-class Weight:
+class DerivedWeight:
     """An array that depends on parameters and not on the data."""
 
     views: tuple[View, ...] = ()  # added up, or side by side
@@ -134,7 +134,7 @@ def indexed_dims(node: Node) -> Shape:
     )
 
 
-def picked(view: View, node: Node) -> View:
+def picked_rows(view: View, node: Node) -> View:
     """The rows of a view that `node` looks up."""
     layout = at_destinations(view.layout, node, 0)
     return dataclasses.replace(
@@ -180,20 +180,15 @@ def _view_after(view: View, node: Node, side: int) -> View | None:
     )
 
 
-def _combined(node: Node, operands: Mapping[int, Weight]) -> Weight:
+def _combined(node: Node, operands: Mapping[int, DerivedWeight]) -> DerivedWeight:
     """The weight that `node` computes from others, which are given by their sides."""
-    factors: set[int] = set()
-    mixed: set[int] = set()
-    is_contracted = node.kind in CONTRACTIONS
-    is_reduced = node.kind in REDUCTIONS
+    weights = operands.values()
+    factors = set[int]().union(*(weight.factors for weight in weights))
+    mixed = set[int]().union(*(weight.mixed for weight in weights))
     # A choice by a leaf's own values is a function of it, as inside softplus.
-    choosing = operands.get(0, Weight()).leaves if node.kind == "select" else ()
+    choosing = operands.get(0, DerivedWeight()).leaves if node.kind == "select" else ()
     views_by_side: list[list[View]] = []
     for side, weight in operands.items():
-        mixed |= weight.mixed
-        factors |= weight.factors
-        is_contracted |= weight.is_contracted
-        is_reduced |= weight.is_reduced
         views_by_side.append([])
         for view in weight.views:
             after = _view_after(view, node, side)
@@ -207,23 +202,32 @@ def _combined(node: Node, operands: Mapping[int, Weight]) -> Weight:
         # Of two leaves that are multiplied, the larger one stays a view.
         views_by_side.sort(key=lambda views: -views[0].size)
         factors.update(view.leaf for view in views_by_side.pop())
-    views = tuple(dict.fromkeys(itertools.chain(*views_by_side)))
-    return Weight(
-        views, frozenset(factors), frozenset(mixed), is_contracted, is_reduced
+    return DerivedWeight(
+        tuple(dict.fromkeys(itertools.chain(*views_by_side))),
+        frozenset(factors),
+        frozenset(mixed),
+        node.kind in CONTRACTIONS or any(weight.is_contracted for weight in weights),
+        node.kind in REDUCTIONS or any(weight.is_reduced for weight in weights),
     )
 
 
-def weight_of(node: Node, weights: Mapping[Node, Weight]) -> Weight | None:
+def weight_of(
+    node: Node, weights: Mapping[Node, DerivedWeight]
+) -> DerivedWeight | None:
     """What `node` is of the parameters, or None if it is data or a constant."""
     if node.kind == "parameter":
-        return Weight((whole_view(node),))
+        return DerivedWeight((whole_view(node),))
     operands = by_side(node, weights)
     if not operands:
         return None
     if 0 in operands and indexed_dims(node):
         # Whole matrices are experts, still to meet the data. Rows are embeddings.
-        views = tuple(picked(view, node) for view in operands[0].views)
-        return Weight(views) if views and all(view.rank > 1 for view in views) else None
+        views = tuple(picked_rows(view, node) for view in operands[0].views)
+        return (
+            DerivedWeight(views)
+            if views and all(view.rank > 1 for view in views)
+            else None
+        )
     is_window = node.kind == "pick" and 0 in operands
     if any(operand.is_data for operand in node.inputs) and not is_window:
         return None
@@ -233,14 +237,14 @@ def weight_of(node: Node, weights: Mapping[Node, Weight]) -> Weight | None:
         operand.from_key and not operand.from_parameter for operand in node.inputs
     )
     if node.kind == "product" and has_noise:
-        return Weight()  # the size of a noise is its author's to set
+        return DerivedWeight()  # the size of a noise is its author's to set
     views = tuple(itertools.chain(*(weight.views for weight in operands.values())))
     if node.kind not in _KEEPS_VIEWS and any(view.picked for view in views):
         return None  # The data has picked them, so a function of them is data.
     return _combined(node, operands)
 
 
-def learned_tokens(node: Node, weights: Mapping[Node, Weight]) -> int | None:
+def leaf_used_as_data(node: Node, weights: Mapping[Node, DerivedWeight]) -> int | None:
     """The leaf that stands in for data where two weights meet, as learned queries do.
 
     None if both are factors of one matrix: those meet in their narrowest axis.
@@ -249,7 +253,7 @@ def learned_tokens(node: Node, weights: Mapping[Node, Weight]) -> int | None:
         return None
     leaves, widths, signs_of_data = [], [], []
     for side, operand in enumerate(node.inputs):
-        weight = weights.get(operand, Weight())
+        weight = weights.get(operand, DerivedWeight())
         if not weight.views:
             return None
         view = max(weight.views, key=lambda view: view.size)

@@ -118,6 +118,7 @@ class UnitWalk:
 
     def _start(self, use: Use) -> None:
         """Gives the kernel's own output its map."""
+        # The units must not also be summed over, or be stored in another order.
         is_tangled = set(self.unit_axes) & {*use.in_axes, *use.view.flipped}
         if is_tangled or not self._is_plain(use):
             self._block(_NOT_PLAIN.format(self._names[use.view.leaf]))
@@ -147,7 +148,7 @@ class UnitWalk:
         elif is_statistic or not trails:
             self._note_statistic(node)
         else:
-            self._pass_on(node, trails)
+            self._carry_on(node, trails)
 
     def _read(self, readers: Sequence[Use], side: int, data: _UnitTrail) -> None:
         """Notes which entries of a layer's kernels read the units, its input `side`."""
@@ -179,7 +180,7 @@ class UnitWalk:
         if all(map(self._is_of_units, data)):
             self._statistics[node] = self._parameters_at(node)
 
-    def _pass_on(self, node: Node, trails: Mapping[int, _UnitTrail]) -> None:
+    def _carry_on(self, node: Node, trails: Mapping[int, _UnitTrail]) -> None:
         """Carries the units on to `node`, or ends this way with an obstacle."""
         activations: dict[Node, np.ndarray] = {}
         for trail in trails.values():

@@ -41,6 +41,8 @@ class ProgramPiece:
 
 
 class _PieceCall(NamedTuple):
+    """A piece, and the variables of the whole jaxpr that it reads and writes."""
+
     piece: ProgramPiece
     inputs: list[Any]
     outputs: list[Any]
@@ -109,7 +111,9 @@ def _piece_calls(jaxpr: Any) -> list[_PieceCall]:
         equations, outputs = [], []
         inputs: dict[Any, None] = {}
         for equation in reversed(group):
-            results = [x for x in equation.outvars if x in needed or x in inputs]
+            results = [
+                var for var in equation.outvars if var in needed or var in inputs
+            ]
             if results or equation.effects:
                 equations.append(equation)
                 outputs += [var for var in results if var in needed]

@@ -128,7 +128,7 @@ UNKNOWN = Operation("unknown")
 
 
 def compute(operation: Operation, operands: Sequence[Any]) -> Any:
-    """The result in NumPy, if the entries that it pools or moves are all equal."""
+    """An operation's result in NumPy, if the entries it pools or moves are equal."""
     if operation.function:
         return np.asarray(FUNCTIONS[operation.function](*operands), float)
     if operation.kind == "linear":
@@ -177,7 +177,7 @@ def _moved(destinations: Any) -> Operation:
 
 
 def _reshape(equation: Any) -> Operation:
-    """It has destinations if it transposes first, as for a convolution under vmap."""
+    """A reshape has destinations if it transposes first, as for a conv under vmap."""
     order = equation.params["dimensions"]
     if not order:
         return RESHAPE
@@ -217,7 +217,7 @@ def _gather(equation: Any) -> Operation:
 
 
 def _scatter_add(equation: Any) -> Operation:
-    """Its `entries` is how many of the updates land on one entry, on average."""
+    """A scatter, whose `entries` says how many updates land on an entry on average."""
     numbers = equation.params["dimension_numbers"]
     target, updates = _shape(equation), _shape(equation, 2)
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
@@ -243,7 +243,10 @@ def _pooling(equation: Any, kind: OperationKind = "sum") -> Operation:
 
 
 def _dot(equation: Any, numbers: Any = None, groups: Dims = ()) -> Operation:
-    """`groups` are dimensions of the right operand that hold one matrix per group."""
+    """A dot, or a product if it sums over nothing.
+
+    `groups` are dimensions of the right operand that hold one matrix for each group.
+    """
     summed, batch = numbers or equation.params["dimension_numbers"]
     destinations = []
     next_dim = len(batch[0])
