@@ -3,11 +3,10 @@
 Put your own rules before them. A parameter that a recipe has no rule for stays.
 """
 
-from jinit.recipes._auto import auto
+from jinit.recipes._auto.choices import auto
 from jinit.recipes._espnet import espnet
 from jinit.recipes._frameworks import forget_bias, keras_default, torch_default
-from jinit.recipes._methods import fixup, ppo, siren
-from jinit.recipes._models import bert, gpt2, llama, resnet, t5, vit
+from jinit.recipes._models import bert, fixup, gpt2, llama, ppo, resnet, siren, t5, vit
 from jinit.recipes._mup.multipliers import mup_multipliers
 from jinit.recipes._mup.weights import mup
 from jinit.recipes._recycle import recycle

@@ -1,4 +1,9 @@
-"""`auto`: from the size that each part should have to a scheme, and a reason."""
+"""`auto`: from the size that each part should have to a scheme, and a reason.
+
+A *part* is a parameter, or one layer, gate or projection of a leaf that holds several.
+A *size* is a root mean square, and a kernel's *gain* is its output's size over its
+input's. A *run* is the index in the model's flow at which a kernel is applied.
+"""
 
 import math
 
@@ -10,14 +15,20 @@ from jinit._params.param import Param, spec_of
 from jinit._rules.actions import Explained, PerParam, effective, keep
 from jinit._rules.for_recipes import NeedsComputation
 from jinit._rules.selectors import where
-from jinit._schemes.arranged import flax_shape
 from jinit._schemes.basic import constant, normal, ones, zeros
 from jinit._schemes.combinators import blocks
 from jinit._schemes.orthogonal import delta_orthogonal, orthogonal
 from jinit.recipes._auto.kernels import halved, mirrored, zero_sum
-from jinit.recipes._auto.own import context, is_kernel
+from jinit.recipes._auto.parts import (
+    KNOWN_KINDS,
+    context,
+    is_kernel,
+    is_query_or_key,
+    matrix_shape,
+    output_factor,
+)
 from jinit.recipes._auto.sizes import ModelSizes
-from jinit.recipes._auto.stacks import DEEP, VERY_DEEP, PlainStacks, matrix_shape
+from jinit.recipes._auto.stacks import DEEP, VERY_DEEP, PlainStacks
 from jinit.recipes._recipe import Pairs, recipe
 
 
@@ -27,9 +38,9 @@ def _stored(value: float, part: Param) -> float:
     return float(f"{value / multiplier if multiplier > 0 else value:.6g}")
 
 
-def _unknown(part: Param, model: ModelSizes, reason: str) -> Explained:
-    """The author's value, or else a plain start that amplifies nothing."""
-    if model.own.exists(part):
+def _unknown(part: Param, sizes: ModelSizes, reason: str) -> Explained:
+    """The start of a part whose size is unknown: the author's, or else a plain one."""
+    if sizes.model.has_usable_value(part):
         return Explained(keep, f"{reason}: the author's")
     if part.role == "bias":
         return Explained(zeros, reason)
@@ -71,44 +82,50 @@ def _orthogonal(part: Param, stacks: PlainStacks, gain: float) -> Scheme:
     return scheme
 
 
-def _kernel(part: Param, model: ModelSizes) -> Explained:
+def _kernel(part: Param, sizes: ModelSizes) -> Explained:
     """The start of a kernel whose input has a known size."""
-    place, stacks = context(part), model.stacks
-    input_size, length = model.input_size(place.runs[0]), stacks.lengths[place.runs[0]]
+    run, stacks = context(part).runs[0], sizes.stacks
+    input_size = sizes.input_size(run)
     assert input_size is not None
     assert part.fan_in is not None
-    halves = range(len(stacks.output_sizes(part)))
-    targets = [model.target(part, half) for half in halves]
-    if part.projection in ("query", "key"):
-        targets = [model.attention_target(part)]
+    if is_query_or_key(part):
+        targets = [sizes.targets.of_query_or_key(part)]
+    else:
+        halves = range(len(stacks.output_sizes(part)))
+        targets = [sizes.targets.of_kernel(part, half) for half in halves]
     reason = targets[0].reason
     if len(targets) > 1:
         reason = "halves of a nearly linear gated unit"
-    is_deep = length >= DEEP and bool(part.out_axis)  # a vector is no matrix
+    # A vector has no output axis, and can't be orthogonal.
+    is_deep = stacks.lengths[run] >= DEEP and bool(part.out_axis)
     schemes = []
     for size, _ in targets:
         if size is None:
-            return _unknown(part, model, reason)
-        gain = size / input_size / abs(place.output_factor)
+            return _unknown(part, sizes, reason)
+        gain = size / input_size / output_factor(part)
         if is_deep:
             schemes.append(_orthogonal(part, stacks, gain))
         else:
             schemes.append(normal(_stored(gain / math.sqrt(part.fan_in), part)))
-    scheme = blocks(schemes) if len(schemes) > 1 else schemes[0]
+    scheme = _side_by_side(schemes)
     if is_deep and len(schemes) == 1:
-        reason += f"; {length} deep"
-    mode = stacks.input_mode(place.runs[0])
-    if mode == "centred":
+        reason += f"; {stacks.lengths[run]} deep"
+    if stacks.input_mode(run) == "centred":
         return Explained(zero_sum(scheme), f"{reason}; cancels a mean")
-    return Explained(
-        scheme, f"{reason}; starts linear" if mode == "mirrored" else reason
-    )
+    if stacks.input_mode(run) == "mirrored":
+        reason += "; starts linear"
+    return Explained(scheme, reason)
+
+
+def _side_by_side(schemes: list[Scheme]) -> Scheme:
+    """One scheme, or several that each fill an equal share of the outputs."""
+    return blocks(schemes) if len(schemes) > 1 else schemes[0]
 
 
 def _recurrent(part: Param) -> Explained:
     """A cell's recurrent kernel: orthogonal, and gate by gate if it holds several."""
-    rows, columns = flax_shape(spec_of(part).weight)[-2:]
-    gain = 1 / abs(context(part).output_factor)
+    rows, columns = matrix_shape(part)
+    gain = 1 / output_factor(part)
     if columns > rows and columns % rows == 0 and len(part.out_axis or ()) == 1:
         gates = [orthogonal(_stored(gain, part))] * (columns // rows)
         return Explained(blocks(gates), "keeps the state")
@@ -116,8 +133,8 @@ def _recurrent(part: Param) -> Explained:
     return Explained(orthogonal(_stored(scale, part)), "keeps the state")
 
 
-def _carrying(part: Param, carry: CarryGate, logit: float) -> Explained:
-    """A bias whose entries for a carry gate give that gate this logit."""
+def _carry_bias(part: Param, carry: CarryGate, logit: float) -> Explained:
+    """A bias that gives this logit to the gate that keeps a state, and else is 0."""
     stored = _stored(carry.sign * logit - carry.shift, part)
     values = np.zeros(part.shape)
     values.squeeze()[np.ix_(*carry.entries)] = stored
@@ -125,17 +142,17 @@ def _carrying(part: Param, carry: CarryGate, logit: float) -> Explained:
     return Explained(scheme, f"an effective {logit:.2g}: remembers")
 
 
-def _bias(part: Param, model: ModelSizes) -> Explained:
+def _bias(part: Param, sizes: ModelSizes) -> Explained:
     """Zero, but for a bias that makes a gate remember or opens it."""
     carry = context(part).carry
     if part.gate == "forget":
         return Explained(effective(part, 1.0), "an effective 1: remembers")
     if carry and not spec_of(part).cell:
-        return _carrying(part, carry, model.carry_logit(part))
-    opened = [is_open for _, is_open in model.stacks.gated_halves(part).values()]
+        return _carry_bias(part, carry, sizes.model.carry_logit(carry.is_in_cell))
+    opened = [is_open for _, is_open in sizes.stacks.gated_halves(part)]
     if any(opened):
         halves = [effective(part, float(is_open)) for is_open in opened]
-        return Explained(blocks(halves) if halves[1:] else halves[0], "opens the gate")
+        return Explained(_side_by_side(halves), "opens the gate")
     return Explained(zeros, "")
 
 
@@ -144,36 +161,38 @@ def _is_unplaced(part: Param) -> bool:
     return part.guessed and part.role == "other" and len(part.shape) >= 2
 
 
-def _choose(part: Param, model: ModelSizes) -> Explained:
+def _choose(part: Param, sizes: ModelSizes) -> Explained:
     """The start of any one part, and the reason for it."""
-    place = context(part)
-    purpose = model.own.purpose(part)
-    if purpose is not None:
-        return Explained(keep, purpose)
+    reason = sizes.model.reason_to_keep(part)
+    if reason is not None:
+        return Explained(keep, reason)
     if _is_unplaced(part):
         return Explained(keep, "use unknown")
     if part.role == "bias":
-        return _bias(part, model)
+        return _bias(part, sizes)
+    layer = context(part)
     if part.head:
         # A table and a head may be one leaf, under either's path.
-        part = model.tied_tables.get(place.runs, part)
+        part = sizes.targets.tied_tables.get(layer.runs, part)
     if is_kernel(part):
-        doubt = model.doubt(part)
-        if doubt is not None:
-            return _unknown(part, model, doubt)
-        is_stacked = place.runs[0] in model.stacks.kernels
-        return _kernel(part, model) if is_stacked else _recurrent(part)
-    if not place.reads and part.guessed:
-        return _unknown(part, model, "place unknown")
-    is_table = part.role == "embedding"
-    size, reason = (
-        model.embedding_target(part) if is_table else model.scale_target(part)
-    )
+        reason = sizes.why_unknown(part)
+        if reason is not None:
+            return _unknown(part, sizes, reason)
+        if layer.runs[0] in sizes.stacks.kernels:
+            return _kernel(part, sizes)
+        return _recurrent(part)
+    if not layer.reads and part.guessed:
+        return _unknown(part, sizes, "place unknown")
+    if part.role == "embedding":
+        size, reason = sizes.targets.of_embedding(part)
+    else:
+        size, reason = sizes.targets.of_scale(part)
     if size is None:
-        return _unknown(part, model, reason)
-    if is_table:
+        return _unknown(part, sizes, reason)
+    if part.role == "embedding":
         return Explained(normal(_stored(size, part)), reason)
-    return Explained(effective(part, _stored(size, part)) if reason else ones, reason)
+    scheme = effective(part, _stored(size, part)) if part.residual else ones
+    return Explained(scheme, reason)
 
 
 @recipe()
@@ -197,8 +216,6 @@ def auto() -> Pairs:
         >>> [plan[f"layers_{n}/kernel"][0].reason for n in (0, 2)]
         ['keeps the size', 'small first output']
     """
-    known = where(role=("kernel", "recurrent_kernel", "embedding", "bias"))
-    norm_scales = where(role="scale", layer="norm")
-    chosen = (known | norm_scales | _is_unplaced) & ~where(layer="lora")
+    chosen = (KNOWN_KINDS | _is_unplaced) & ~where(layer="lora")
     action = PerParam(_choose, "chosen from the computation", survey=ModelSizes)
     return [(NeedsComputation(chosen, "what each layer does"), action)]

@@ -1,6 +1,7 @@
 """Kernels that cancel part of an activation, for `auto` to choose from."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import ParamSpec
@@ -20,7 +21,7 @@ _P = ParamSpec("_P")
 
 
 def _in_flax_order(weight: Geometry, inputs: int, outputs: int) -> Geometry:
-    """One of the weight's kernels, as (*spatial, inputs, outputs)."""
+    """A kernel with the weight's window, of shape (*spatial, inputs, outputs)."""
     shape = (*flax_shape(weight)[:-2], inputs, outputs)
     rank = len(shape)
     return dataclasses.replace(
@@ -28,8 +29,14 @@ def _in_flax_order(weight: Geometry, inputs: int, outputs: int) -> Geometry:
     )
 
 
+def _without_share(draw: Draw, share: float) -> Moments | None:
+    """The moments of a draw that is centred, and loses this share of its variance."""
+    moments = draw.moments()
+    return Moments(0.0, moments.std * math.sqrt(1 - share)) if moments else None
+
+
 def _factory(build: Callable[_P, Resolver]) -> Callable[_P, Scheme]:
-    """Under a dotted name, which leaves the plain one free for a user's own scheme."""
+    """Registers a scheme as "auto.name", so that a user's may have the plain name."""
     build.__name__ = f"auto.{build.__name__}"
     return factory(build)
 
@@ -57,12 +64,9 @@ class Mirrored(Draw):
         return slot.finish(jnp.pad(values, padding))
 
     def moments(self) -> Moments | None:
-        inner, inputs = self.inner.moments(), self.shape[_INPUTS]
+        inputs = self.shape[_INPUTS]
         unread = inputs % 2 if _INPUTS in self.axes else 0
-        return inner and Moments(0.0, inner.std * math.sqrt(1 - unread / inputs))
-
-    def children(self) -> tuple[Draw, ...]:
-        return (self.inner,)
+        return _without_share(self.inner, unread / inputs)
 
 
 def halved(weight: Geometry, inputs: bool, outputs: bool) -> Geometry:
@@ -78,7 +82,7 @@ def mirrored(init: Scheme, inputs: bool = True, outputs: bool = True) -> Resolve
 
     Reference: Balduzzi et al., 2017, who call it "looks linear".
     """
-    axes = (_INPUTS,) * inputs + (_OUTPUTS,) * outputs
+    axes = tuple(itertools.compress((_INPUTS, _OUTPUTS), (inputs, outputs)))
 
     def resolver(weight: Geometry, dtype: DType) -> Draw:
         half = halved(weight, inputs, outputs)
@@ -103,11 +107,7 @@ class ZeroSum(Draw):
         return slot.finish(values - values.mean(_INPUTS, keepdims=True))
 
     def moments(self) -> Moments | None:
-        inner = self.inner.moments()
-        return inner and Moments(0.0, inner.std * math.sqrt(1 - 1 / self.inputs))
-
-    def children(self) -> tuple[Draw, ...]:
-        return (self.inner,)
+        return _without_share(self.inner, 1 / self.inputs)
 
 
 @_factory

@@ -1,35 +1,35 @@
 """Plain stacks: kernels that follow one another, with no join or attention between.
 
 Small errors multiply along such a stack, so its kernels need more than the right size.
-This file finds the stacks, and what each run of a kernel reads. A run is known by its
-place in the flow, and a kernel that several layers share has several runs.
+This file finds the stacks, and the function through which each kernel reads its input.
+
+The *flow* is the computation as a list of nodes, and a *place* is an index into it. A
+*run* is a place at which a kernel is applied, so a shared kernel has several. In
+`relu(x @ a) @ b`, the run of `a` is a *feeder* of that of `b`, which is its *reader*.
 """
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jinit._core.geometry import Shape
 from jinit._graph.nodes import reachable
 from jinit._params.context import FlowNode
 from jinit._params.param import Param, spec_of
-from jinit._schemes.arranged import flax_shape
 from jinit.recipes._auto.functions import (
-    Bound,
-    Function,
+    ArrayFunction,
     InputMode,
-    Opened,
-    Ungated,
+    PartialFunction,
     critical_size,
     curve_of,
     degree,
     gate_of,
     is_lifted,
-    is_rectifier,
     size_after,
+    with_bias_at,
+    with_zero_at,
 )
-from jinit.recipes._auto.own import context
+from jinit.recipes._auto.parts import ModelParts, context, matrix_shape, output_factor
 
 DEEP = 6  # kernels in a plain stack, from which they are orthogonal
 VERY_DEEP = 10  # and from which the stack starts as a nearly linear map
@@ -37,30 +37,27 @@ _GATED_DEEP = 4  # a product of two signals squares every change of size
 _GATE_SIZE = 0.1  # the stds of all the gates in a stack, added up
 _FEWEST_UNITS = 4  # that can spare half of themselves, or their mean
 _MOST_DEGREE = 6  # two squares in a row train, and three do not
+_RECTIFIERS = {"relu", "rectifier", "softplus"}  # curves that are larger above 0
 
 
 class KernelInput(NamedTuple):
     """What a kernel reads: a function of the signals at some places in the flow."""
 
-    function: Function
-    sources: tuple[int, ...]
+    function: ArrayFunction
+    sources: list[int]
+    kinds: list[str]  # of the nodes at those places
 
 
 class GatedUnit(NamedTuple):
     """A unit like silu(a) * b that starts nearly linear. Tuples are by argument."""
 
-    function: Function
+    function: ArrayFunction
     sizes: tuple[float, ...]
-    makers: tuple[tuple[int, int], ...]  # a kernel's run, and which of its halves
-    opened: tuple[int, int] | None  # the maker that gets a bias of 1
+    halves: tuple[tuple[int, int], ...]  # a kernel's run, and which half of its outputs
+    opened: tuple[int, int] | None  # the half that gets a bias of 1
 
 
-def matrix_shape(part: Param) -> Shape:
-    """A kernel's inputs and outputs, without its window."""
-    return flax_shape(spec_of(part).weight)[-2:]
-
-
-def _kernels_behind(flow: Sequence[FlowNode]) -> dict[int, frozenset[int]]:
+def _find_feeders(flow: Sequence[FlowNode]) -> dict[int, frozenset[int]]:
     """For each run, the runs that make its input, if those ran side by side.
 
     An input that mixes kernels of different levels, as a squeeze-and-excitation gate
@@ -68,112 +65,102 @@ def _kernels_behind(flow: Sequence[FlowNode]) -> dict[int, frozenset[int]]:
     """
     feeders: dict[int, frozenset[int]] = {}
     levels: dict[int, int] = {}
-    behind: list[frozenset[int] | None] = []  # None: not kernels of one level alone
+    # For each place, the runs that it is made of. None if a stack can't go through it.
+    made_of: list[frozenset[int] | None] = []
     for place, node in enumerate(flow):
-        sources = [behind[source] for source in node.sources]
+        sources = [made_of[source] for source in node.sources]
         runs = frozenset[int]().union(*filter(None, sources))
         is_plain = None not in sources and len({levels[run] for run in runs}) <= 1
         if node.kind == "kernel":
             feeders[place] = runs if is_plain else frozenset()
             levels[place] = 1 + max((levels[run] for run in runs), default=0)
-            behind.append(frozenset([place]))
+            made_of.append(frozenset([place]))
         elif node.kind in ("input", "join", "attention", "unknown") or not is_plain:
-            behind.append(None)
+            made_of.append(None)
         else:
-            behind.append(runs)
+            made_of.append(runs)
     return feeders
 
 
 class PlainStacks:
-    """The model's plain stacks.
+    """A model's plain stacks. Each dict is by run.
 
-    Args:
-        flow: The model's flow.
-        kernels: The part at each run of a kernel.
-        biased: The runs that have a bias which `auto` sets.
-        number_at: The one number at a place in the flow, such as a slope, or None.
+    Attributes:
+        kernels: The kernels. Tied tables are left out, and so are recurrent kernels
+            unless they feed only themselves.
+        feeders: The runs that make each one's input.
+        inputs: What each one reads.
+        lengths: The number of runs in the longest stack through each one.
+        gated_units: The nearly linear gated unit that each one reads, or None.
+        unstable: The runs in stacks for which no size is stable.
     """
 
-    def __init__(
-        self,
-        flow: Sequence[FlowNode],
-        kernels: Mapping[int, Param],
-        biased: set[int],
-        number_at: Callable[[int], float | None],
-    ) -> None:
-        self._flow, self._biased, self._number_at = flow, biased, number_at
-        behind = _kernels_behind(flow)
-        self.kernels: dict[int, Param] = {}  # without tied tables and cells' states
-        for run, part in sorted(kernels.items()):
-            earlier = behind[context(part).runs[-1]]
-            is_looped = bool(earlier) and all(
-                kernels.get(feeder) is part for feeder in earlier
-            )
+    def __init__(self, model: ModelParts) -> None:
+        self._model, self._flow = model, model.flow
+        feeders = _find_feeders(model.flow)
+        self.kernels: dict[int, Param] = {}
+        for run, part in sorted(model.kernel_at.items()):
+            last_feeders = map(model.kernel_at.get, feeders[context(part).runs[-1]])
+            is_looped = {feeder is part for feeder in last_feeders} == {True}
             if part.role == "kernel" or (part.role == "recurrent_kernel" and is_looped):
                 self.kernels[run] = part
-        self.feeders = {
-            run: sorted(filter(self.kernels.__contains__, behind[run]))
-            for run in self.kernels
-        }
+        self.inputs = {run: self._input_of(run) for run in model.kernel_at}
+        self.feeders: dict[int, list[int]] = {}
         self._readers: dict[int, list[int]] = defaultdict(list)
-        for run, feeders in self.feeders.items():
-            for feeder in feeders:
-                self._readers[feeder].append(run)
-        self.input_of = functools.cache(self._input_of)
-        # The typical runs of the kernels that read a kernel, by its first run.
-        self._layer_readers: dict[int, list[int]] = defaultdict(list)
-        for run, part in self.kernels.items():
-            readers = self._layer_readers[context(part).runs[0]]
-            for reader in map(self.typical_run, self._readers[run]):
-                if reader not in readers:
-                    readers.append(reader)
-        self.lengths = self._lengths()
-        self._units = {run: self._gated_unit(run) for run in self.kernels}
-        self.unstable = self._unstable()
-
-    def _lengths(self) -> dict[int, int]:
-        """For each run, the most runs in a row that it is one of."""
-        counts: dict[int, float] = {}
-        up_to: dict[int, float] = {}
-        onward: dict[int, float] = {}
         for run in self.kernels:
-            repeats = self._flow[run].repeats
-            is_chained = any(
-                self.kernels[feeder] is self.kernels[run]
-                for feeder in self.feeders[run]
-            )
-            counts[run] = min(repeats, 100) if is_chained else 1
-            up_to[run] = counts[run] + max(
-                (up_to[feeder] for feeder in self.feeders[run]), default=0
-            )
+            self.feeders[run] = sorted(self.kernels.keys() & feeders[run])
+            for feeder in self.feeders[run]:
+                self._readers[feeder].append(run)
+        # By a kernel's first run, the typical run of each kernel that reads it.
+        self._layer_readers: dict[int, dict[int, None]] = defaultdict(dict)
+        for run, part in self.kernels.items():
+            readers = map(self.typical_run, self._readers[run])
+            self._layer_readers[context(part).runs[0]] |= dict.fromkeys(readers)
+        self._runs_with_bias: set[int] = set()  # a bias that `auto` may set
+        for bias in model.with_role("bias"):
+            if not model.reason_to_keep(bias):
+                self._runs_with_bias.update(context(bias).runs)
+        self.input_mode = functools.cache(self._input_mode)
+        self.lengths = self._stack_lengths()
+        self.gated_units = {run: self._gated_unit(run) for run in self.kernels}
+        self.unstable = self._unstable_runs()
+
+    def _stack_lengths(self) -> dict[int, int]:
+        """For each run, the number of runs in the longest stack through it."""
+        counts: dict[int, float] = {}  # a run in a loop stands for many steps
+        up_to: dict[int, float] = {}
+        after: dict[int, float] = {}
+        for run, feeders in self.feeders.items():
+            counts[run] = 1
+            if any(self.kernels[feeder] is self.kernels[run] for feeder in feeders):
+                counts[run] = min(self._flow[run].repeats, 100)
+            before = max((up_to[feeder] for feeder in feeders), default=0)
+            up_to[run] = before + counts[run]
         for run in reversed(self.kernels):
-            later = (counts[reader] + onward[reader] for reader in self._readers[run])
-            onward[run] = max(later, default=0)
-        return {run: int(up_to[run] + onward[run]) for run in self.kernels}
+            lengths = [counts[reader] + after[reader] for reader in self._readers[run]]
+            after[run] = max(lengths, default=0)
+        return {run: int(up_to[run] + after[run]) for run in self.kernels}
 
     def _input_of(self, run: int) -> KernelInput:
-        """What a run reads, with the slopes, scales and biases that are numbers set."""
+        """What a run reads, with constant slopes, scales and biases filled in."""
         formula, sources = self._flow[run].inputs[0]
-        numbers = tuple(map(self._number_at, sources))
-        free = [
-            source
-            for source, number in zip(sources, numbers, strict=True)
-            if number is None
-        ]
-        # Sizes are those after a kernel's fixed factor, so that is taken out.
-        factors = tuple(map(self._factor_at, free))
-        return KernelInput(Bound(formula, numbers, factors), tuple(free))
+        numbers = {source: self._model.number_at(source) for source in sources}
+        varying = [source for source in sources if numbers[source] is None]
+        # A kernel's size is measured after its fixed factor, so that is divided out.
+        factors = tuple(map(self._factor_at, varying))
+        function = PartialFunction(formula, tuple(map(numbers.get, sources)), factors)
+        kinds: list[str] = [self._flow[source].kind for source in varying]
+        return KernelInput(function, varying, kinds)
 
     def _factor_at(self, place: int) -> float:
         """The fixed factor on a kernel's output, or on some of its units. Else 1."""
         node = self._flow[place]
         runs = node.sources if node.kind == "units" else [place]
         parts = [self.kernels[run] for run in runs if run in self.kernels]
-        return abs(context(parts[0]).output_factor) if parts else 1.0
+        return output_factor(parts[0]) if parts else 1.0
 
-    def _source_kinds(self, run: int) -> list[str]:
-        """The kinds of the flow nodes that a run reads."""
-        return [self._flow[source].kind for source in self.input_of(run).sources]
+    def _reads_only_kernels(self, run: int) -> bool:
+        return set(self.inputs[run].kinds) <= {"kernel", "units"}
 
     def typical_run(self, run: int) -> int:
         """The run that a shared kernel is chosen for: its last, if that reads kernels.
@@ -181,13 +168,16 @@ class PlainStacks:
         Its first may read another layer's output, without the activation.
         """
         runs = context(self.kernels[run]).runs
-        is_direct = set(self._source_kinds(runs[-1])) <= {"kernel", "units"}
-        return runs[-1] if is_direct and self.feeders.get(runs[-1]) else runs[0]
+        if self._reads_only_kernels(runs[-1]) and self.feeders.get(runs[-1]):
+            return runs[-1]
+        return runs[0]
 
-    def input_mode(self, run: int) -> InputMode:
-        """What a run's kernel keeps of the function that feeds it."""
+    def _input_mode(self, run: int) -> InputMode:
+        """Whether a run's kernel is to cancel part of the activation before it."""
+        if run not in self.kernels:
+            return "whole"
         run = self.typical_run(run)
-        function, sources = self.input_of(run)
+        function, sources, _ = self.inputs[run]
         if len(sources) != 1 or matrix_shape(self.kernels[run])[0] < _FEWEST_UNITS:
             return "whole"
         if self._can_mirror(run):
@@ -195,8 +185,8 @@ class PlainStacks:
         return "centred" if is_lifted(function) else "whole"
 
     def only_feeder(self, run: int) -> Param | None:
-        """The one kernel that a run reads, through a function or a norm."""
-        is_direct = self._source_kinds(run) in (["kernel"], ["norm"])
+        """The one kernel that a run reads through a function or a norm, or None."""
+        is_direct = self.inputs[run].kinds in (["kernel"], ["norm"])
         if is_direct and len(self.feeders[run]) == 1:
             return self.kernels[self.feeders[run][0]]
         return None
@@ -208,100 +198,91 @@ class PlainStacks:
             return False
         are_paired = matrix_shape(feeder)[1] == matrix_shape(part)[0]
         # A norm may stand before the activation, or after it.
-        kinds = (curve_of(self.input_of(run).function).kind, context(feeder).activation)
+        curves = {curve_of(self.inputs[run].function).kind, context(feeder).activation}
         is_dense = feeder.groups == part.groups == 1
-        return are_paired and is_dense and any(map(is_rectifier, kinds))
+        return are_paired and is_dense and not _RECTIFIERS.isdisjoint(curves)
 
-    def _typical_readers(self, part: Param) -> list[int]:
-        """The typical run of each kernel that reads this one."""
+    def _readers_of(self, part: Param) -> list[int]:
+        """The typical run of each kernel that reads this part's layer."""
         runs = context(part).runs
-        return self._layer_readers[runs[0]] if runs else []
+        return list(self._layer_readers[runs[0]]) if runs else []
 
     def mirrors_outputs(self, part: Param) -> bool:
         """Whether a kernel's reader needs its units in pairs of opposite sign."""
-        return any(
-            self.input_mode(reader) == "mirrored"
-            for reader in self._typical_readers(part)
-        )
+        return "mirrored" in map(self.input_mode, self._readers_of(part))
 
-    def _maker(self, source: int) -> tuple[int, int] | None:
-        """The run whose output a place in the flow is, and which half of that."""
-        node = self._flow[source]
-        if node.kind == "kernel":
-            return (source, 0) if source in self.kernels else None
+    def _half_at(self, place: int) -> tuple[int, int] | None:
+        """The run whose output is at a place, and which half of it: 0 if all of it."""
+        node = self._flow[place]
+        if place in self.kernels:
+            return place, 0
         if node.kind != "units" or node.number not in (0, 1):
             return None
-        wholes = [source for source in node.inputs[0].sources if source in self.kernels]
-        if len(wholes) != 1:
+        runs = [source for source in node.sources if source in self.kernels]
+        if len(runs) != 1:
             return None
-        spec = spec_of(self.kernels[wholes[0]])
-        is_whole = not spec.weight.sections
-        is_matrix = len(spec.weight.out_axes or ()) == 1 and spec.weight.groups == 1
-        return (wholes[0], int(node.number)) if is_whole and is_matrix else None
+        weight = spec_of(self.kernels[runs[0]]).weight
+        is_matrix = len(weight.out_axes or ()) == 1 and weight.groups == 1
+        if weight.sections or not is_matrix:
+            return None
+        return runs[0], int(node.number)
 
     def _gated_unit(self, run: int) -> GatedUnit | None:
         """What a run reads, if that is like silu(a) * b, in a stack of several."""
         if self.lengths[run] < _GATED_DEEP or self.kernels[run].residual:
             return None
-        function, sources = self.input_of(run)
-        makers = tuple(filter(None, map(self._maker, sources)))
-        if not self.feeders[run] or not len(sources) == len(set(makers)) == 2:
+        function, sources, _ = self.inputs[run]
+        halves = tuple(filter(None, map(self._half_at, sources)))
+        if not self.feeders[run] or not len(sources) == len(set(halves)) == 2:
             return None
         gate = gate_of(function)
         if gate is None:
             return None
-        is_shut = size_after(Ungated(function, gate), [1.0]) == 0
-        if is_shut:
-            function = Opened(function, gate)
-        value = Ungated(function, gate)
-        can_open = makers[gate][0] in self._biased
-        if (is_shut and not can_open) or size_after(value, [1.0]) == 0:
+        # With a small gate, the unit is nearly linear in its other argument. A gate
+        # that passes nothing at 0, as SiLU's, needs a bias that opens it.
+        opened = None
+        if size_after(with_zero_at(function, gate), [1.0]) == 0:
+            function, opened = with_bias_at(function, gate), halves[gate]
+        ungated = with_zero_at(function, gate)
+        lacks_bias = opened is not None and opened[0] not in self._runs_with_bias
+        if lacks_bias or size_after(ungated, [1.0]) == 0:
             return None
         layers = self.lengths[run] - 1
-        sizes = [min(critical_size(value, "whole", layers), layers**-0.5)] * 2
+        sizes = [min(critical_size(ungated, "whole", layers), layers**-0.5)] * 2
         sizes[gate] = _GATE_SIZE / layers
-        return GatedUnit(
-            function, tuple(sizes), makers, makers[gate] if is_shut else None
-        )
+        return GatedUnit(function, tuple(sizes), halves, opened)
 
-    def gated_unit(self, run: int) -> GatedUnit | None:
-        """The nearly linear gated unit that a run reads, if it reads one."""
-        return self._units.get(run)
-
-    def gated_halves(self, part: Param) -> dict[int, tuple[float, bool]]:
-        """For each half of a layer in a gated unit, its size and if it is opened."""
+    def gated_halves(self, part: Param) -> list[tuple[float, bool]]:
+        """For each half of a layer in a gated unit, its size and if a bias opens it."""
         halves = {}
-        runs = context(part).runs
-        for unit in filter(None, map(self.gated_unit, self._typical_readers(part))):
-            for maker, size in zip(unit.makers, unit.sizes, strict=True):
-                if context(self.kernels[maker[0]]).runs[0] == runs[0]:
-                    halves[maker[1]] = (size, maker == unit.opened)
-        return dict(sorted(halves.items()))
+        for unit in filter(None, map(self.gated_units.get, self._readers_of(part))):
+            for (run, half), size in zip(unit.halves, unit.sizes, strict=True):
+                if context(self.kernels[run]).runs[0] == context(part).runs[0]:
+                    halves[half] = (size, (run, half) == unit.opened)
+        return [halves[half] for half in sorted(halves)]
 
     def output_sizes(self, part: Param) -> list[float]:
-        """The std at which the functions after a kernel keep the gradient's size.
+        """The output std at which the activation after a kernel keeps gradients steady.
 
-        There are two where its halves make a gated unit.
+        There are two where the kernel's halves make a gated unit.
         """
-        sizes = [size for size, _ in self.gated_halves(part).values()] or [1.0]
-        for reader in self._typical_readers(part):
-            if self._source_kinds(reader) == ["kernel"]:
-                function, layers = (
-                    self.input_of(reader).function,
-                    self.lengths[reader] - 1,
-                )
-                most = critical_size(function, self.input_mode(reader), max(layers, 1))
+        sizes = [size for size, _ in self.gated_halves(part)] or [1.0]
+        for reader in self._readers_of(part):
+            function, _, kinds = self.inputs[reader]
+            if kinds == ["kernel"]:
+                layers = max(self.lengths[reader] - 1, 1)
+                most = critical_size(function, self.input_mode(reader), layers)
                 sizes[0] = min(sizes[0], most)
         return sizes
 
     def _degree(self, run: int) -> float:
-        """The power of its size that a run's input grows as, if that is well over 1."""
-        kinds, unit = self._source_kinds(run), self.gated_unit(run)
-        if not set(kinds) <= {"kernel", "units"}:
+        """How fast a run's activation grows: 2 for a square, 1 unless well over 1."""
+        if not self._reads_only_kernels(run):
             return 1.0
-        function, sizes = self.input_of(run).function, [1.0] * len(kinds)
+        function, sources, _ = self.inputs[run]
+        sizes, unit = (1.0,) * len(sources), self.gated_units[run]
         if unit:
-            function, sizes = unit.function, list(unit.sizes)
+            function, sizes = unit.function, unit.sizes
         power = degree(function, sizes, self.input_mode(run))
         # Activations such as GELU grow a little faster, but only on small signals.
         return power if power > 1.4 else 1.0
@@ -310,24 +291,22 @@ class PlainStacks:
         """Whether a run reads a function such as a square, or a gated unit."""
         return run in self.kernels and self._degree(run) > 1
 
-    def _unstable(self) -> set[int]:
+    def _unstable_runs(self) -> set[int]:
         """The runs of the stacks for which no size is stable.
 
         Those are stacks of functions that grow faster than their inputs, and very deep
         stacks of a function that loses its input's sign, as abs does.
         """
-        degrees = dict.fromkeys(self.kernels, 1.0)  # since the last norm
-        ends = []
+        degrees = dict.fromkeys(self.kernels, 1.0)  # of all functions since a norm
+        unstable = []
         for run, feeders in self.feeders.items():
-            kinds = self._source_kinds(run)
+            function, _, kinds = self.inputs[run]
             if not feeders or self.lengths[run] < 3 or "norm" in kinds:
                 continue
-            degrees[run] = self._degree(run) * max(
-                degrees[feeder] for feeder in feeders
-            )
-            if degrees[run] >= _MOST_DEGREE:
-                ends.append(run)
-            if kinds == ["kernel"] and self.lengths[run] >= VERY_DEEP:
-                odd_part = size_after(self.input_of(run).function, [1.0], "mirrored")
-                ends += [] if odd_part else [run]
-        return set(reachable(ends, lambda run: self.feeders[run] + self._readers[run]))
+            degrees[run] = self._degree(run) * max(map(degrees.__getitem__, feeders))
+            is_very_deep = kinds == ["kernel"] and self.lengths[run] >= VERY_DEEP
+            loses_sign = is_very_deep and not size_after(function, [1.0], "mirrored")
+            if loses_sign or degrees[run] >= _MOST_DEGREE:
+                unstable.append(run)
+        whole = reachable(unstable, lambda run: self.feeders[run] + self._readers[run])
+        return set(whole)
