@@ -8,7 +8,7 @@ import dataclasses
 import math
 
 from jinit._core.axes import Axes, Layout, UnknownAxesError
-from jinit._core.geometry import Fans, Geometry, with_size
+from jinit._core.geometry import Fans, Geometry
 
 
 def whole_array(weight: Geometry) -> Geometry:
@@ -17,8 +17,9 @@ def whole_array(weight: Geometry) -> Geometry:
         return weight
     axis = weight.sections[-1].axis
     size = round(weight.shape[axis] * weight.fused_projections)
-    shape = with_size(weight.shape, axis, size)
-    return dataclasses.replace(weight, shape=shape, fused_projections=1, sections=())
+    return dataclasses.replace(
+        weight.resized(axis, size), fused_projections=1, sections=()
+    )
 
 
 def stored_fans(kernel: Geometry, *, fuses_projections: bool = False) -> Fans:
@@ -38,6 +39,15 @@ def stored_fans(kernel: Geometry, *, fuses_projections: bool = False) -> Fans:
     if fuses_projections:
         fan_out = round(fan_out * kernel.fused_projections)
     return fan_in, fan_out * kernel.fused_gates
+
+
+def block_scale(rows: float, columns: float, blocks: float) -> float:
+    """The scale that gives an orthogonal block the variance of a wider such matrix.
+
+    That matrix is `blocks` of them side by side, as a framework fuses a cell's gates.
+    The entries of an orthogonal matrix have the variance 1 / (its longer side).
+    """
+    return math.sqrt(max(rows, columns, 1) / max(rows, columns * blocks, 1))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -147,6 +147,7 @@ def preset_for_filler(
     filler = _unwrap(_parse(conf))
     filler_type = str(filler.type).strip().lower()
     check_choice("type", filler_type, presets)
+    # Caffe's presets call the bounds min and max, and SINGA's low and high.
     arguments = {
         "value": _shortest_decimal(filler.value),
         "min": _shortest_decimal(filler.min),

@@ -18,7 +18,7 @@ from jinit._schemes import basic, structured
 from jinit._schemes import orthogonal as haar
 from jinit._schemes.arranged import flax_shape, in_flax_layout
 from jinit._schemes.scaling import Distribution, by_fans, by_gain
-from jinit.compat._counting import FrameworkFans
+from jinit.compat._counting import FrameworkFans, block_scale
 
 __all__ = [
     "calculate_gain",
@@ -306,7 +306,7 @@ def _swap_inputs_and_outputs(weight: Geometry) -> Geometry:
 
 
 def _as_matrix(axes: Axes, weight: Geometry, instead: str) -> Geometry:
-    """The weight with its axes settled. A convolution is told to use `instead`."""
+    """The weight with its axes settled. A convolution's error suggests `instead`."""
     matrix = axes.apply(weight)
     if matrix.spatial_axes:
         raise ValueError(
@@ -398,14 +398,13 @@ def orthogonal(gain: Scalar = 1.0, *, layout: Layout | None = None) -> Resolver:
         kernel = dataclasses.replace(axes.apply(weight), groups=1)
         if kernel.transposed_stride is not None:
             kernel = _swap_inputs_and_outputs(kernel)
-        # An orthogonal matrix has variance 1 / (its longer side). This block is scaled
-        # to the variance that it has within PyTorch's fused matrix.
         rows = kernel.size_of(kernel.in_axes) * kernel.size_of(kernel.spatial_axes)
         columns = kernel.size_of(kernel.out_axes)
         # With layout=, `kernel` has forgotten that it was cut from a fused array.
         fusion = weight if weight.sections else kernel
-        fused_columns = columns * fusion.fused_gates * fusion.fused_projections
-        scale = math.sqrt(max(rows, columns, 1) / max(rows, fused_columns, 1))
+        scale = block_scale(
+            rows, columns, fusion.fused_gates * fusion.fused_projections
+        )
         return resolve(haar.orthogonal(gain * scale), kernel, dtype)
 
     return resolver

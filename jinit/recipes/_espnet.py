@@ -20,7 +20,7 @@ from jinit._rules.actions import PerParam, effective
 from jinit._rules.selectors import where
 from jinit._schemes.basic import normal, ones, zeros
 from jinit._schemes.scaling import Distribution, Mode, variance_scaling
-from jinit.recipes._frameworks import forget_rule, stored_fans
+from jinit.recipes._frameworks import fans_as_stored, forget_rule
 from jinit.recipes._recipe import (
     EMBEDDINGS,
     KERNELS,
@@ -113,7 +113,7 @@ def _matrix(part: Param, method: str, leaves: Mapping[str, Param]) -> Scheme:
         # No layer rearranges such a parameter, so it has PyTorch's shape already.
         fan_in, fan_out = fans(part.shape, layout="torch")
     else:
-        fan_in, fan_out = stored_fans(part, leaves[part.path])
+        fan_in, fan_out = fans_as_stored(part, leaves[part.path])
     if not fan_in or not fan_out:
         return zeros
     return variance_scaling(*_SCALINGS[method], fan_in=fan_in, fan_out=fan_out)
@@ -161,7 +161,7 @@ def is_a_layers_table(part: Param) -> bool:
 
 
 def is_zeroed(part: Param) -> bool:
-    """ESPnet looks for ".bias" in the path, so it finds `bias_k` but not `pos_bias`."""
+    """Whether ESPnet zeroes it. It looks for ".bias": `bias_k`, but not `pos_bias`."""
     name = part.path.rpartition("/")[2]
     if name.startswith("bias"):
         return part.role == "bias" or is_vector(part)

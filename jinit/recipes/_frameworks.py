@@ -4,12 +4,13 @@ These frameworks count fans from the shape in which they store a weight, which i
 always the true fan: they hold a cell's gates as one matrix, for example.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping
 
-from jinit._core.axes import fans
+from jinit._core.axes import Axes
 from jinit._core.errors import Scalar, check_number
-from jinit._core.geometry import Fans
+from jinit._core.geometry import Fans, Geometry
 from jinit._core.scheme import Scheme
 from jinit._params.param import Param
 from jinit._rules.actions import PerParam, effective
@@ -18,6 +19,7 @@ from jinit._schemes.basic import constant, normal, uniform, zeros
 from jinit._schemes.orthogonal import orthogonal
 from jinit._schemes.presets import glorot_uniform
 from jinit.compat import torch
+from jinit.compat._counting import block_scale, stored_fans
 from jinit.recipes._recipe import (
     BIASES,
     CELLS,
@@ -37,19 +39,21 @@ _GATE_COUNTS = {"lstm": 4, "gru": 3}
 PRELU_SLOPES = where(path="**/negative_slope")
 
 
-def stored_fans(part: Param, leaf: Param) -> Fans:
+def fans_as_stored(part: Param, leaf: Param) -> Fans:
     """The fans of a part of `leaf`, from the shape that PyTorch and Keras store."""
     fans_of(part)  # raises if the axes are unknown
     # Projections that the model fuses are one matrix there too. Gates are always
-    # fused there, however the model stores them, so they are counted below.
+    # fused there, however the model stores them, so each counts for all.
     matrix = part if part.gate else leaf
-    axes = (matrix.in_axis, matrix.out_axis, matrix.batch_axis)
-    fan_in, fan_out = fans(matrix.shape, *axes)
-    if part.role == "embedding":
-        return fan_out, fan_in
-    if part.layer == "conv_transpose":
-        return fan_out // part.groups, fan_in * part.groups
-    return fan_in, fan_out * _GATE_COUNTS.get(part.layer, 1)
+    axes = Axes(matrix.in_axis, matrix.out_axis, matrix.batch_axis)
+    kernel = dataclasses.replace(
+        axes.apply(Geometry(matrix.shape)),
+        groups=part.groups,
+        is_lookup=part.role == "embedding",
+        transposed_stride=1 if part.layer == "conv_transpose" else None,
+        fused_gates=_GATE_COUNTS.get(part.layer, 1),
+    )
+    return stored_fans(kernel)
 
 
 @recipe(is_whole=False)
@@ -162,7 +166,7 @@ def keras_default() -> Pairs:
 
 def _keras_kernel(part: Param, leaves: Mapping[str, Param]) -> Scheme:
     """Glorot-uniform, with the fans that Keras counts."""
-    fan_in, fan_out = stored_fans(part, leaves[part.path])
+    fan_in, fan_out = fans_as_stored(part, leaves[part.path])
     if not fan_in or not fan_out:
         return zeros
     inputs_per_group = math.prod(part.shape[axis] for axis in part.in_axis or ())
@@ -174,8 +178,7 @@ def _keras_kernel(part: Param, leaves: Mapping[str, Param]) -> Scheme:
 
 def _keras_recurrent(part: Param) -> Scheme:
     """One orthogonal gate, with the variance of an orthogonal matrix of all gates."""
-    rows = max(fans_of(part)[0], 1)
-    columns = width_of(part)
-    fused_columns = columns * _GATE_COUNTS.get(part.layer, 1)
-    # The entries of an orthogonal matrix have the variance 1 / (its longer side).
-    return orthogonal(math.sqrt(max(rows, columns) / max(rows, fused_columns)))
+    rows, _ = fans_of(part)
+    return orthogonal(
+        block_scale(rows, width_of(part), _GATE_COUNTS.get(part.layer, 1))
+    )

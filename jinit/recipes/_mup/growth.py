@@ -1,4 +1,8 @@
-"""How much each of a model's parameters has grown from the base's."""
+"""How much each of a model's parameters has grown from the base's.
+
+The *base* is the narrow model that muP compares with, and the *readout* is the output
+layer.
+"""
 
 import dataclasses
 import math

@@ -146,11 +146,7 @@ def mup_multipliers(
             f"model, a {type(model).__name__}, holds no parameters. Pass its "
             "variables, or jinit.describe(model, x)."
         )
-    if (
-        readout is None
-        and not has_computation(leaves)
-        and not has_computation(base_leaves)
-    ):
+    if readout is None and not any(map(has_computation, (leaves, base_leaves))):
         raise ValueError(TRACED_KERNELS.complaint("mup_multipliers"))
 
     comparison = BaseComparison(leaves, read_base(base))
@@ -285,7 +281,10 @@ def _is_unplaced(growth: Growth) -> bool:
 
 
 def _grows_alike_on_two_axes(growth: Growth) -> bool:
-    """Such a matrix needs a hidden kernel's rate, whichever axis holds its inputs."""
+    """Whether just two axes have grown, and by the same factor.
+
+    Such a matrix needs a hidden kernel's rate, whichever axis holds its inputs.
+    """
     factors = [growth.along([axis]) for axis in growth.grown_axes]
     return len(factors) == 2 and factors[0] == factors[1]
 

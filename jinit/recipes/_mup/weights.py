@@ -91,66 +91,39 @@ def mup(
         base_factor = dict.fromkeys(base_shapes, factor)
     for factor in base_factor.values():
         check_number("base_factor", factor, above=0)
-    compare = _CompareWithBase(frozenset(base_shapes.items()))
-    check = _ReadoutCheck(frozenset(base_factor.items()), check_readout)
+    narrow = _BaseModel(
+        frozenset(base_shapes.items()), frozenset(base_factor.items()), check_readout
+    )
 
     if readout is None:
         text = "the base std/√m, or in the readout the base std"
-        by_place = PerParam(_by_place, text, (check,), compare)
         return [
-            (EMBEDDINGS, PerParam(_by_place, "the base std", (check,), compare)),
-            (TRACED_KERNELS, by_place),
+            (EMBEDDINGS, PerParam(_by_place, "the base std", (narrow,), narrow)),
+            (TRACED_KERNELS, PerParam(_by_place, text, (narrow,), narrow)),
             *DEFAULTS,
         ]
     readouts = must_match("readout", readout, WEIGHTS)
     return [
-        (readouts, PerParam(_readout, "the base std", (check,), compare)),
-        (EMBEDDINGS, PerParam(_at_base_std, "the base std", survey=compare)),
-        (KERNELS, PerParam(_hidden, "the base std/√m", survey=compare)),
+        (readouts, PerParam(_readout, "the base std", (narrow,), narrow)),
+        (EMBEDDINGS, PerParam(_at_base_std, "the base std", survey=narrow)),
+        (KERNELS, PerParam(_hidden, "the base std/√m", survey=narrow)),
         *DEFAULTS,
     ]
 
 
 @dataclasses.dataclass(frozen=True)
-class _CompareWithBase:
-    """A survey of the model. Unlike a closure, it lets equal recipes compare equal."""
+class _BaseModel:
+    """What `mup` knows of the base. Called on the wide model, it compares the two.
 
-    base_shapes: frozenset[tuple[str, Shape]]
+    Unlike a closure, it lets equal recipes compare equal.
+    """
+
+    shapes: frozenset[tuple[str, Shape]]
+    readout_factors: frozenset[tuple[str, float]]
+    checks_readout: bool
 
     def __call__(self, model: ModelView) -> BaseComparison:
-        return BaseComparison(model.leaves, dict(self.base_shapes))
-
-
-@dataclasses.dataclass(frozen=True)
-class _ReadoutCheck:
-    """Raises for a readout whose factor is not 1/m times that of the base."""
-
-    base_factors: frozenset[tuple[str, float]]  # by the path in the base
-    is_enabled: bool
-
-    def __call__(self, part: Param, comparison: BaseComparison) -> None:
-        widening = comparison.growth(part.path).of_inputs(part.role)
-        if not self.is_enabled or widening == 1:
-            return
-        need = (
-            f"This readout is {widening:g} times as wide as the base's, so the model "
-            f"must multiply its input by mup_multipliers(...).readout, {1 / widening:g}"
-        )
-        if not part.traced:
-            raise ValueError(
-                f"{need}. Only its computation shows whether it does. {HOW_TO_READ} Or "
-                "vouch for it with check_readout=False."
-            )
-        base_factor = dict(self.base_factors).get(comparison.partners[part.path], 1.0)
-        ratio = part.output_multiplier / base_factor
-        # The tolerance allows for a factor that is held in bfloat16.
-        if not math.isclose(ratio, 1 / widening, rel_tol=0.01):
-            raise ValueError(
-                f"{need}. Its factor is {part.output_multiplier:g}, and the base's is "
-                f"taken to be {base_factor:g}. If the base has another, pass "
-                "base_factor=. If you apply the factor elsewhere, such as in the loss, "
-                "pass check_readout=False."
-            )
+        return BaseComparison(model.leaves, dict(self.shapes))
 
 
 def _at_base_std(part: Param, comparison: BaseComparison) -> Scheme:
@@ -167,17 +140,38 @@ def _hidden(part: Param, comparison: BaseComparison) -> Scheme:
     return normal(fan_in**-0.5)
 
 
-def _readout(part: Param, check: _ReadoutCheck, comparison: BaseComparison) -> Scheme:
-    """The base's std, once the model is known to make up for the greater width."""
+def _readout(part: Param, base: _BaseModel, comparison: BaseComparison) -> Scheme:
+    """The base's std. Raises unless the readout's factor is 1/m times the base's."""
     scheme = _at_base_std(part, comparison)
-    check(part, comparison)
+    widening = comparison.growth(part.path).of_inputs(part.role)
+    if not base.checks_readout or widening == 1:
+        return scheme
+    need = (
+        f"This readout is {widening:g} times as wide as the base's, so the model "
+        f"must multiply its input by mup_multipliers(...).readout, {1 / widening:g}"
+    )
+    if not part.traced:
+        raise ValueError(
+            f"{need}. Only its computation shows whether it does. {HOW_TO_READ} Or "
+            "vouch for it with check_readout=False."
+        )
+    base_factor = dict(base.readout_factors).get(comparison.partners[part.path], 1.0)
+    ratio = part.output_multiplier / base_factor
+    # The tolerance allows for a factor that is held in bfloat16.
+    if not math.isclose(ratio, 1 / widening, rel_tol=0.01):
+        raise ValueError(
+            f"{need}. Its factor is {part.output_multiplier:g}, and the base's is "
+            f"taken to be {base_factor:g}. If the base has another, pass "
+            "base_factor=. If you apply the factor elsewhere, such as in the loss, "
+            "pass check_readout=False."
+        )
     return scheme
 
 
-def _by_place(part: Param, check: _ReadoutCheck, comparison: BaseComparison) -> Scheme:
+def _by_place(part: Param, base: _BaseModel, comparison: BaseComparison) -> Scheme:
     """The scheme for a kernel or an embedding, which may turn out to be the readout."""
     if comparison.growth(part.path).is_readout:
-        return _readout(part, check, comparison)
+        return _readout(part, base, comparison)
     if part.role == "embedding":
         return _at_base_std(part, comparison)
     return _hidden(part, comparison)
