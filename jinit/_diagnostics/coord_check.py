@@ -1,4 +1,9 @@
-"""`coord_check`: how far a few steps move each layer's output, at several widths."""
+"""`coord_check`: how far a few steps move each layer's output, at several widths.
+
+At each width, one compiled program trains the model, and runs it before and after. For
+heads it also runs the model with only their kernels trained, since the rest of a head's
+change may rightly fade with the width.
+"""
 
 import math
 from collections import Counter
@@ -32,12 +37,15 @@ def _with_values(model: object, variables: object) -> object:
             f"The variables have {min(unknown)!r}, which the model lacks. For a model "
             "that holds its parameters, build may return (model, None, optimizer)."
         )
-    return tree.skeleton.fill([values.get(x.path, x.value) for x in tree.leaves])
+    return tree.skeleton.fill(
+        [values.get(leaf.path, leaf.value) for leaf in tree.leaves]
+    )
 
 
 def _traced(
     model: Any, variables: object, inputs: Sequence[Any], loss: Callable[[Any], Any]
 ) -> TracedModel:
+    """Traces a model in any of the forms that `build` may return."""
     if is_definition(model):
         return TracedModel(model, (variables, *inputs), "coord_check", loss=loss)
     if is_built(model):
@@ -48,7 +56,7 @@ def _traced(
 
 
 def _multiplier(layer: LayerCall) -> float:
-    """A fixed factor on a head's or a table's output counts as part of that layer."""
+    """The fixed factor on the output of a head or a table. 1 for any other layer."""
     factor, node = 1.0, layer.node
     while (layer.param.head or layer.param.role == "embedding") and node.users:
         node, *others = node.users
@@ -59,6 +67,8 @@ def _multiplier(layer: LayerCall) -> float:
 
 
 class _CheckedOutput(NamedTuple):
+    """An array whose change is measured, after multiplying it by `factor`."""
+
     name: str
     node: Node
     steps: LoopSteps
@@ -67,7 +77,7 @@ class _CheckedOutput(NamedTuple):
 
 
 def _outputs(traced: TracedModel) -> list[_CheckedOutput]:
-    """Those of the layers, and the logits of each attention, in running order."""
+    """The output of each layer, and the logits of each attention, in running order."""
     outputs, calls = [], Counter[str]()
     for layer in traced.layers:
         calls[layer.name] += 1
@@ -94,63 +104,65 @@ def _head_leaves(traced: TracedModel) -> set[int]:
     return {number for number, leaf in leaves if paths.intersection(leaf.paths)}
 
 
+def _trained(
+    traced: TracedModel, arrays: list[Any], optimizer: Any, steps: int
+) -> list[Any]:
+    """The model's arrays after some steps of the optimizer."""
+    numbers = [
+        number if leaf.purpose == PARAMETER else None
+        for number, leaf in enumerate(traced.tree.leaves)
+    ]
+    # The optimizer gets the tree that it would in training, since it may select by it.
+    places, structure = jax.tree.flatten(traced.tree.skeleton.overlay(numbers, None))
+
+    def with_params(params: Any) -> list[Any]:
+        by_place = dict(zip(places, jax.tree.leaves(params), strict=True))
+        return [by_place.get(place, array) for place, array in enumerate(arrays)]
+
+    def loss_of(params: Any) -> jax.Array:
+        outputs, _ = evaluate(traced.jaxpr, [], with_params(params), {})
+        return traced.loss(outputs)
+
+    def step(_: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        params, state = carry
+        updates, state = optimizer.update(jax.grad(loss_of)(params), state, params)
+        stepped = jax.tree.map(
+            lambda old, update: (old + update).astype(old.dtype), params, updates
+        )
+        return stepped, state
+
+    start = jax.tree.unflatten(structure, [arrays[place] for place in places])
+    end, _ = jax.lax.fori_loop(0, steps, step, (start, optimizer.init(start)))
+    return with_params(end)
+
+
 def _changes(traced: TracedModel, optimizer: Any, steps: int) -> dict[str, Change]:
     """How far training for `steps` steps moves each layer's output."""
     outputs = _outputs(traced)
     taps = [(output.node, output.steps) for output in outputs]
-    trained = [
-        n if leaf.purpose == PARAMETER else None
-        for n, leaf in enumerate(traced.tree.leaves)
-    ]
-    # The optimizer gets the tree that it would in training, since it may select by it.
-    places, structure = jax.tree.flatten(traced.tree.skeleton.overlay(trained, None))
-    heads = _head_leaves(traced)
-
-    def filled(arrays: list[Any], params: Any) -> list[Any]:
-        """All of the model's arrays, with `params` in the places of the trained."""
-        by_place = dict(zip(places, jax.tree.leaves(params), strict=True))
-        return [by_place.get(place, array) for place, array in enumerate(arrays)]
-
-    def train(arrays: list[Any]) -> list[Any]:
-        def loss_of(params: Any) -> jax.Array:
-            outputs, _ = evaluate(traced.jaxpr, [], filled(arrays, params), {})
-            return traced.loss(outputs)
-
-        def step(_: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-            params, state = carry
-            updates, state = optimizer.update(jax.grad(loss_of)(params), state, params)
-            stepped = jax.tree.map(
-                lambda old, update: (old + update).astype(old.dtype), params, updates
-            )
-            return stepped, state
-
-        start = jax.tree.unflatten(structure, [arrays[place] for place in places])
-        end, _ = jax.lax.fori_loop(0, steps, step, (start, optimizer.init(start)))
-        return filled(arrays, end)
 
     @jax.jit
-    def measure(arrays: list[Any]) -> list[tuple[jax.Array, jax.Array | None]]:
-        all_trained = train(arrays)
+    def measure(arrays: list[Any]) -> tuple[list[jax.Array], dict[int, jax.Array]]:
+        """The change of each output, and of each head if only the heads are trained."""
+        all_trained = _trained(traced, arrays, optimizer, steps)
         heads_trained = list(arrays)
-        for place in heads:
+        for place in _head_leaves(traced):
             heads_trained[place] = all_trained[place]
         before = traced.values(taps, arrays)
         after = traced.values(taps, all_trained)
         after_heads = traced.values(taps, heads_trained)
-        distances = []
-        for number, output in enumerate(outputs):
-            by_head = None
-            if output.is_head:
-                by_head = _distance(before[number], after_heads[number])
-            distances.append((_distance(before[number], after[number]), by_head))
-        return distances
+        by_head = {
+            number: _distance(before[number], after_heads[number])
+            for number, output in enumerate(outputs)
+            if output.is_head
+        }
+        return list(map(_distance, before, after)), by_head
 
+    totals, by_head = jax.device_get(measure(traced.arrays))
     changes = {}
-    measured = jax.device_get(measure(traced.arrays))
-    for output, (total, by_head) in zip(outputs, measured, strict=True):
-        if by_head is not None:
-            by_head = float(by_head) * output.factor
-        changes[output.name] = Change(float(total) * output.factor, by_head)
+    for number, output in enumerate(outputs):
+        of_head = float(by_head[number]) * output.factor if output.is_head else None
+        changes[output.name] = Change(float(totals[number]) * output.factor, of_head)
     return changes
 
 
@@ -159,7 +171,8 @@ def _distance(before: jax.Array, after: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.mean((jnp.float32(after) - jnp.float32(before)) ** 2))
 
 
-def _parts_of(built: object) -> tuple[Any, Any, Any]:
+def _unpacked(built: object) -> tuple[Any, Any, Any]:
+    """The model, variables and optimizer that `build` has returned, checked."""
     if not isinstance(built, tuple | list) or len(built) != 3:
         raise TypeError(
             "build(width) must return (model, variables, optimizer). The variables "
@@ -212,7 +225,8 @@ def coord_check(
         {'layers_0': 0, 'layers_2': 1}
     """
     given = list(widths) if isinstance(widths, Iterable) else [widths]
-    if not all(is_integer(w) and w > 0 for w in given) or len(set(given)) < 2:
+    are_positive = all(is_integer(width) and width > 0 for width in given)
+    if not are_positive or len(set(given)) < 2:
         raise ValueError(
             "widths must hold two or more different positive integers, such as "
             f"[128, 512, 2048], but is {given}."
@@ -224,7 +238,7 @@ def coord_check(
 
     by_width, sizes = {}, set()
     for width in sorted(set(map(int, given))):
-        model, variables, optimizer = _parts_of(build(width))
+        model, variables, optimizer = _unpacked(build(width))
         traced = _traced(model, variables, inputs, loss)
         by_width[width] = _changes(traced, optimizer, steps)
         sizes.add(sum(math.prod(leaf.shape) for leaf in traced.tree.parameters))

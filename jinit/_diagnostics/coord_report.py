@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jinit._diagnostics import plots
+from jinit._diagnostics.findings import NOT_MEASURED, listed
 from jinit._display.table import Table, Tabular
 
 if TYPE_CHECKING:
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 _NEAR_ZERO = 0.25
 # muP lets the random part of a sum fade as 1/√width, which is a slope of -0.5.
 _FADING = -0.5 - _NEAR_ZERO
-_MOST_NAMED = 8
 LOGITS = "attention logits"
 _FAULTS = {
     "not finite": "The output of {} is not finite at some width. Lower the rate.",
@@ -37,6 +37,7 @@ class Change(NamedTuple):
 
 
 def _slope(widths: Sequence[int], changes: Sequence[float]) -> float:
+    """The slope of log change against log width. NaN unless all changes have a log."""
     if not all(0 < change < math.inf for change in changes):
         return math.nan
     return float(np.polyfit(np.log(widths), np.log(changes), 1)[0])
@@ -63,11 +64,6 @@ def _fault(name: str, widths: Sequence[int], changes: Sequence[Change]) -> str |
     return None
 
 
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
-
-
 class CoordReport(Tabular):
     """Each layer's change in output at each width. It prints as a table."""
 
@@ -90,8 +86,10 @@ class CoordReport(Tabular):
 
     @property
     def slopes(self) -> dict[str, float]:
-        """Of log change against log width, by layer in running order. NaN if a change
-        is zero or not finite."""
+        """Each layer's slope of log change against log width, in running order.
+
+        It is NaN if a change is zero or not finite.
+        """
         return {
             name: _slope(self._widths, sizes) for name, sizes in self._changes.items()
         }
@@ -108,14 +106,14 @@ class CoordReport(Tabular):
         for fault, text in _FAULTS.items():
             names = [name for name in self._faults if self._faults[name] == fault]
             if names:
-                lines.append(text.format(_listed(names)))
+                lines.append(text.format(listed(names)))
         if self.ok:
             lines.append(
                 f"Every layer's slope is within {_NEAR_ZERO} of what muP gives."
             )
         if self._still:
             lines.append(
-                f"The output of {_listed(self._still)} did not change, so it is not "
+                f"The output of {listed(self._still)} did not change, so it is not "
                 "checked. If it is not frozen, take more steps or larger ones."
             )
         return "\n".join(lines)
@@ -157,9 +155,6 @@ class CoordReport(Tabular):
             *self.verdict.splitlines(),
         ]
         if self._unseen:
-            notes.append(
-                "Not measured, being unused or inside a while loop: "
-                f"{_listed(self._unseen)}."
-            )
+            notes.append(f"{NOT_MEASURED}: {listed(self._unseen)}.")
         headers = ("layer", *map(str, self._widths), "slope", "")
         return Table(headers, headers[1:-1], cells, notes)

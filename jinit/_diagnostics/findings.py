@@ -1,21 +1,25 @@
-"""A finding, and the advice that several share."""
+"""What a check reports about a model, and the words that several reports share."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jinit._diagnostics.runs import MeasuredRun
 
 AUTO = "rules=jinit.recipes.auto()"
+NOT_MEASURED = "Not measured, being unused or inside a while loop"
 
 
 class Finding(NamedTuple):
-    position: int  # of the row where it starts
-    kind: str
+    """A fault in a model, or a doubt about it."""
+
+    position: int  # of the layer where it starts, in running order
+    kind: str  # as the table flags it, such as "vanishes"
     message: str
     is_doubtful: bool = False  # then it is only a note
 
 
 def starts_with_norm(run: MeasuredRun) -> bool:
-    """Whether a norm follows the first layer, so that the input's size is no matter."""
+    """Whether a norm follows the first layer, so the input's size doesn't matter."""
     return len(run.rows) > 1 and run.rows[1].is_norm
 
 
@@ -38,3 +42,9 @@ def advice_on_size(run: MeasuredRun, *, can_rescale: bool = True) -> str:
                 f"that is not enough, try {fixes}."
             )
     return f"Try {fixes}."
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """The first few names, and how many more there are."""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown

@@ -1,6 +1,12 @@
-"""Taps beside the layers: on streams, on attention, and at the model's ends."""
+"""Landmarks: the arrays that are measured besides the layers' outputs.
+
+Those are residual streams, attention, and what the first layer and the heads take in.
+A *tap* applies a *meter* to one array while the model runs. Each landmark's tap belongs
+to one layer, in whose row of the report it shows.
+"""
 
 import math
+from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 from jinit._diagnostics.layers import LayerCall
@@ -30,7 +36,7 @@ LandmarkKind: TypeAlias = Literal[
 
 
 class Landmarks:
-    """Finds the taps, and gives each to the layer in whose row it belongs.
+    """The taps on one model's landmarks.
 
     Attributes:
         taps: For each layer, its taps by their kind.
@@ -65,7 +71,7 @@ class Landmarks:
         node: Node,
         side: int | None = None,
     ) -> None:
-        """Taps a node, or its input `side`, if that is within reach."""
+        """Gives a layer a tap on a node, or on its input `side`, where possible."""
         if side is not None and node.equation is None:
             # The reader has rewritten the equation, which has other operands.
             node, side = node.inputs[side], None
@@ -79,6 +85,7 @@ class Landmarks:
             self.taps[layer][kind] = Tap(node.address, meter, side, steps=tuple(steps))
 
     def _tap_input(self, layer: LayerCall, kind: LandmarkKind) -> None:
+        """Taps the data that a layer's kernel is applied to."""
         node, data = layer.use.node, layer.use.data
         if layer.use.kind == "kernel" and data in node.inputs:
             side = node.inputs.index(data)
@@ -86,14 +93,15 @@ class Landmarks:
             self._tap(layer, kind, summarizer(axis), node, side)
 
     def _tap_branch(self, branch: Branch) -> None:
-        outputs = in_order(node for node in branch.path if node in self._layer_at)
-        if outputs:
-            layer = self._layer_at[outputs[-1]]
+        """Taps the stream before and after a residual branch, for its last layer."""
+        layer = self._last_layer(branch.path)
+        if layer:
             self._tap(layer, "skip", summarizer(-1), branch.stream)
             self._tap(layer, "stream", summarizer(-1), branch.join)
             self.skip_factors[layer] = branch.coefficient
 
     def _tap_attention(self, attention: Attention) -> None:
+        """Taps an attention's values and scores, unless it has only one key."""
         mixture, side = attention.mixture, 1 - attention.weights_side
         values, token_axes = mixture.inputs[side], dot_dims(mixture, side).summed
         if math.prod(values.shape[axis] for axis in token_axes) < 2:
@@ -119,7 +127,11 @@ class Landmarks:
                 return []
             return [operand for operand in node.inputs if operand.is_learned]
 
-        outputs = in_order(x for x in reachable([end], back) if x in self._layer_at)
+        return self._last_layer(reachable([end], back))
+
+    def _last_layer(self, nodes: Iterable[Node]) -> LayerCall | None:
+        """The last layer whose output is one of these nodes."""
+        outputs = in_order(node for node in nodes if node in self._layer_at)
         return self._layer_at[outputs[-1]] if outputs else None
 
 
@@ -134,7 +146,7 @@ def _find_softmax(attention: Attention) -> tuple[Node, tuple[int, ...]] | None:
             if power.curve.kind != "exponential":
                 continue
             for node in reachable([power], onwards):
-                sums = [x for x in node.users if x.kind == "sum" and x.op.consumed]
-                if sums:
-                    return power, sums[0].op.consumed[0]
+                for user in node.users:
+                    if user.kind == "sum" and user.op.consumed:
+                        return power, user.op.consumed[0]
     return None

@@ -1,10 +1,15 @@
-"""The layers of a computation: which uses of parameters make one, and its output."""
+"""Finding the layers of a computation, and the array that is each one's output.
+
+A *use* is one meeting of a parameter with the data, such as `x @ kernel` or `y + bias`.
+Parameters are grouped into layers by their paths. Each layer's uses are then cut into
+calls, and the last use of a call gives its output.
+"""
 
 import dataclasses
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from jinit._core.geometry import Shape
 from jinit._diagnostics.measuring import summarizer
@@ -26,13 +31,9 @@ from jinit._graph.uses import Use
 from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of
 
+# Of the uses in a call, the first kind here stands for the layer.
 _MAIN_FIRST = ("kernel", "lookup", "scale", "token", "other", "bias")
 _SATURATED_LOGIT = 5.3  # beyond it, a sigmoid has under 2% of its largest slope
-
-
-class _ParamUse(NamedTuple):
-    use: Use
-    param: Param
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,9 +64,8 @@ class LayerCall:
     @property
     def stack_shape(self) -> Shape:
         """A shape that has one entry for each layer of its parameter's stack."""
-        view = self.use.view
-        place = view.place
-        return tuple(n if axis in place else 1 for axis, n in enumerate(view.shape))
+        sizes, place = enumerate(self.use.view.shape), self.use.view.place
+        return tuple(size if axis in place else 1 for axis, size in sizes)
 
     @property
     def unit_axes(self) -> list[int]:
@@ -75,9 +75,9 @@ class LayerCall:
             return []
         return [axis for axis, dim in enumerate(layout.dims) if is_tracked(dim)]
 
-    @property
+    @functools.cached_property
     def tap(self) -> Tap:
-        """Measures its output, and the gradient there."""
+        """The tap that measures its output, and the gradient there."""
         axis = max(self.unit_axes, default=-1)
         if axis == len(self.node.shape) - 1:
             axis = -1  # so that more layers share a meter
@@ -104,7 +104,7 @@ def _parent(path: str) -> str:
 
 
 def _params_by_module(params: Mapping[str, Param]) -> dict[str, list[Param]]:
-    """A cell counts as one module, though it may keep each kernel in a child."""
+    """The parameters by their modules' paths. A cell with its children is one."""
     kernel_counts = Counter(
         _parent(path) for path, param in params.items() if param.role.endswith("kernel")
     )
@@ -149,21 +149,21 @@ def layer_paths(
     return paths
 
 
-def _split_into_calls(uses: Sequence[_ParamUse]) -> list[list[_ParamUse]]:
+def _split_into_calls(uses: Sequence[Use]) -> list[list[Use]]:
     """One layer's uses, cut where a parameter is used again."""
-    calls: list[list[_ParamUse]] = [[]]
-    for use, param in uses:
-        same_leaf = [x.use for x in calls[-1] if x.use.view.leaf == use.view.leaf]
-        if any(use.view.place or use.identity == x.identity for x in same_leaf):
+    calls: list[list[Use]] = [[]]
+    for use in uses:
+        earlier = [other for other in calls[-1] if other.view.leaf == use.view.leaf]
+        if any(use.view.place or use.identity == other.identity for other in earlier):
             calls.append([])
-        calls[-1].append(_ParamUse(use, param))
+        calls[-1].append(use)
     return calls
 
 
 def _cell_output(uses: Sequence[Use], computation: Computation) -> Node:
     """A cell's new state: the first array in which all of its gates have met."""
     starts = [use.node for use in uses]
-    own_nodes = {*starts, *(use.output for use in uses)}
+    cell_nodes = {*starts, *(use.output for use in uses)}
 
     def onwards(node: Node) -> list[Node]:
         return [
@@ -171,7 +171,7 @@ def _cell_output(uses: Sequence[Use], computation: Computation) -> Node:
             for user in node.users
             if user.kind in ENTRYWISE | REARRANGING
             and user.steps == node.steps
-            and (user in own_nodes or user not in computation.uses.at)
+            and (user in cell_nodes or user not in computation.uses.at)
         ]
 
     def until_gates(node: Node) -> list[Node]:
@@ -185,19 +185,13 @@ def _cell_output(uses: Sequence[Use], computation: Computation) -> Node:
     # A GRU goes on to blend that with its old state.
     users = meetings[0].users
     is_summed = [(user.kind, len(user.inputs)) for user in users] == [("linear", 2)]
-    if (
-        is_summed
-        and len(gates) > 1
-        and set.union(*after_gates).issuperset(users[0].inputs)
-    ):
+    if is_summed and len(gates) > 1 and set(users[0].inputs) <= set.union(*after_gates):
         return users[0]
     return meetings[0]
 
 
-def _output(call: Sequence[_ParamUse], computation: Computation) -> Node:
-    uses = [use for use, _ in call]
-    if spec_of(call[0].param).cell:
-        return _cell_output(uses, computation)
+def _output(uses: Sequence[Use]) -> Node:
+    """The output of one call of a layer that is no cell."""
     node = in_order(use.output for use in uses)[-1]
     # A norm may fold its scale into the statistics, which meet the data later.
     if node.norm and node.norm.output.number > node.number:
@@ -225,7 +219,11 @@ def _pooled_over_time(layers: Sequence[LayerCall]) -> list[LayerCall]:
 
 
 def _uses_on_data(computation: Computation) -> list[Use]:
-    """The uses, with a spectral norm's product in place of its power iteration."""
+    """The uses of parameters, in running order.
+
+    Under a spectral norm, a kernel first meets the vector of the power iteration. That
+    use is replaced by the later product with the model's data.
+    """
     statistics = [node for node in computation.nodes if node.kind == "statistic"]
 
     def onwards(node: Node) -> list[Node]:
@@ -238,7 +236,8 @@ def _uses_on_data(computation: Computation) -> list[Use]:
         is_iteration = use.node in after_statistics and not use.node.from_input
         if is_iteration and use.kind != "scale" and len(use.view.axes()) > 1:
             later = in_order(reachable([use.node], onwards))
-            products = [x for x in later if x.from_input and x.kind in CONTRACTIONS]
+            on_data = [node for node in later if node.from_input]
+            products = [node for node in on_data if node.kind in CONTRACTIONS]
         if products:
             uses[use.identity, products[0]] = Use("kernel", use.view, products[0])
         else:
@@ -247,7 +246,7 @@ def _uses_on_data(computation: Computation) -> list[Use]:
 
 
 def _used_param(use: Use, tree: Tree, params: Mapping[str, Param]) -> Param:
-    """Of a tied leaf's places, the one that this use fits."""
+    """The parameter of a use. A tied leaf is the table in a lookup, else the head."""
     places = [params[path] for path in tree.leaves[use.view.leaf].paths]
     is_table = use.kind == "lookup"
     return min(places, key=lambda param: (param.role == "embedding") != is_table)
@@ -264,20 +263,24 @@ def find_layers(
     computation: Computation,
 ) -> list[LayerCall]:
     """Each call of a layer, in running order. `paths` is from `layer_paths`."""
+    uses = _uses_on_data(computation)
+    param_of = {use: _used_param(use, tree, params) for use in uses}
     uses_by_layer = defaultdict(list)
-    for use in _uses_on_data(computation):
-        param = _used_param(use, tree, params)
+    for use, param in param_of.items():
         if param.path in paths:
-            uses_by_layer[paths[param.path]].append(_ParamUse(use, param))
+            uses_by_layer[paths[param.path]].append(use)
     unnormalized = reachable(computation.outputs, _inputs_unless_normalized)
     layers = []
     for path, uses in uses_by_layer.items():
         for call in _split_into_calls(uses):
-            use, param = min(call, key=lambda x: _MAIN_FIRST.index(x.use.kind))
-            node = _output(call, computation)
+            use = min(call, key=lambda use: _MAIN_FIRST.index(use.kind))
+            is_cell = spec_of(param_of[call[0]]).cell
+            node = _cell_output(call, computation) if is_cell else _output(call)
             activation, is_normed = _activation(node), node not in unnormalized
             layers.append(
-                LayerCall(path, param, use, node, node.steps, activation, is_normed)
+                LayerCall(
+                    path, param_of[use], use, node, node.steps, activation, is_normed
+                )
             )
     layers.sort(key=lambda layer: layer.node.number)
     return _pooled_over_time(layers)

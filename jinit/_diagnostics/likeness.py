@@ -1,4 +1,9 @@
-"""Findings in what ought to differ: units, members, features, tokens and keys."""
+"""Checks that things which ought to differ do.
+
+Those are a layer's units, an ensemble's members, the features of different examples,
+the tokens of a sequence, and an attention's weights on different keys. A *sample* is a
+small matrix of a layer's outputs, with a column for each unit.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -26,8 +31,8 @@ def _are_copies(sample: np.ndarray) -> np.ndarray:
 
 
 def copied_units(run: MeasuredRun) -> Iterator[Finding]:
-    """Units with the same output and the same gradient get the same updates."""
-    for position, row in enumerate(run.rows):
+    """Finds layers whose units share output and gradient, and so get equal updates."""
+    for row in run.rows:
         if row.layer.use.kind != "kernel" or not row.gradient.ran or row.is_last:
             continue
         values = row.signal.sample
@@ -42,7 +47,7 @@ def copied_units(run: MeasuredRun) -> Iterator[Finding]:
         share = float(np.mean(are_same.sum(0) > 1))
         if share > 0.9:
             yield Finding(
-                position,
+                row.position,
                 "copies",
                 f"The units of {row.name} are copies of each other: {share:.0%} have "
                 "another's output and gradient, so training can't part them. Draw the "
@@ -53,25 +58,23 @@ def copied_units(run: MeasuredRun) -> Iterator[Finding]:
 
 def copied_members(run: MeasuredRun) -> Iterator[Finding]:
     """Finds an ensemble whose heads, stacked or separate, all give the same output."""
-    heads = {}
-    for position, row in enumerate(run.rows):
+    heads = {}  # by name, so that a head that is called twice is not its own twin
+    for row in run.rows:
         if row.layer.use.is_head and row.gradient.ran and row.signal.varies:
-            heads[row.name] = position
-    for name, position in heads.items():
-        row = run.rows[position]
+            heads[row.name] = row
+    for row in heads.values():
+        others = [other.signal.sample for other in heads.values() if other is not row]
+        is_copy = any(np.array_equal(other, row.signal.sample) for other in others)
         members = row.stats("members")
-        is_stack = members and members.sample.shape[1] > 1
-        twins = [run.rows[other] for other in heads.values() if other != position]
-        has_twin = any(
-            np.array_equal(x.signal.sample, row.signal.sample) for x in twins
-        )
-        if has_twin or (members and is_stack and _are_copies(members.sample).all()):
+        if members and members.sample.shape[1] > 1:
+            is_copy |= bool(_are_copies(members.sample).all())
+        if is_copy:
             yield Finding(
-                position,
+                row.position,
                 "copies",
                 f"The members of the ensemble are copies of each other: all give the "
-                f"same output at {name}, so training can't part them. Give each member "
-                f"a key of its own, as {AUTO} does.",
+                f"same output at {row.name}, so training can't part them. Give each "
+                f"member a key of its own, as {AUTO} does.",
             )
 
 
@@ -91,6 +94,7 @@ def _rank(sample: np.ndarray) -> float:
 
 
 def _input_rank(array: Any) -> float:
+    """In how many directions the examples of an input differ. NaN if unknown."""
     values = np.asarray(array)
     if values.ndim < 2 or not values.size or values.dtype.kind == "c":
         return math.nan
@@ -125,11 +129,11 @@ def collapsed_features(run: MeasuredRun, inputs: Sequence[Any]) -> Iterator[Find
 
 def collapsed_tokens(run: MeasuredRun) -> Iterator[Finding]:
     """Finds that the values of the last attentions are the same for every token."""
-    variations = {}
-    for position, row in enumerate(run.rows):
+    variations = {}  # of the tokens, over their size
+    for row in run.rows:
         variance, mean_square = map(np.sum, row.landmarks.get("values", (0, 0)))
         if mean_square:
-            variations[position] = math.sqrt(variance / mean_square)
+            variations[row.position] = math.sqrt(variance / mean_square)
     bound = 10 * _LEAST_TOKEN_VARIATION
     apart = [position for position in variations if variations[position] >= bound]
     if len(variations) < 2 or not apart:
@@ -149,14 +153,15 @@ def collapsed_tokens(run: MeasuredRun) -> Iterator[Finding]:
 
 
 def saturated_attention(run: MeasuredRun) -> Iterator[Finding]:
-    entropies = [row.entropy for row in run.rows]
-    are_all_low = all(x is None or x < _LEAST_ENTROPY_OF_ALL for x in entropies)
-    for position, entropy in enumerate(entropies):
-        if entropy is not None and (are_all_low or entropy < _LEAST_ENTROPY):
+    """Finds attentions in which each query sees about one key."""
+    entropies = {row: row.entropy for row in run.rows if row.entropy is not None}
+    are_all_low = all(entropy < _LEAST_ENTROPY_OF_ALL for entropy in entropies.values())
+    for row, entropy in entropies.items():
+        if are_all_low or entropy < _LEAST_ENTROPY:
             yield Finding(
-                position,
+                row.position,
                 "attention saturates",
-                f"The attention after {run.rows[position].name} saturates: its entropy "
+                f"The attention after {row.name} saturates: its entropy "
                 f"is {entropy:.1%} of the most it can be, so each query sees about one "
                 f"key. Try smaller queries and keys, as {AUTO} gives.",
             )

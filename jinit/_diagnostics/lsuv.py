@@ -15,7 +15,7 @@ from jinit._diagnostics.model import TracedModel
 from jinit._diagnostics.probing import evaluate
 from jinit._display.progress import Progress
 from jinit._frameworks.adapter import Rngs
-from jinit._params.param import Param, spec_of
+from jinit._params.param import Param, without_owners
 from jinit._rules.actions import keep
 from jinit._rules.rules import Rule
 from jinit._rules.selectors import Required, SelectorLike, as_selector, where
@@ -26,6 +26,7 @@ _LAYERS = ("dense", "conv", "conv_transpose", "attention")
 
 
 def _is_kernel(param: Param) -> bool:
+    """Whether it is a kind of kernel that `lsuv` rescales."""
     return param.role == "kernel" and param.layer in _LAYERS
 
 
@@ -56,6 +57,7 @@ class _Rescaler:
         self._readings = self._program(self._arrays, self._factors)
 
     def _output(self, layer: LayerCall) -> ArrayStats:
+        """The statistics of a layer's output, under the present factors."""
         reading = jax.device_get(self._readings[self._taps.index(layer.tap)])
         return ArrayStats(*layer.tap.own_steps(reading))
 
@@ -71,15 +73,16 @@ class _Rescaler:
 
         output, factor = self._output(layer), 1.0
         tried: list[tuple[float, float]] = []
-        while len(tried) < _TRIES and not _is_unit(output, _TOLERANCE / 2):
+        while len(tried) < _TRIES and not _has_unit_std(output, _TOLERANCE / 2):
             if output.nonfinite or output.std <= 1e-30 * factor:
                 break
             tried.append((factor, output.std))
             factor = _next_factor(tried)
             output = output_with(factor)
-        return None if _is_unit(output, _TOLERANCE) else _obstacle(output_with(1))
+        return None if _has_unit_std(output, _TOLERANCE) else _obstacle(output_with(1))
 
     def result(self) -> Any:
+        """The model, with each kernel multiplied by its factor."""
         values = [leaf.value for leaf in self._traced.tree.leaves]
         for leaf, factor in self._factors.items():
             if (factor != 1).any():
@@ -88,7 +91,10 @@ class _Rescaler:
 
 
 def _next_factor(tried: Sequence[tuple[float, float]]) -> float:
-    """Solves `variance = a * factor² + b` for 1, where b is the bias's share."""
+    """The next factor to try on a kernel, from pairs of a factor and the std it gave.
+
+    It solves `variance = a * factor² + b` for 1, where b is the bias's share.
+    """
     factor, std = tried[-1]
     if len(tried) > 1:
         before, std_before = tried[-2]
@@ -100,7 +106,7 @@ def _next_factor(tried: Sequence[tuple[float, float]]) -> float:
     return factor / std
 
 
-def _is_unit(output: ArrayStats, tolerance: float) -> bool:
+def _has_unit_std(output: ArrayStats, tolerance: float) -> bool:
     return not output.nonfinite and abs(output.std - 1) < tolerance
 
 
@@ -127,8 +133,7 @@ def _skip_test(
     selector = as_selector(skip)
     rule = Rule(Required(selector, where(role="kernel"), "skip="), keep)
     without_module_rules = {
-        path: Param(path, param.shape, param.dtype, spec_of(param))
-        for path, param in traced.params.items()
+        path: without_owners(param) for path, param in traced.params.items()
     }
     plan_leaves(traced.tree, without_module_rules, [rule], "keep")
     return selector

@@ -25,7 +25,7 @@ _ColumnReduction: TypeAlias = tuple[jax.Array, float, Callable[[Any, Any], Any]]
 
 
 def _as_meter(measure: Meter) -> Meter:
-    """Traces `measure` once for each type, in float32 and for any sharding."""
+    """Jits `measure`, so that it runs in float32 and accepts any sharding."""
 
     def run(array: jax.Array) -> Any:
         array = array.astype(np.float32)
@@ -56,7 +56,11 @@ def _reduce_columns(*reductions: _ColumnReduction) -> list[jax.Array]:
 
 
 def _summary(matrix: jax.Array, limits: tuple[float, float]) -> jax.Array:
-    """Seven numbers for each column, which `ArrayStats` reads."""
+    """Seven numbers for each column, which `ArrayStats` reads.
+
+    They are its lowest and highest value, the counts of non-finite and of saturated
+    values, the sum and the sum of squares after mapping to ±1, and the number of rows.
+    """
     is_finite = jnp.isfinite(matrix)
     is_saturated = (matrix < limits[0]) | (matrix > limits[1])
     low, high, nonfinite, saturated = _reduce_columns(
@@ -85,7 +89,10 @@ def _stride(size: int) -> int:
 def summarizer(
     unit_axis: int, limits: tuple[float, float] = (-np.inf, np.inf)
 ) -> Meter:
-    """Measures what `ArrayStats` takes. Values beyond `limits` count as saturated."""
+    """A meter that gives a summary of each unit, and a sample of the values.
+
+    `ArrayStats` reads both. Values beyond `limits` count as saturated.
+    """
 
     def summarize(array: jax.Array) -> tuple[jax.Array, jax.Array]:
         array = jnp.moveaxis(jnp.atleast_1d(array), unit_axis, -1)
@@ -99,7 +106,7 @@ def summarizer(
 
 @functools.cache
 def entropy_meter(key_axes: tuple[int, ...], base: float) -> Meter:
-    """Measures a softmax's entropy, and the most it can be with its mask and without.
+    """A meter for a softmax's entropy, and its maximum with and without the mask.
 
     The meter takes the exponents, to which `base` is raised.
     """
@@ -120,7 +127,7 @@ def entropy_meter(key_axes: tuple[int, ...], base: float) -> Meter:
 
 @functools.cache
 def variance_meter(axes: tuple[int, ...]) -> Meter:
-    """Measures an array's variance along these axes, and its mean square."""
+    """A meter for an array's variance along these axes, and its mean square."""
     return _as_meter(lambda array: [array.var(axes).mean(), jnp.square(array).mean()])
 
 

@@ -32,6 +32,7 @@ _ONE_EXAMPLE = (
 
 
 def is_float(value: Any) -> bool:
+    """Whether it is a JAX array of floats."""
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating)
 
 
@@ -61,7 +62,7 @@ def _check_call(
 
 
 def _is_running_average(output: Node) -> bool:
-    """Whether an output only blends an old value with sums over other data."""
+    """Whether an output is state: an old value, blended with sums over other data."""
 
     def back(node: Node) -> list[Node]:
         return node.inputs if node.kind in ENTRYWISE | REARRANGING else []
@@ -122,8 +123,11 @@ class TracedModel:
             raise TypeError(
                 f"jinit.{caller} runs the model, so it needs arrays, not only shapes."
             )
-        self.input_places = [n for n, kind in enumerate(sources) if kind == "input"]
+        self.input_places = [
+            place for place, kind in enumerate(sources) if kind == "input"
+        ]
 
+        # The places of the outputs that are measured. The loss is first traced on all.
         self._kept = list(range(len(self._trace.output_shapes)))
         self._kept = self._read_by_loss() if self.has_loss else self._results()
         self.jaxpr = self._trace.jaxpr
@@ -159,17 +163,22 @@ class TracedModel:
         results don't.
         """
         dtypes = [shape.dtype for shape in self._trace.output_shapes]
-        floats = [n for n in self._kept if jnp.issubdtype(dtypes[n], jnp.floating)]
+        floats = [
+            place for place in self._kept if jnp.issubdtype(dtypes[place], jnp.floating)
+        ]
         if len(floats) < 2:
             return floats
         _, outputs = build_graph(self._trace.jaxpr, self._trace.sources)
         learned = [place for place in floats if outputs[place].from_parameter]
-        return [n for n in learned if not _is_running_average(outputs[n])] or floats
+        kept = [place for place in learned if not _is_running_average(outputs[place])]
+        return kept or floats
 
     def loss(self, outputs: Sequence[Any]) -> jax.Array:
         """The user's loss, from the outputs of the jaxpr."""
         assert self._loss is not None
-        arrays = [jnp.zeros(x.shape, x.dtype) for x in self._trace.output_shapes]
+        arrays = [
+            jnp.zeros(spec.shape, spec.dtype) for spec in self._trace.output_shapes
+        ]
         for place, output in zip(self._kept, outputs, strict=True):
             arrays[place] = output
         value: jax.Array = self._loss(self._trace.rebuild_output(arrays))

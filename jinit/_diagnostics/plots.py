@@ -67,6 +67,7 @@ def _depth_line(panel: Any, values: np.ndarray) -> Any:
 
 
 def _depth_plot(panel: Any, field: str, reports: Sequence[_NamedReport]) -> None:
+    """Draws one field of each report against depth, and marks its first fault."""
     lines, labels, drawn = [], [], []
     for name, records, faults in reports:
         values = [record[field] for record in records]
@@ -93,6 +94,7 @@ def _depth_plot(panel: Any, field: str, reports: Sequence[_NamedReport]) -> None
 
 
 def _histogram(panel: Any, title: str, signal: ArrayStats) -> None:
+    """Draws the distribution of a layer's sampled outputs."""
     edges = np.nan_to_num(signal.mean) + (np.nan_to_num(signal.std) or 1) * _BIN_EDGES
     counts, _ = np.histogram(signal.sample.astype(float), edges)
     shares = counts / signal.sample.size
@@ -111,6 +113,7 @@ def _histogram(panel: Any, title: str, signal: ArrayStats) -> None:
 
 
 def _block_plot(panel: Any, field: str, values: Sequence[float]) -> None:
+    """Draws a field that only residual branches or attentions have."""
     title, label, along = _BLOCK_PLOTS[field]
     panel.plot(range(1, len(values) + 1), values, clip_on=False, **_DOTS)
     panel.set(title=title, xlabel=f"{along}, in running order", ylabel=label)
@@ -149,9 +152,8 @@ def plot_one(
     if blocks:
         for panel, field in zip(_panels(bands[1], len(blocks)), blocks, strict=True):
             _block_plot(panel, field, blocks[field])
-    chosen = np.unique(
-        np.linspace(0, len(records) - 1, _HISTOGRAMS).round().astype(int)
-    )
+    evenly_spaced = np.linspace(0, len(records) - 1, _HISTOGRAMS)
+    chosen = np.unique(evenly_spaced.round().astype(int))
     panels = _panels(bands[-1], len(chosen))
     for panel, position in zip(panels, chosen, strict=True):
         title = f"{position + 1}: {_short(records[position]['name'])}"
@@ -161,6 +163,7 @@ def plot_one(
 
 
 def plot_many(reports: Sequence[_NamedReport]) -> "Figure":
+    """The signal and the gradient of several reports, overlaid against depth."""
     figure = new_figure((10, 3.8))
     for panel, field in zip(figure.subplots(1, 2), _DEPTH_PLOTS, strict=True):
         _depth_plot(panel, field, reports)
@@ -173,7 +176,10 @@ def plot_widths(
     slopes: Mapping[str, float],
     near_zero: float,
 ) -> "Figure":
-    """A layer has one colour in both panels, so the second is the first's legend."""
+    """Each layer's change against the width, and beside that its slope.
+
+    A layer has one colour in both panels, so the second is the first's legend.
+    """
     figure = new_figure((10, 3.8))
     lines, dots = figure.subplots(1, 2)
     for place, (name, layer_changes) in enumerate(changes.items()):

@@ -1,8 +1,12 @@
 """Running a jaxpr with taps on some of its arrays, inside loops and calls too.
 
-A tap applies a meter to an array as it is computed. To measure a gradient, the array
-passes a function with an extra argument, a probe. The probe's gradient is defined as
-what the meter reads on the way back, so that `jax.grad` carries it out of any loop.
+A *tap* applies a *meter*, such as a function that takes the mean, to an array as it is
+computed. It finds the array by an *address*: the number of an equation in the jaxpr,
+then that of one in the jaxpr which this calls, and so on.
+
+To measure a gradient, the array passes an identity with an extra argument, a *probe*.
+The probe's gradient is defined as what the meter reads on the way back, so that
+`jax.grad` carries it out of any loop.
 """
 
 import dataclasses
@@ -70,7 +74,7 @@ def _locate(closed: Any, address: Sequence[int]) -> tuple[Any, list[int]]:
 
 
 def can_tap(closed: Any, node: Node) -> bool:
-    """Whether a node holds floats, and is the result of an equation within reach."""
+    """Whether a node holds floats, and is an equation's result outside while loops."""
     equation, _ = _locate(closed, node.address)
     if equation is None or not node.size or not node.is_float:
         return False
@@ -120,18 +124,18 @@ def evaluate(
 
 
 def _by_first_step(taps: Mapping[int, Tap]) -> dict[int, dict[int, Tap]]:
-    """The taps by the first number of their addresses, each with the rest of its."""
+    """Groups taps by the first number of their addresses, and drops that number."""
     groups: dict[int, dict[int, Tap]] = defaultdict(dict)
     for number, tap in taps.items():
-        groups[tap.address[0]][number] = dataclasses.replace(
-            tap, address=tap.address[1:]
-        )
+        inner_tap = dataclasses.replace(tap, address=tap.address[1:])
+        groups[tap.address[0]][number] = inner_tap
     return groups
 
 
 def _run(
     closed: Any, taps: Mapping[int, Tap], arguments: Sequence[Any], probes: TapReadings
 ) -> _TappedResults:
+    """Interprets a jaxpr, equation by equation, and reads the taps on the way."""
     jaxpr, constants = opened(closed)
     variables = (*jaxpr.constvars, *jaxpr.invars)
     values = dict(zip(variables, (*constants, *arguments), strict=True))
@@ -146,7 +150,7 @@ def _run(
         inner = {number: tap for number, tap in taps_at[place].items() if tap.address}
         with equation.ctx.manager:
             if inner:
-                inner_probes = {n: probes[n] for n in inner if n in probes}
+                inner_probes = {key: probes[key] for key in inner if key in probes}
                 outputs, inner_readings = _enter(equation, inner, inputs, inner_probes)
                 readings |= inner_readings
             else:
@@ -182,6 +186,7 @@ def _enter(
 def _run_loop(
     equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: TapReadings
 ) -> _TappedResults:
+    """Runs a scan, and stacks the readings of its steps."""
     loop = loop_of(equation)
 
     def step(carries: list[Any], scanned: Any) -> tuple[Any, Any]:
@@ -200,7 +205,7 @@ def _run_loop(
 def _run_cond(
     equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: TapReadings
 ) -> _TappedResults:
-    """The taps of the branches that are not taken read zeros."""
+    """Runs a cond. The taps of the branches that are not taken read zeros."""
     which, *operands = inputs
     branches, taps_in = equation.params["branches"], _by_first_step(taps)
     shapes: TapReadings = {}
@@ -219,7 +224,10 @@ def _run_cond(
 def _run_custom_derivative(
     equation: Any, taps: Mapping[int, Tap], inputs: list[Any], probes: TapReadings
 ) -> _TappedResults:
-    """The call stays whole, so only its results have a gradient to measure."""
+    """Runs a call with a custom derivative, and once more for the readings.
+
+    The call must stay whole, so only its results have a gradient to measure.
+    """
     outputs = bind(equation.primitive, equation.params, inputs)
     body = callee(equation)
     _, readings = _run(body, taps, lax.stop_gradient(inputs), {})

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from jinit._diagnostics import plots
+from jinit._diagnostics.findings import NOT_MEASURED, listed
 from jinit._diagnostics.runs import LayerRow, ModelRuns
 from jinit._diagnostics.verdict import findings_of
 from jinit._display.table import Table, Tabular
@@ -26,6 +27,7 @@ _OPTIONAL = {"stream": ".3g", "share": ".1%", "entropy": ".0%"}
 
 
 def _record(row: LayerRow) -> dict[str, Any]:
+    """A layer's entry in `Report.records`."""
     stream = row.stats("stream")
     return {
         "name": row.name,
@@ -95,13 +97,12 @@ class Report(Tabular):
         findings = findings_of(runs)
         self._faults = [finding for finding in findings if not finding.is_doubtful]
         self._lines = [fault.message for fault in self._faults] or [_all_clear(runs)]
-        self._lines += [f"Note: {x.message}" for x in findings if x.is_doubtful]
+        self._lines += [
+            f"Note: {note.message}" for note in findings if note.is_doubtful
+        ]
         unseen = sorted(runs.traced.names - {row.layer.path for row in self._rows})
-        if len(unseen) > 3:
-            unseen[3:] = [f"and {len(unseen) - 3} more"]
         if unseen:
-            reason = "Not measured, being unused or inside a while loop"
-            self._lines.append(f"{reason}: {', '.join(unseen)}.")
+            self._lines.append(f"{NOT_MEASURED}: {listed(unseen, 3)}.")
 
     @property
     def ok(self) -> bool:

@@ -1,4 +1,4 @@
-"""Findings in how the output responds: to the input, and to a shake of the weights."""
+"""Checks of the output: how it responds to other inputs and weights, and its loss."""
 
 import math
 from collections.abc import Iterator
@@ -32,6 +32,7 @@ def _change(before: ArrayStats, after: ArrayStats) -> float:
 
 
 def _cosine(before: ArrayStats, after: ArrayStats) -> float:
+    """The cosine of the angle between two arrays. 1 if either is zero."""
     first, second = _finite(before), _finite(after)
     sizes = np.linalg.norm(first) * np.linalg.norm(second)
     return float(first @ second / sizes) if sizes else 1.0
@@ -39,25 +40,24 @@ def _cosine(before: ArrayStats, after: ArrayStats) -> float:
 
 def _paired_rows(
     before: MeasuredRun, after: MeasuredRun
-) -> Iterator[tuple[int, LayerRow, LayerRow]]:
-    """For each layer that ran both times, its position and its two rows."""
-    later_rows = {row.layer: row for row in after.rows}
-    for position, row in enumerate(before.rows):
-        if row.layer in later_rows:
-            yield position, row, later_rows[row.layer]
+) -> list[tuple[LayerRow, LayerRow]]:
+    """The two rows of each layer that ran both times."""
+    later = {row.layer: row for row in after.rows}
+    return [(row, later[row.layer]) for row in before.rows if row.layer in later]
 
 
 def _ends(run: MeasuredRun) -> list[ArrayStats]:
-    """A head may be small beside its bias on purpose, so its input counts too."""
+    """The outputs, and the heads' inputs, since a head may be small on purpose."""
     return run.outputs + (run.at("features") or [run.rows[-1].signal])
 
 
 def _response(run: MeasuredRun, other: MeasuredRun) -> float:
-    """How far another input has moved the model's ends."""
+    """How far another input has moved the outputs or the heads' inputs, at most."""
     return max(map(_change, _ends(run), _ends(other)))
 
 
 def _response_without_biases(runs: ModelRuns) -> float:
+    """How far another input would move them if every bias were zero."""
     arrays = variants.without_biases(runs.traced, runs.started_arrays)
     other_arrays = variants.with_other_inputs(runs.traced, arrays)
     return _response(runs.run(arrays), runs.run(other_arrays or arrays))
@@ -79,10 +79,10 @@ def ignored_input(runs: ModelRuns) -> Iterator[Finding]:
     stream_changes = map(_change, run.at("stream")[-1:], other.at("stream")[-1:])
     if not is_drowned and max(stream_changes, default=0) > _WEAK_RESPONSE:
         return
-    position = 0
-    for earlier, row, other_row in _paired_rows(run, other):
+    position = 0  # of the layer after the last that responds
+    for row, other_row in _paired_rows(run, other):
         if _change(row.signal, other_row.signal) > _WEAK_RESPONSE:
-            position = min(earlier + 1, len(run.rows) - 1)
+            position = min(row.position + 1, len(run.rows) - 1)
     is_fault = is_drowned or response < _LEAST_RESPONSE
     cause = " The biases drown it." if is_drowned else ""
     yield Finding(
@@ -102,23 +102,23 @@ def chaos(runs: ModelRuns) -> Iterator[Finding]:
     steps = max(row.signal.size / row.layer.node.size for row in run.rows)
     shaken = runs.run(variants.shaken(runs.traced, runs.started_arrays, steps))
     cosines, amplified, kernels = [], [], 0
-    for position, row, shaken_row in _paired_rows(run, shaken):
+    for row, shaken_row in _paired_rows(run, shaken):
         cosines.append(_cosine(row.gradient, shaken_row.gradient))
         if not row.is_norm:
             kernels += 1
         # Each kernel adds a change of its own, and a steady network passes those on.
         steady_change = variants.SHAKE * math.sqrt(max(kernels, 1))
         if _change(row.signal, shaken_row.signal) > _MOST_AMPLIFICATION * steady_change:
-            amplified.append(position)
+            amplified.append(row)
     if not amplified:
         return
     # The worst quarter, since a single layer's sample may be off.
-    cosine, row = float(np.quantile(cosines, 0.25)), run.rows[amplified[0]]
+    cosine, row = float(np.quantile(cosines, 0.25)), amplified[0]
     if cosine < _LEAST_COSINE:
         # Norms and skip connections outgrow it: ResNet-50 with unit scales is chaotic.
         is_mild = cosine > _LEAST_COSINE / 2 or bool(run.at("stream"))
         yield Finding(
-            amplified[0],
+            row.position,
             "chaotic",
             f"The network is chaotic from {row.name} on: a {variants.SHAKE:.0%} shake "
             "of the weights grows there, and the gradient after it has a cosine of "
@@ -128,16 +128,16 @@ def chaos(runs: ModelRuns) -> Iterator[Finding]:
 
 
 def large_loss(run: MeasuredRun) -> Iterator[Finding]:
+    """Finds a first loss that is many times what an output of zero would give."""
     ratio = run.loss / run.blank_loss if run.blank_loss > 0 else 0
     if _MOST_LOSS / 5 < ratio < math.inf:
-        heads = [n for n, row in enumerate(run.rows) if row.layer.use.is_head]
-        last = len(run.rows) - 1
-        position = max(heads, key=lambda n: run.rows[n].signal.std, default=last)
+        heads = [row for row in run.rows if row.layer.use.is_head]
+        head = max(heads, key=lambda row: row.signal.std, default=run.rows[-1])
         yield Finding(
-            position,
+            head.position,
             "large loss",
             f"The first loss is {run.loss:.3g}, {ratio:.0f} times what an output of "
             "zero would give, so the first steps go to shrinking "
-            f"{run.rows[position].name}. Start that small, as {AUTO} does.",
+            f"{head.name}. Start that small, as {AUTO} does.",
             is_doubtful=ratio < _MOST_LOSS,
         )

@@ -1,4 +1,8 @@
-"""Running a batch forward and back, and what is measured at each layer."""
+"""Running a batch forward and back, and what is measured at each layer.
+
+A *tap* measures one array while the model runs. Each layer's output has one, and so
+have some *landmarks* beside the layers, such as a residual stream or an attention.
+"""
 
 import dataclasses
 import functools
@@ -26,12 +30,13 @@ _LIKE_A_MASK = 1000.0  # scores of this size fall as far below their largest as 
 class LayerRow:
     """What one run has measured at a layer, and at the landmarks beside it."""
 
+    position: int  # among the rows of its run
     layer: LayerCall
     signal: ArrayStats
     gradient: ArrayStats
     is_last: bool
     is_zeroed: bool  # its kernel or scale is all zeros
-    skip_factor: float
+    skip_factor: float  # on the stream, in the join of the branch that it ends
     landmarks: Mapping[LandmarkKind, Any]
 
     @property
@@ -59,12 +64,12 @@ class LayerRow:
         return float(np.mean(largest < 1e-6 * largest.max()))
 
     def stats(self, kind: LandmarkKind) -> ArrayStats | None:
-        """The statistics of a landmark that a summarizer measures, if it has one."""
+        """The statistics of this layer's landmark of a kind, or None if it has none."""
         return ArrayStats(*self.landmarks[kind]) if kind in self.landmarks else None
 
     @property
     def share(self) -> float | None:
-        """The mean square of the branch that it ends, over that plus the skip's."""
+        """Its residual branch's share of the mean squares of branch and stream."""
         skip, stream = self.stats("skip"), self.stats("stream")
         if not skip or not stream:
             return None
@@ -74,7 +79,7 @@ class LayerRow:
 
     @property
     def entropy(self) -> float | None:
-        """That of the attention whose queries it makes, over the most it can be."""
+        """The entropy of the attention that takes its queries, over the maximum."""
         scores = self.stats("scores")
         if not scores or "entropy" not in self.landmarks:
             return None
@@ -84,6 +89,8 @@ class LayerRow:
 
 
 class MeasuredRun(NamedTuple):
+    """One pass forward and back, with a row for each layer that ran."""
+
     rows: list[LayerRow]
     outputs: list[ArrayStats]
     loss: float
@@ -107,14 +114,17 @@ def _noise_loss(outputs: Sequence[jax.Array]) -> jax.Array:
     return total
 
 
+def _zeros_if_float(array: jax.Array) -> jax.Array:
+    return jnp.zeros_like(array) if is_float(array) else array
+
+
 class ModelRuns:
-    """Runs of one model: as it is, and on demand with its arrays changed."""
+    """Runs one model, with its own arrays or changed ones. It compiles only once."""
 
     def __init__(self, traced: TracedModel) -> None:
         self.traced = traced
         self._landmarks = Landmarks(traced)
-        self._layer_taps = {layer: layer.tap for layer in traced.layers}
-        taps = list(self._layer_taps.values())
+        taps = [layer.tap for layer in traced.layers]
         for landmark_taps in self._landmarks.taps.values():
             taps += landmark_taps.values()
         self._numbers = {tap: number for number, tap in enumerate(dict.fromkeys(taps))}
@@ -132,29 +142,29 @@ class ModelRuns:
         probes = probes_for(traced.jaxpr, taps)
         value, backward, (outputs, readings) = jax.vjp(forward, probes, has_aux=True)
         (gradients,) = backward(jnp.ones_like(value))
-        summaries = [summarizer(-1)(x) for x in outputs if is_float(x) and x.size]
+        floats = [output for output in outputs if is_float(output) and output.size]
+        summaries = list(map(summarizer(-1), floats))
         blank_loss: Any = 0.0
         if traced.has_loss:
-            blank_loss = loss(
-                [jnp.zeros_like(x) if is_float(x) else x for x in outputs]
-            )
+            blank_loss = loss(list(map(_zeros_if_float, outputs)))
         return readings, gradients, summaries, value, blank_loss
 
     def run(self, arrays: Sequence[Any]) -> MeasuredRun:
+        """Measures the model with these arrays for its parameters and inputs."""
         results = jax.device_get(self._program(arrays))
         readings, gradients, summaries, loss, blank_loss = results
 
         def read(tap: Tap, direction: TapReadings = readings) -> list[Any]:
             return tap.own_steps(direction[self._numbers[tap]])
 
-        rows = []
-        for layer, tap in self._layer_taps.items():
-            signal = ArrayStats(*read(tap))
-            landmark_taps = self._landmarks.taps[layer]
+        rows: list[LayerRow] = []
+        for layer, landmark_taps in self._landmarks.taps.items():
+            signal = ArrayStats(*read(layer.tap))
             row = LayerRow(
+                len(rows),
                 layer,
                 signal,
-                gradient=ArrayStats(*read(tap, gradients)),
+                gradient=ArrayStats(*read(layer.tap, gradients)),
                 is_last=layer is self.traced.layers[-1],
                 is_zeroed=not signal.varies and variants.is_zeroed(layer, arrays),
                 skip_factor=self._landmarks.skip_factors.get(layer, 1.0),
@@ -167,15 +177,17 @@ class ModelRuns:
 
     @functools.cached_property
     def first(self) -> MeasuredRun:
+        """The run of the model as it was given."""
         return self.run(self.traced.arrays)
 
     @functools.cached_property
     def started_arrays(self) -> Sequence[Any]:
-        """The arrays as they will be once what starts at zero has moved."""
+        """The arrays as they will be once the weights that start at zero have moved."""
         zeroed = [row.layer for row in self.first.rows if row.is_zeroed]
         return variants.started(self.traced, zeroed)
 
     @functools.cached_property
     def started(self) -> MeasuredRun:
+        """The run with `started_arrays`."""
         is_same = self.started_arrays is self.traced.arrays
         return self.first if is_same else self.run(self.started_arrays)

@@ -1,7 +1,7 @@
-"""Findings in the sizes of the signal and of its gradient.
+"""Checks of the sizes of the signal and of its gradient.
 
-Heads and residual branches often start small or at zero on purpose. What tells a
-fault from those is that it compounds, so most checks look at streaks of layers.
+Heads and residual branches often start small or at zero on purpose. A fault differs
+from those in that it compounds, so most checks look at streaks of layers in a row.
 """
 
 import itertools
@@ -29,7 +29,7 @@ _SHORTEST_MEMORY = 16  # steps; behind a gate at one half, a gradient is faint a
 def _streaks(
     sizes: Mapping[int, float], test: Callable[[float], bool]
 ) -> Iterator[tuple[list[int], float]]:
-    """Each streak of positions whose sizes pass, with its largest over its smallest."""
+    """Each streak of layers whose sizes pass `test`: its positions, and max / min."""
     for passes, group in itertools.groupby(sizes.items(), lambda item: test(item[1])):
         if passes:
             streak = dict(group)
@@ -37,24 +37,24 @@ def _streaks(
 
 
 def _magnitude(row: LayerRow) -> float:
+    """The std of a layer's output, or its absolute value if it is one number."""
     return row.signal.std if row.signal.size > 1 else abs(row.signal.mean)
 
 
 def _is_large(row: LayerRow, bound: float) -> bool:
-    """Trained models have a few huge units, so most of the values must be large."""
+    """Whether a layer's std exceeds `bound`, and not only through a few huge units."""
     signal = row.signal
     return signal.std > bound and float(np.median(abs(signal.sample))) > bound / 10
 
 
 def _is_too_large(row: LayerRow) -> bool:
     """Whether a layer's output is large even for the norm that may follow it."""
-    is_normalized = row.layer.is_normalized
-    return _is_large(
-        row, _LARGEST_NORMALIZED_SIGNAL if is_normalized else _LARGEST_SIGNAL
-    )
+    bound = _LARGEST_NORMALIZED_SIGNAL if row.layer.is_normalized else _LARGEST_SIGNAL
+    return _is_large(row, bound)
 
 
 def exploding_signal(run: MeasuredRun) -> Iterator[Finding]:
+    """Finds layers with a huge output. If norms undo it, that is only a note."""
     is_harmless = not any(map(_is_too_large, run.rows))
     for position, row in enumerate(run.rows):
         if not _is_large(row, _LARGEST_SIGNAL):
@@ -75,8 +75,8 @@ def exploding_signal(run: MeasuredRun) -> Iterator[Finding]:
 
 
 def vanishing_signal(run: MeasuredRun) -> Iterator[Finding]:
-    magnitudes = enumerate(map(_magnitude, run.rows))
-    sizes = {position: size for position, size in magnitudes if size > 0}
+    """Finds streaks of layers whose outputs are tiny, and keep shrinking."""
+    sizes = {row.position: _magnitude(row) for row in run.rows if _magnitude(row) > 0}
     first = next(iter(sizes.values()), 0.0)
     floor = max(min(first, 1) / _SIGNAL_RANGE, _SMALLEST_SIGNAL)
     for streak, spread in _streaks(sizes, lambda size: size < floor):
@@ -99,7 +99,7 @@ def vanishing_signal(run: MeasuredRun) -> Iterator[Finding]:
 
 
 def _can_open(tail: Sequence[LayerRow]) -> bool:
-    """Whether the last layers, which a signal reaches, pass it on after some steps."""
+    """Whether last layers with constant outputs will pass a signal after some steps."""
     zeroed = [row for row in tail if row.is_zeroed]
     # One zero layer between a signal and a gradient moves, and opens the way.
     is_opening = bool(zeroed) and zeroed[-1].has_gradient
@@ -115,11 +115,8 @@ def cut_off_signal(run: MeasuredRun) -> Iterator[Finding]:
     for features in run.at("features"):
         if features.varies or (len(features.sample) == 1 and features.sample.any()):
             return
-    start = len(run.rows)
-    while start and (
-        run.rows[start - 1].is_zeroed or not _magnitude(run.rows[start - 1])
-    ):
-        start -= 1
+    varying = [row for row in run.rows if _magnitude(row) and not row.is_zeroed]
+    start = varying[-1].position + 1 if varying else 0
     tail = run.rows[start:]
     if not tail or ((start or len(tail) == 1) and _can_open(tail)):
         return
@@ -167,6 +164,7 @@ def broken_units(run: MeasuredRun) -> Iterator[Finding]:
 
 
 def nonfinite_loss(run: MeasuredRun) -> Iterator[Finding]:
+    """Finds a loss that is NaN or infinite."""
     if not math.isfinite(run.loss):
         yield Finding(
             len(run.rows) - 1,
@@ -178,10 +176,11 @@ def nonfinite_loss(run: MeasuredRun) -> Iterator[Finding]:
 
 
 def nonfinite_gradient(run: MeasuredRun) -> Iterator[Finding]:
-    for position, row in reversed(list(enumerate(run.rows))):
+    """Finds layers whose gradient is NaN or infinite, from the last to the first."""
+    for row in reversed(run.rows):
         if row.gradient.nonfinite:
             yield Finding(
-                position,
+                row.position,
                 "gradient turns NaN",
                 f"The gradient turns NaN or infinite on its way back to {row.name}. "
                 "Check what follows it, and the loss, for a sqrt, a log or a division "
@@ -191,15 +190,16 @@ def nonfinite_gradient(run: MeasuredRun) -> Iterator[Finding]:
 
 def blocked_gradient(run: MeasuredRun) -> Iterator[Finding]:
     """Finds first layers that get no gradient at all."""
-    rows = run.rows
     # A layer behind stop_gradient is frozen on purpose, unless they all are.
-    trained = [n for n, row in enumerate(rows) if row.gradient.ran] or range(len(rows))
-    blocked = list(itertools.takewhile(lambda n: not rows[n].has_gradient, trained))
-    if blocked and not any(row.is_zeroed for row in rows[blocked[-1] + 1 :]):
+    trained = [row for row in run.rows if row.gradient.ran] or run.rows
+    blocked = list(itertools.takewhile(lambda row: not row.has_gradient, trained))
+    if blocked and not any(
+        row.is_zeroed for row in run.rows[blocked[-1].position + 1 :]
+    ):
         yield Finding(
-            blocked[-1],
+            blocked[-1].position,
             "gradient vanishes",
-            f"The gradient vanishes on its way back: at {rows[blocked[-1]].name} it is "
+            f"The gradient vanishes on its way back: at {blocked[-1].name} it is "
             "exactly zero. Check what follows it for dead units, or for a step such as "
             "round or argmax.",
         )
@@ -209,8 +209,8 @@ def drifting_gradient(run: MeasuredRun) -> Iterator[Finding]:
     """Finds a gradient that shrinks or grows from layer to layer."""
     # Norms, unlike stds, don't shrink just because a layer has more positions.
     norms = {
-        position: row.gradient.std * math.sqrt(row.gradient.size)
-        for position, row in enumerate(run.rows)
+        row.position: row.gradient.std * math.sqrt(row.gradient.size)
+        for row in run.rows
         if row.gradient.std > 0
     }
     # Either of the last two layers may be small on purpose.
@@ -248,11 +248,11 @@ def faint_features(run: MeasuredRun, steps: float) -> Iterator[Finding]:
         bound *= min(run.rows[0].signal.rms, 1)  # Tables start small on purpose.
     size = max((features.rms for features in run.at("features")), default=0.0)
     if 0 < size < bound:
-        head = max(n for n, row in enumerate(run.rows) if "features" in row.landmarks)
+        head = [row for row in run.rows if "features" in row.landmarks][-1]
         yield Finding(
-            head,
+            head.position,
             "vanishes",
-            f"The signal vanishes before {run.rows[head].name}: what that takes in has "
+            f"The signal vanishes before {head.name}: what that takes in has "
             f"a size of {size:.1e}. Check for gates that a bias shuts, and for a state "
             f"that fades over the steps. {advice_on_size(run, can_rescale=False)}",
         )
@@ -261,7 +261,7 @@ def faint_features(run: MeasuredRun, steps: float) -> Iterator[Finding]:
 def short_memory(run: MeasuredRun, steps: float) -> Iterator[Finding]:
     """Finds that the gradient reaches only a few of a recurrence's `steps`."""
     row = run.rows[0]
-    sizes = abs(row.gradient.sample).max(1)
+    sizes = abs(row.gradient.sample).max(1)  # for a sample of the steps
     reached = np.count_nonzero(sizes > _FAINT_GRADIENT * sizes.max())
     # A step that is masked gets no gradient at all, on purpose.
     unmasked = np.count_nonzero(sizes)

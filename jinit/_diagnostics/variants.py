@@ -1,4 +1,7 @@
-"""A model's arrays, changed a little: to see what its output responds to."""
+"""A model's arrays, changed a little: to see what its output responds to.
+
+The arrays are the model's leaves and then its inputs. Nothing is changed in place.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -32,7 +35,7 @@ def _moved(weight: jax.Array, relative: Any, absolute: Any, seed: Any) -> jax.Ar
 
 
 def shaken(traced: TracedModel, arrays: Sequence[Any], steps: float) -> list[Any]:
-    """With each entry of each kernel larger or smaller by SHAKE of itself.
+    """The arrays, with each entry of each kernel larger or smaller by SHAKE of itself.
 
     `steps` is the most calls that a loop makes of one layer.
     """
@@ -48,6 +51,7 @@ def shaken(traced: TracedModel, arrays: Sequence[Any], steps: float) -> list[Any
 
 
 def _index_in_stack(layer: LayerCall) -> tuple[int | slice, ...]:
+    """The index of a layer's weight in its leaf, which may stack several."""
     view = layer.use.view
     return tuple(view.place.get(axis, slice(None)) for axis in range(len(view.shape)))
 
@@ -60,7 +64,7 @@ def is_zeroed(layer: LayerCall, arrays: Sequence[Any]) -> bool:
 
 
 def started(traced: TracedModel, zeroed: Iterable[LayerCall]) -> list[Any]:
-    """With zero kernels and shut gates a little open, as after the first steps.
+    """The arrays, with zero kernels and scales moved a little, as by the first steps.
 
     If there are none, it returns `traced.arrays` itself.
     """
@@ -68,9 +72,8 @@ def started(traced: TracedModel, zeroed: Iterable[LayerCall]) -> list[Any]:
     for layer in zeroed:
         if layer.use.kind == "kernel":
             stack = sizes.setdefault(layer.use.view.leaf, np.zeros(layer.stack_shape))
-            stack[_index_in_stack(layer)] = _STARTED / math.sqrt(
-                layer.param.fan_in or 1
-            )
+            fan_in = layer.param.fan_in or 1
+            stack[_index_in_stack(layer)] = _STARTED / math.sqrt(fan_in)
     for number, leaf in enumerate(traced.tree.leaves):
         param = traced.params.get(leaf.path)
         if param is not None and param.role in ("scale", "other"):
@@ -86,7 +89,7 @@ def started(traced: TracedModel, zeroed: Iterable[LayerCall]) -> list[Any]:
 
 
 def without_biases(traced: TracedModel, arrays: Sequence[Any]) -> list[Any]:
-    """With every bias at zero."""
+    """The arrays, with every bias at zero."""
     changed = list(arrays)
     for use in traced.computation.uses:
         if use.kind == "bias":
@@ -95,7 +98,7 @@ def without_biases(traced: TracedModel, arrays: Sequence[Any]) -> list[Any]:
 
 
 def with_other_inputs(traced: TracedModel, arrays: Sequence[Any]) -> list[Any] | None:
-    """With the last example in the first place, and the first in every other.
+    """The arrays, with the last example put first, and the first in every other place.
 
     Another order would not do, since a model may pool over that axis. None if the
     examples are all alike.

@@ -33,7 +33,7 @@ def _all_findings(runs: ModelRuns) -> list[Finding]:
     if _faults(findings) & {"vanishes", "explodes", "copies"}:
         return findings
 
-    # Zeros hide how the gradient will flow, which shows once they have moved.
+    # Zero weights hide how the gradient will flow, so these checks move them first.
     started = runs.started
     findings += likeness.copied_members(started)
     if "saturates" not in _faults(findings):
@@ -60,6 +60,6 @@ def _all_findings(runs: ModelRuns) -> list[Finding]:
 def findings_of(runs: ModelRuns) -> list[Finding]:
     """The first finding of each kind, with faults before notes."""
     first_of_kind: dict[str, Finding] = {}
-    for finding in sorted(_all_findings(runs), key=lambda x: x.is_doubtful):
+    for finding in sorted(_all_findings(runs), key=lambda finding: finding.is_doubtful):
         first_of_kind.setdefault(finding.kind, finding)
     return list(first_of_kind.values())
