@@ -1,9 +1,10 @@
-"""What each of our weights might be made of, the likeliest first.
+"""What each weight of the JAX model might be made of, the likeliest first.
 
-Nothing here decides anything: a candidate counts only once the run agrees with it. Its
-`cost` says how unlikely it is, which sets the order of the search.
+"Ours" is the JAX model's, and "theirs" the PyTorch reference's. Nothing here decides
+anything: a candidate counts only once the run agrees with it. Its `cost` says how
+unlikely it is, which sets the order of the search.
 
-- A kernel takes output features from the reference's kernels that had the same input.
+- A kernel takes output features from its *siblings*: their kernels with the same input.
 - A vector that acts on a kernel's features takes the entries that act on theirs.
 - Any other weight takes a tensor of its size, with the axes in any order.
 """
@@ -11,63 +12,105 @@ Nothing here decides anything: a candidate counts only once the run agrees with 
 import dataclasses
 import functools
 import itertools
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from jinit._core.geometry import Shape
 from jinit._port.comparing import axis_orders
-from jinit._port.formula import Formula, concat, gathered, squeezed
-from jinit._port.graph import Weight
-from jinit._port.layers import LARGEST_VECTOR, KernelCall, VectorLink, WeightUsage
+from jinit._port.formula import TensorFormula, concat, gathered, squeezed
+from jinit._port.graph import GraphWeight
+from jinit._port.layers import (
+    LARGEST_VECTOR,
+    KernelCall,
+    Sibling,
+    VectorLink,
+    WeightUsage,
+)
 
 # Costs beside the likeliest candidate's 0. A swap among siblings is the usual surprise.
-_SWAP, TIE, _OFFSET, _UNLIKELY = 1, 2, 4, 6
+_SWAP, TIE, OFFSET, _UNLIKELY = 1, 2, 4, 6
 _MOST_FOR_A_KERNEL, _MOST_TENSORS = 400, 8
 
-# The features of one of their calls, or the entries of one of their weights.
-Taking: TypeAlias = tuple[KernelCall | Weight, np.ndarray | slice]
+# Some features of one of their calls, or some entries of one of their weights.
+Taking: TypeAlias = tuple[KernelCall | GraphWeight, np.ndarray | slice]
 _EVERYTHING = slice(None)
 
 
-class Sibling(NamedTuple):
-    """A call in the reference whose input equals that of one of ours."""
+class FeatureSources(NamedTuple):
+    """Output feature n of our `call` is `features[n]` of `siblings[which[n]]`."""
 
     call: KernelCall
-    order: np.ndarray | None  # their input feature for each of ours, if it is another
-
-
-class FeatureSources(NamedTuple):
-    """For each output feature of a kernel of ours, their call and its feature there."""
-
-    calls: Sequence[KernelCall]
+    siblings: Sequence[Sibling]
     which: np.ndarray
     features: np.ndarray
+
+    def formula(self) -> TensorFormula:
+        """Our stored kernel, gathered from the columns of the siblings' matrices."""
+        matrices = []
+        for theirs, order in self.siblings:
+            assert theirs.layout is not None
+            matrix = theirs.layout.to_matrix(theirs.weight.formula)
+            matrices.append(matrix if order is None else matrix.take(order, 0))
+        assert self.call.layout is not None
+        return self.call.layout.to_stored(
+            gathered(matrices, self.which, self.features, 1)
+        )
 
 
 @dataclasses.dataclass(eq=False)
 class Candidate:
-    build: Callable[[], Formula] | None  # None: the weight keeps its own values
+    """One way to fill a weight. Without a formula, it keeps its initial values."""
+
+    given_formula: TensorFormula | None = None
     cost: int = 0
-    takes: Sequence[Taking] = ()
-    sources: FeatureSources | None = None  # of a kernel
-    follows_kernel: bool = False
+    takes: Sequence[Taking] = ()  # what it uses up of the reference
+    sources: FeatureSources | None = None  # a kernel has these, and no given formula
+    follows_kernel: bool = False  # a vector that its kernel's sources have chosen
 
     @functools.cached_property
-    def formula(self) -> Formula | None:
-        return None if self.build is None else self.build()
+    def formula(self) -> TensorFormula | None:
+        """A kernel's is built only on demand, as most of its candidates go untried."""
+        return self.sources.formula() if self.sources else self.given_formula
+
+    @property
+    def text(self) -> str | None:
+        """Its formula's text, by which equal candidates are recognized."""
+        return self.formula.text if self.formula else None
+
+
+UNPLACED = Candidate()  # stands in for the candidate of a weight that has none yet
 
 
 class Ledger:
-    """Counts how often each feature and entry of the reference has been taken."""
+    """The candidates in place, and how often they take each part of the reference."""
 
     def __init__(self) -> None:
-        self._counts: dict[KernelCall | Weight, np.ndarray] = {}
+        self.placed: dict[GraphWeight, Candidate] = {}
+        self._counts: dict[KernelCall | GraphWeight, np.ndarray] = {}
 
-    def counts(self, owner: KernelCall | Weight) -> np.ndarray:
+    def candidate_of(self, weight: GraphWeight) -> Candidate:
+        return self.placed.get(weight, UNPLACED)
+
+    def put(self, weight: GraphWeight, candidate: Candidate) -> None:
+        """Places a candidate for a weight that has none."""
+        self.placed[weight] = candidate
+        for owner, places in candidate.takes:
+            self.counts(owner)[places] += 1
+
+    def lift(self, weight: GraphWeight) -> Candidate:
+        """Removes a weight's candidate, and returns it."""
+        candidate = self.placed.pop(weight, UNPLACED)
+        for owner, places in candidate.takes:
+            self.counts(owner)[places] -= 1
+        return candidate
+
+    def counts(self, owner: KernelCall | GraphWeight) -> np.ndarray:
+        """How often each feature of a call, or each entry of a weight, is taken."""
         if owner not in self._counts:
             if isinstance(owner, KernelCall):
                 size = owner.width
@@ -76,17 +119,16 @@ class Ledger:
             self._counts[owner] = np.zeros(size, np.int32)
         return self._counts[owner]
 
-    def add(self, candidate: Candidate, amount: int) -> None:
-        for owner, places in candidate.takes:
-            self.counts(owner)[places] += amount
-
-    def is_touched(self, owner: KernelCall | Weight) -> bool:
+    def is_touched(self, owner: KernelCall | GraphWeight) -> bool:
+        """Whether any of its features or entries is taken."""
         return owner in self._counts and bool(self._counts[owner].any())
 
-    def is_used_up(self, owner: KernelCall | Weight) -> bool:
+    def is_used_up(self, owner: KernelCall | GraphWeight) -> bool:
+        """Whether all of them are."""
         return owner in self._counts and bool(self._counts[owner].all())
 
     def is_free(self, candidate: Candidate) -> bool:
+        """Whether nothing that a candidate would take is taken."""
         return not any(self.counts(owner)[at].any() for owner, at in candidate.takes)
 
 
@@ -94,7 +136,10 @@ class Ledger:
 
 
 def parts_of(features: np.ndarray, cuts: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The largest cuts within these features, and what they leave. Empty if uncut."""
+    """The largest cuts within these features, and what they leave. Empty if uncut.
+
+    A cut is a set of features that the model slices out. `cuts` has the largest first.
+    """
     parts, rest = [], features
     for cut in cuts:
         if len(cut) < len(features) and np.isin(cut, rest).all():
@@ -106,7 +151,10 @@ def parts_of(features: np.ndarray, cuts: Sequence[np.ndarray]) -> list[np.ndarra
 
 
 class _FeatureChoices:
-    """The ways to fill a kernel's features from its siblings', numbered end to end."""
+    """The ways to fill a kernel's features from its siblings', numbered end to end.
+
+    They are taken in *pieces*: a sibling's features, or some that its model cuts out.
+    """
 
     def __init__(self, call: KernelCall, siblings: Sequence[KernelCall]) -> None:
         self._cuts = call.cuts
@@ -116,19 +164,20 @@ class _FeatureChoices:
             self._pieces.append(start + np.arange(sibling.width))
             self._pieces += [start + cut for cut in sibling.cuts]
 
-    def sibling_of(self, features: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.starts, features, "right") - 1
-
     def fill(
         self, features: np.ndarray, is_free: np.ndarray, after: int = -1
     ) -> Iterator[tuple[np.ndarray, int]]:
-        """Their features for these of ours, with a cost. `after` was taken last."""
+        """Yields their features for these of ours, with a cost.
+
+        They are one piece, a piece for each of our cuts, or several equal pieces.
+        `after` is the first feature of the piece that was taken last.
+        """
         pieces = [piece for piece in self._pieces if is_free[piece].all()]
         fitting = [piece for piece in pieces if len(piece) == len(features)]
         # What continues the last piece is likelier than the first that is free.
         fitting.sort(key=lambda piece: piece[0] <= after)
         for rank, piece in enumerate(fitting):
-            yield piece, _SWAP if rank else 0
+            yield piece, min(rank, _SWAP)
 
         cost = _SWAP if fitting else 0
         parts = parts_of(features, self._cuts)
@@ -144,6 +193,7 @@ class _FeatureChoices:
     def _fill_parts(
         self, parts: Sequence[np.ndarray], is_free: np.ndarray, after: int
     ) -> Iterator[tuple[list[np.ndarray], int]]:
+        """Yields their features for each part, none taken twice, with the cost."""
         if not parts:
             yield [], 0
             return
@@ -156,17 +206,15 @@ class _FeatureChoices:
 
 def _joined(pieces: Sequence[np.ndarray], width: int) -> Iterator[np.ndarray]:
     """Runs of equal pieces that fill a width, as a layer for each head or expert do."""
-    by_size = defaultdict(list)
-    for piece in pieces:
-        if len(piece) < width and width % len(piece) == 0:
-            by_size[len(piece)].append(piece)
-    for size, equals in by_size.items():
-        count = width // size
-        runs = len(equals) // count
-        for run in range(runs):
-            yield np.concatenate(equals[run::runs][:count])
-        for run in range(runs):
-            yield np.concatenate(equals[run * count : (run + 1) * count])
+    for size in dict.fromkeys(map(len, pieces)):
+        if size < width and width % size == 0:
+            equals = [piece for piece in pieces if len(piece) == size]
+            count = width // size
+            runs = len(equals) // count
+            for run in range(runs):  # as in q, k, v, q, k, v
+                yield np.concatenate(equals[run::runs][:count])
+            for run in range(runs):  # as in q, q, k, k, v, v
+                yield np.concatenate(equals[run * count : (run + 1) * count])
 
 
 def kernel_candidates(
@@ -191,38 +239,25 @@ def kernel_candidates(
     for chosen, cost in itertools.islice(fills, _MOST_FOR_A_KERNEL):
         if chosen.tobytes() in candidates or np.bincount(chosen).max() > 1:
             continue
-        which = choices.sibling_of(chosen)
-        sources = FeatureSources(calls, which, chosen - choices.starts[which])
+        which = np.searchsorted(choices.starts, chosen, "right") - 1
+        sources = FeatureSources(call, siblings, which, chosen - choices.starts[which])
         takes: list[Taking] = []
         for number in np.unique(which):
             takes.append((calls[number], sources.features[which == number]))
             takes.append((calls[number].weight, _EVERYTHING))
-        build = functools.partial(_kernel_formula, call, siblings, sources)
-        candidates[chosen.tobytes()] = Candidate(build, cost, takes, sources)
+        candidates[chosen.tobytes()] = Candidate(None, cost, takes, sources)
     return sorted(candidates.values(), key=lambda candidate: candidate.cost)
-
-
-def _kernel_formula(
-    call: KernelCall, siblings: Sequence[Sibling], sources: FeatureSources
-) -> Formula:
-    matrices = []
-    for theirs, order in siblings:
-        assert theirs.layout is not None
-        assert theirs.weight.formula is not None
-        matrix = theirs.layout.to_matrix(theirs.weight.formula)
-        matrices.append(matrix if order is None else matrix.take(order, 0))
-    assert call.layout is not None
-    return call.layout.to_stored(gathered(matrices, sources.which, sources.features, 1))
 
 
 # Other weights.
 
+# One of their tensors, or several whose names differ in one number, as experts' do.
+_Family: TypeAlias = list[GraphWeight]
 
-class _ShiftedVector(NamedTuple):
-    """One of their vectors, as the source of some of the entries of ours."""
 
-    weight: Weight
-    shift: float
+def _shape_of(family: _Family) -> Shape:
+    """The shape of these tensors in a stack, without its axes of size 1."""
+    return squeezed((len(family), *family[0].array.shape))
 
 
 class TensorFinder:
@@ -230,8 +265,7 @@ class TensorFinder:
 
     def __init__(self, ours: WeightUsage, theirs: WeightUsage, ledger: Ledger) -> None:
         self._ours, self._theirs, self._ledger = ours, theirs, ledger
-        self._by_size: dict[int, list[list[Weight]]] = defaultdict(list)
-        # Tensors whose names differ in one number may fill a stack, as of experts.
+        self._by_size: dict[int, list[_Family]] = defaultdict(list)
         families = defaultdict(list)
         for weight in theirs.graph.weights:
             self._by_size[weight.array.size].append([weight])
@@ -240,54 +274,56 @@ class TensorFinder:
                 families[around, weight.array.shape].append(weight)
         for family in families.values():
             if len(family) > 1:
-                self._by_size[family[0].array.size * len(family)].append(family)
+                self._by_size[math.prod(_shape_of(family))].append(family)
 
-    def following(
-        self, link: VectorLink, call: KernelCall, sources: FeatureSources
-    ) -> list[Candidate]:
+    def following(self, link: VectorLink, sources: FeatureSources) -> list[Candidate]:
         """For a vector that acts on a kernel's features, those that act on theirs."""
         entries, features = np.unique(link.entries, return_index=True)
         features = features[entries >= 0]
         if len(features) != link.weight.array.size:
             return []
+        calls = [sources.call, *(sibling.call for sibling in sources.siblings)]
+        has_shifts = any(call.shifts.any() for call in calls)
+        shift_options = [True, False] if has_shifts else [True]
         candidates: list[Candidate] = []
-        for rank in range(2):
-            options = [True, False] if self._has_shifts(call, sources) else [True]
-            for with_shifts in options:
-                candidate = self._follower(
-                    link.weight, call, features, sources, rank, with_shifts
-                )
-                if candidate is not None:
-                    candidate.cost = TIE if candidates else 0
-                    candidates.append(candidate)
+        for rank, with_shifts in itertools.product(range(2), shift_options):
+            candidate = self._follower(
+                link.weight, features, sources, rank, with_shifts
+            )
+            if candidate is not None:
+                candidate.cost = TIE if candidates else 0
+                candidates.append(candidate)
         return candidates
-
-    @staticmethod
-    def _has_shifts(call: KernelCall, sources: FeatureSources) -> bool:
-        return any(kernel.shifts.any() for kernel in (call, *sources.calls))
 
     def _follower(
         self,
-        weight: Weight,
-        call: KernelCall,
+        weight: GraphWeight,
         features: np.ndarray,
         sources: FeatureSources,
         rank: int,
         with_shifts: bool,
     ) -> Candidate | None:
-        """Gives each entry the free one of this rank that acts on the same feature."""
+        """Gives each entry of a vector one of theirs that acts on the same feature.
+
+        Args:
+            weight: Our vector.
+            features: For each of its entries, our kernel's feature that it acts on.
+            sources: Where that kernel's features come from.
+            rank: 0 takes their nearest free entry with the same role, and 1 the next.
+            with_shifts: Lets a bias make up for constants that only one side adds.
+        """
         use = self._ours.uses[weight]
-        vectors: list[_ShiftedVector] = []
+        # Each of their vectors, with what is added to it, gets a number for `which`.
+        numbers: dict[tuple[GraphWeight, float], int] = {}
         which, entries = np.full((2, len(features)), -1)
-        for number in np.unique(sources.which[features]):
-            their_call = sources.calls[number]
-            places = np.flatnonzero(sources.which[features] == number)
+        for sibling in np.unique(sources.which[features]):
+            their_call = sources.siblings[sibling].call
+            places = np.flatnonzero(sources.which[features] == sibling)
             their_features = sources.features[features[places]]
             shifts = np.zeros(len(places))
             if with_shifts and use.role == "add":
-                shifts = (
-                    their_call.shifts[their_features] - call.shifts[features[places]]
-                )
+                our_shifts = sources.call.shifts[features[places]]
+                shifts = their_call.shifts[their_features] - our_shifts
             passed = np.zeros(len(places), int)
             for link in self._theirs.links(their_call):
                 their_use = self._theirs.uses[link.weight]
@@ -297,121 +333,94 @@ class TensorFinder:
                 is_free = self._ledger.counts(link.weight)[offered] == 0
                 is_offered = (offered >= 0) & is_free
                 is_chosen = is_offered & (passed == rank)
-                passed += is_offered
+                passed[is_offered] += 1
                 for shift in np.unique(shifts[is_chosen]):
                     chosen = is_chosen & (shifts == shift)
-                    source = _ShiftedVector(
-                        link.weight, shift + their_use.offset - use.offset
-                    )
-                    if source not in vectors:
-                        vectors.append(source)
-                    which[places[chosen]] = vectors.index(source)
+                    source = (link.weight, shift + their_use.offset - use.offset)
+                    which[places[chosen]] = numbers.setdefault(source, len(numbers))
                     entries[places[chosen]] = offered[chosen]
         if which.min() < 0:
             return None
 
-        def build() -> Formula:
-            flat = []
-            for vector, shift in vectors:
-                assert vector.formula is not None
-                flat.append(
-                    vector.formula.reshaped((vector.array.size,)).shifted(shift)
-                )
-            return gathered(flat, which, entries, 0).reshaped(weight.array.shape)
+        flat, takes = [], []
+        for (vector, shift), number in numbers.items():
+            flat.append(vector.formula.reshaped((vector.array.size,)).shifted(shift))
+            takes.append((vector, entries[which == number]))
+        formula = gathered(flat, which, entries, 0).reshaped(weight.array.shape)
+        return Candidate(formula, takes=takes, follows_kernel=True)
 
-        takes = [(vectors[n].weight, entries[which == n]) for n in range(len(vectors))]
-        return Candidate(build, takes=takes, follows_kernel=True)
-
-    def whole(
-        self, weight: Weight, placed: Mapping[Weight, Candidate]
-    ) -> list[Candidate]:
-        """Their tensors of a weight's size, by how alike their use and place are."""
-        use, shape = self._ours.uses[weight], weight.array.shape
+    def whole(self, weight: GraphWeight) -> list[Candidate]:
+        """Their tensors of a weight's size, the most alike in use and place first."""
+        use, shape = self._ours.uses[weight], squeezed(weight.array.shape)
+        # The calls of theirs that match the last kernel before this weight.
         before = self._ours.call_before(use.step)
         their_calls: list[KernelCall | None] = [None]
-        if before is not None and before.weight in placed:
-            takes = placed[before.weight].takes
+        if before is not None and before.weight in self._ledger.placed:
+            takes = self._ledger.placed[before.weight].takes
             their_calls = [call for call, _ in takes if isinstance(call, KernelCall)]
 
         ranked = []
         for family in self._by_size[weight.array.size]:
-            first, their_use = family[0], self._theirs.uses.get(family[0])
+            their_use = self._theirs.uses.get(family[0])
             is_taken = any(map(self._ledger.is_touched, family))
-            is_stack = len(family) > 1
-            if is_stack and squeezed(shape)[0] != len(family):
-                continue
             # Two of ours may share a tensor only if the reference uses it twice.
-            if is_taken and len(first.array.readers) < 2:
+            is_spent = is_taken and len(family[0].array.readers) < 2
+            if is_spent or (len(family) > 1 and shape[0] != len(family)):
                 continue
-            their_shape = squeezed((len(family), *first.array.shape))
             doubts = (
                 is_taken,
                 their_use is None or their_use.role != use.role,
-                sorted(their_shape) != sorted(squeezed(shape)),
+                sorted(_shape_of(family)) != sorted(shape),
                 their_use is None
                 or self._theirs.call_before(their_use.step) not in their_calls,
             )
-            ranked.append((doubts, their_use.step.number if their_use else 0, family))
+            step_number = their_use.step.number if their_use else 0
+            their_offset = their_use.offset if their_use else 0
+            ranked.append((doubts, step_number, their_offset - use.offset, family))
         ranked.sort(key=lambda entry: entry[:2])
 
         candidates: list[Candidate] = []
-        for doubts, _, family in ranked[:_MOST_TENSORS]:
-            their_use = self._theirs.uses.get(family[0])
-            shift = (their_use.offset if their_use else 0) - use.offset
-            for formula in _arrangements(family, shape):
-                cost = TIE if doubts == ranked[0][0] else _UNLIKELY
-                build = functools.partial(formula.shifted, shift)
-                takes = [(member, _EVERYTHING) for member in family]
-                candidates.append(Candidate(build, cost if candidates else 0, takes))
+        for doubts, _, shift, family in ranked[:_MOST_TENSORS]:
+            takes = [(member, _EVERYTHING) for member in family]
+            later_cost = TIE if doubts == ranked[0][0] else _UNLIKELY
+            for formula in _arrangements(family, weight.array.shape):
+                cost = later_cost if candidates else 0
+                candidates.append(Candidate(formula.shifted(shift), cost, takes))
         return candidates + self._same_parts(weight, _UNLIKELY if candidates else 0)
 
-    def _same_parts(self, weight: Weight, cost: int) -> list[Candidate]:
+    def _same_parts(self, weight: GraphWeight, cost: int) -> list[Candidate]:
         """For a slice of a leaf, the same slice of a tensor of the leaf's shape."""
         if weight.part_of is None:
             return []
         shape, (axis, start, stop) = weight.part_of
         candidates: list[Candidate] = []
-        for theirs, *others in self._by_size[int(np.prod(shape))]:
+        for theirs, *others in self._by_size[math.prod(shape)]:
             if not others and squeezed(theirs.array.shape) == squeezed(shape):
-                assert theirs.formula is not None
                 part = theirs.formula.reshaped(shape).take(np.arange(start, stop), axis)
-                build = functools.partial(part.reshaped, weight.array.shape)
-                candidates.append(Candidate(build, cost + (TIE if candidates else 0)))
+                formula = part.reshaped(weight.array.shape)
+                candidates.append(
+                    Candidate(formula, cost + TIE if candidates else cost)
+                )
         return candidates
 
-    def has_opaque_tensor(self, weight: Weight) -> bool:
-        """Whether a tensor that is no plain kernel in the reference may be this one."""
+    def has_opaque_tensor(self, weight: GraphWeight) -> bool:
+        """Whether a free tensor that is no plain kernel of theirs may be this one."""
         our_shape = sorted(squeezed(weight.array.shape))
         for family in self._by_size[weight.array.size]:
-            first = family[0]
-            if first not in self._theirs.uses or self._ledger.is_touched(first):
-                continue
-            shape = sorted(squeezed((len(family), *first.array.shape)))
+            first, shape = family[0], sorted(_shape_of(family))
+            is_free = first in self._theirs.uses and not self._ledger.is_touched(first)
             is_stack = len(shape) == 3 and shape == our_shape
             is_matrix = len(shape) > 1 and len(family) == 1
-            if is_stack or (is_matrix and first not in self._theirs.kernels):
+            if is_free and (
+                is_stack or (is_matrix and first not in self._theirs.kernels)
+            ):
                 return True
         return False
 
 
-def _arrangements(family: Sequence[Weight], shape: Shape) -> Iterator[Formula]:
+def _arrangements(family: _Family, shape: Shape) -> Iterator[TensorFormula]:
     """A tensor, or a stack of several, with its axes in each order that may fit."""
-    members = [member.formula for member in family if member.formula is not None]
-    source = members[0]
-    if len(members) > 1:
-        source = concat([member.reshaped((1, *member.shape)) for member in members], 0)
-    source = source.reshaped(squeezed(source.shape))
-    orders = axis_orders(source.shape, squeezed(shape))
-    for order in orders or itertools.permutations(range(len(source.shape))):
+    rows = [member.formula.reshaped((1, *member.array.shape)) for member in family]
+    source = concat(rows, 0).reshaped(_shape_of(family))
+    for order in axis_orders(source.shape, squeezed(shape)):
         yield source.transposed(order).reshaped(shape)
-
-
-def with_offsets(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """For a scale: also 1 less and 1 more, which `x + x * scale` may call for."""
-    more = []
-    for shift in (-1, 1):
-        for first in candidates[:1]:
-            assert first.formula is not None
-            build = functools.partial(first.formula.shifted, shift)
-            more.append(dataclasses.replace(first, build=build, cost=_OFFSET))
-    return [*candidates, *more]

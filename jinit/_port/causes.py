@@ -1,27 +1,34 @@
-"""Saying where two forward passes part, and why.
+"""Saying where the JAX model's forward pass parts from PyTorch's, and why.
 
-The search tells between which two layers it happens. Here that stretch is read on both
-sides for the usual mistakes. Activations and attention are known by their values, so it
-doesn't matter how they are written.
+"Ours" is the JAX model's, and "theirs" the reference's. The search compares the two at
+*stops*: each kernel's input, and the outputs. The steps between the last stop that
+agreed and the first that didn't are a *segment*. Here both sides' segments are read for
+the usual mistakes. Activations and attention are known by their values, so it doesn't
+matter how they are written.
 """
 
+import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import scipy
 
 from jinit._core.errors import bullets
-from jinit._port.graph import ENTRYWISE, GraphArray, GraphStep, Weight, steps_before
+from jinit._port.graph import (
+    ENTRYWISE,
+    GraphArray,
+    GraphStep,
+    GraphWeight,
+    steps_before,
+)
 from jinit._port.layers import ROOTS, KernelCall, WeightUsage
 from jinit._port.recording import AttentionSummary, attention_summary, sample_of
 from jinit._port.search import Search, Stop
-
-
-def _sigmoid(values: np.ndarray) -> np.ndarray:
-    return np.asarray(scipy.special.expit(values))
 
 
 def _tanh_gelu(values: np.ndarray) -> np.ndarray:
@@ -39,12 +46,12 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "elu": lambda z: np.where(z > 0, z, np.expm1(np.minimum(z, 0))),
     "the exact GELU (gelu with approximate=False)": lambda z: z * scipy.special.ndtr(z),
     "the tanh GELU (gelu with approximate=True)": _tanh_gelu,
-    "the quick GELU (x * sigmoid(1.702 * x))": lambda z: z * _sigmoid(1.702 * z),
-    "silu": lambda z: z * _sigmoid(z),
+    "the quick GELU (x * sigmoid(1.702 * x))": lambda z: z / (1 + np.exp(-1.702 * z)),
+    "silu": lambda z: z * scipy.special.expit(z),
     "mish": lambda z: z * np.tanh(np.logaddexp(z, 0)),
     "hard_swish": lambda z: z * np.clip(z + 3, 0, 6) / 6,
     "softplus": lambda z: np.logaddexp(z, 0),
-    "sigmoid": _sigmoid,
+    "sigmoid": lambda z: scipy.special.expit(z),
     "tanh": np.tanh,
 }
 
@@ -59,52 +66,76 @@ def epsilons_in(steps: Sequence[GraphStep]) -> list[float]:
     return sorted(epsilons)
 
 
+def first_to_differ(stops: Sequence[Stop]) -> Stop:
+    """The last stop, or an earlier one whose difference is enough to explain it."""
+    first = stops[-1]
+    least = first.measurement.difference / 30
+    for stop in stops[-2::-1]:
+        # A factor that was let pass is to blame if the step behind it didn't undo it.
+        is_scaled = stop.measurement.factor != 1
+        is_next = stop.call is not None and stop.call.weight in first.weights
+        is_large = stop.is_jump and stop.measurement.difference >= least
+        if is_large or (is_scaled and (is_next or not first.weights)):
+            first = stop
+    return first
+
+
 class _ActivationSpan(NamedTuple):
+    """A known activation, and the steps that compute it."""
+
     name: str
     steps: frozenset[GraphStep]
 
 
 class _Segment:
-    """One side's steps between the last agreement and a stop."""
+    """One side's steps between the last agreement and a stop.
+
+    Args:
+        usage: What that side does with its weights.
+        weights: Those that the search tried to place at the stop.
+        end: The array that was compared there.
+        sample: Gives some values of an array, or None if they are not known.
+    """
 
     def __init__(
         self,
         usage: WeightUsage,
-        weights: Sequence[Weight],
-        end: GraphArray | None,
+        weights: Sequence[GraphWeight],
+        end: GraphArray,
         sample: Callable[[GraphArray], np.ndarray | None],
     ) -> None:
-        self.usage, self._sample = usage, sample
+        self.end, self._usage, self._sample = end, usage, sample
         self.calls = [call for call in usage.calls if call.weight in weights]
-        kernels = [usage.uses[w].step.number for w in weights if w in usage.kernels]
-        start = min(kernels, default=0)
+        kernels = usage.kernels.intersection(weights)
+        start = min(map(usage.first_step_number, kernels), default=0)
 
         def is_earlier(array: GraphArray) -> bool:
             return array.is_data and bool(array.step and array.step.number < start)
 
-        self.steps = steps_before([end] if end else [], is_earlier)
+        self.steps = steps_before([end], is_earlier)
 
-    def weights(self) -> list[Weight]:
-        """Those that are first used here, in running order."""
-        steps, uses = set(self.steps), self.usage.uses
+    def weights(self) -> list[GraphWeight]:
+        """The weights that are first used here, in running order."""
+        steps, uses = set(self.steps), self._usage.uses
         weights = [weight for weight, use in uses.items() if use.step in steps]
-        return sorted(weights, key=lambda weight: uses[weight].step.number)
+        return sorted(weights, key=self._usage.first_step_number)
 
-    def epsilons(self) -> list[tuple[float, str]]:
-        """Each small number that is added before a root, with its norm's scale."""
-        epsilons = []
-        scales = [w for w in self.weights() if self.usage.uses[w].role == "multiply"]
+    def epsilons(self) -> Iterator[tuple[float, str]]:
+        """Each small number that is added before a root, with its norm's name."""
         for step in self.steps:
             for epsilon in epsilons_in([step]):
-                later = [
-                    w for w in scales if self.usage.uses[w].step.number > step.number
-                ]
-                norm = later[0].name if later else "a norm"
-                epsilons.append((epsilon, norm))
-        return epsilons
+                yield epsilon, self._scale_after(step)
+
+    def _scale_after(self, step: GraphStep) -> str:
+        """The name of the first weight that multiplies the data after a step."""
+        for weight in self.weights():
+            use = self._usage.uses[weight]
+            if use.role == "multiply" and use.step.number > step.number:
+                return weight.name
+        return "a norm"
 
     def activations(self) -> list[_ActivationSpan]:
-        """The known functions that lie between two arrays, without their own parts."""
+        """The known activations here. The sigmoid inside a silu doesn't count."""
         spans: list[_ActivationSpan] = []
         for step in self.steps[::-1]:
             is_inside = any(step in span.steps for span in spans)
@@ -114,44 +145,52 @@ class _Segment:
                     spans.append(span)
         return spans[::-1]
 
+    @np.errstate(all="ignore")
     def _activation_ending_in(self, result: GraphArray) -> _ActivationSpan | None:
-        def is_start(array: GraphArray) -> bool:
+        """The known activation that makes an array's values from an earlier one's."""
+
+        def is_start(array: GraphArray, source: GraphArray | None = None) -> bool:
             is_entrywise = array.step is not None and array.step.kind in ENTRYWISE
-            return not is_entrywise or array.shape != result.shape
+            return array is source or not is_entrywise or array.shape != result.shape
 
         values = self._sample(result)
-        steps = [
-            step for step in steps_before([result], is_start) if step in self.steps
+        sources = [
+            step.inputs
+            for step in steps_before([result], is_start)
+            if step in self.steps
         ]
         # From the earliest, since an activation of its own result may change nothing.
-        for source in dict.fromkeys(array for step in steps for array in step.inputs):
+        for source in dict.fromkeys(itertools.chain(*sources)):
             before = self._sample(source) if source.shape == result.shape else None
             if before is None or values is None or np.array_equal(before, values):
                 continue
-            errors = {}
-            with np.errstate(all="ignore"):
-                for name, function in _ACTIVATIONS.items():
-                    errors[name] = np.abs(function(np.float64(before)) - values).max()
-                size, change = np.abs(values).max(), np.abs(before - values).max()
+            errors = {
+                name: np.abs(function(before.astype(float)) - values).max()
+                for name, function in _ACTIVATIONS.items()
+            }
             name = min(errors, key=errors.__getitem__)
+            size, change = np.abs(values).max(), np.abs(before - values).max()
             if errors[name] < min(2e-6 * size, change / 10):
-                inside = steps_before([result], lambda a: a is source or is_start(a))  # noqa: B023
+                inside = steps_before(
+                    [result], functools.partial(is_start, source=source)
+                )
                 return _ActivationSpan(name, frozenset(inside))
         return None
 
     def has_product_of_data(self) -> bool:
         """Whether two signals are multiplied as matrices, as queries and keys are."""
-        products = [step for step in self.steps if step.kind == "contract"]
-        return any(all(array.is_data for array in step.inputs) for step in products)
+        products = [step.inputs for step in self.steps if step.kind == "contract"]
+        return any(left.is_data and right.is_data for left, right, *_ in products)
 
     def factor(self) -> float:
         """The product of the constants that multiply the data, outside activations."""
-        inside = {step for span in self.activations() for step in span.steps}
+        inside = set(itertools.chain(*(span.steps for span in self.activations())))
         factor = 1.0
         for step in self.steps:
             source = step.inputs[0].step
             while source is not None and source.kind == "move":
                 source = source.inputs[0].step
+            # A sum that is divided by its count is a mean, and no scale.
             is_mean = source is not None and source.name == "sum"
             if step.scalar and step not in inside and not is_mean:
                 if step.kind == "multiply":
@@ -162,29 +201,39 @@ class _Segment:
 
 
 class Explanation:
-    """Reads the two segments that end at a stop."""
+    """Compares both sides' segments before a stop, and words the error.
+
+    Each method that yields looks for one kind of mistake, and yields a line for each.
+    """
 
     def __init__(self, search: Search, stop: Stop) -> None:
-        self._search, self._stop = search, stop
+        self._search, self._stop, self._ledger = search, stop, search.ledger
+        self._their_sizes = {weight.array.size for weight in search.recording.weights}
+        self._untouched_calls = [
+            call
+            for call in search.theirs.calls
+            if not self._ledger.is_touched(call.weight)
+        ]
         self._their_call = self._partner()
-        their_end = stop.measurement.theirs
+        their_end = stop.measurement.theirs or next(
+            iter(search.recording.outputs.values())
+        )
         if self._their_call is not None:
             their_end = self._their_call.data
-        elif their_end is None:
-            their_end = next(iter(search.recording.outputs.values()))
         their_weights = []
         for weight in stop.weights:
-            takes = search.placed[weight].takes if weight in search.placed else ()
-            their_weights += [owner for owner, _ in takes if isinstance(owner, Weight)]
-        self._our_end, self._their_end = stop.measurement.arrays[0], their_end
-        self._ours = _Segment(
-            search.ours, stop.weights, self._our_end, self._our_sample
-        )
+            takes = self._ledger.candidate_of(weight).takes
+            their_weights += [
+                owner for owner, _ in takes if isinstance(owner, GraphWeight)
+            ]
+        our_end = stop.measurement.arrays[0]
+        self._ours = _Segment(search.ours, stop.weights, our_end, self._our_sample)
         self._theirs = _Segment(
             search.theirs, their_weights, their_end, search.recording.samples.get
         )
 
     def _our_sample(self, array: GraphArray) -> np.ndarray | None:
+        """Some values of an array of ours, if it is data and holds floats."""
         if not array.is_data:
             return None
         values = self._search.runner.value(array)
@@ -197,28 +246,64 @@ class Explanation:
             return None
         calls = self._search.theirs.calls
         near = [theirs for theirs in calls if theirs.data is measurement.theirs]
-        is_repeated = call.weight in self._search.placed
+        is_repeated = call.weight in self._ledger.placed
         if not near or (measurement.difference > 0.02 and not is_repeated):
-            ledger = self._search.ledger
-            near = [theirs for theirs in calls if not ledger.is_touched(theirs.weight)]
+            near = self._untouched_calls
         alike = [theirs for theirs in near if theirs.fan_in == call.fan_in]
         return next(iter(alike or near), None)
 
+    def message(self) -> str:
+        """The whole error: where the models differ, by how much, and why."""
+        misfit = self._misfit()
+        if misfit is not None:
+            return misfit
+        stop, measurement = self._stop, self._stop.measurement
+        if math.isinf(measurement.difference):
+            shapes = f"{self._ours.end.shape} against {self._theirs.end.shape}"
+            size = f"in shape ({shapes}), or by NaNs"
+        elif measurement.factor == 1:
+            size = f"by {measurement.difference:.1e}"
+        else:
+            size = f"by a factor of {measurement.factor:.4g}"
+        place = "in the outputs"
+        if stop.call is not None:
+            theirs = self._their_call.weight.name if self._their_call else "its output"
+            place = (
+                f"at the input of our {stop.call.weight.name}, which in the reference "
+                f"is {theirs}"
+            )
+        lines = [f"The forward passes first differ {place}, {size}."]
+        causes = [
+            *self._mode(),
+            *self._windows(),
+            *self._epsilon(),
+            *self.activation(),
+            *self._attention_or_scale(),
+            *self._leftovers(),
+        ]
+        if causes:
+            lines.append("The cause:" + bullets(causes))
+        if not stop.weights and not self._ours.end.upstream:
+            lines.append(
+                "No weight comes before that, so compare the two inputs and what is "
+                "first done to them."
+            )
+        else:
+            ours = ", ".join(weight.name for weight in stop.weights)
+            theirs = ", ".join(weight.name for weight in self._theirs.weights())
+            since = [f"ours: {ours or 'none'}", f"the reference's: {theirs or 'none'}"]
+            lines.append("The weights since they last agreed:" + bullets(since))
+        return "\n".join(lines)
+
     def _misfit(self) -> str | None:
         """The message for a kernel that is wider or narrower than their next one."""
-        search = self._search
-        untouched = [
-            call
-            for call in search.theirs.calls
-            if not search.ledger.is_touched(call.weight)
-        ]
-        for call in self._ours.calls:
-            candidate = search.placed.get(call.weight)
-            is_placed = candidate is not None and candidate.formula is not None
-            if is_placed or not untouched or search.has_candidates(call.weight):
-                continue
-            ours, theirs = call.weight, untouched[0].weight
-            if call.fan_in == untouched[0].fan_in:
+        for call, their_call in itertools.product(
+            self._ours.calls, self._untouched_calls[:1]
+        ):
+            ours, theirs = call.weight, their_call.weight
+            is_placed = self._ledger.candidate_of(ours).formula is not None
+            has_counterpart = is_placed or ours.array.size in self._their_sizes
+            if not has_counterpart and call.fan_in == their_call.fan_in:
                 return (
                     "The forward passes first differ in a layer's size: the reference "
                     f"has nothing for our {ours.name} {ours.array.shape}. Its next "
@@ -227,57 +312,10 @@ class Explanation:
                 )
         return None
 
-    def message(self) -> str:
-        misfit = self._misfit()
-        if misfit is not None:
-            return misfit
-        difference, factor = (
-            self._stop.measurement.difference,
-            self._stop.measurement.factor,
-        )
-        size = f"by {difference:.1e}" if factor == 1 else f"by a factor of {factor:.4g}"
-        if math.isinf(difference):
-            shapes = f"{self._our_end.shape} against {self._their_end.shape}"
-            size = f"in shape ({shapes}), or by NaNs"
-        place = "in the outputs"
-        if self._stop.call is not None:
-            theirs = self._their_call.weight.name if self._their_call else "its output"
-            place = (
-                f"at the input of our {self._stop.call.weight.name}, which in the "
-                f"reference is {theirs}"
-            )
-        lines = [f"The forward passes first differ {place}, {size}."]
-        causes = list(self.causes())
-        if causes:
-            lines.append("The cause:" + bullets(causes))
-        if not self._stop.weights and not self._our_end.upstream:
-            lines.append(
-                "No weight comes before that, so compare the two inputs and what is "
-                "first done to them."
-            )
-        else:
-            ours = ", ".join(weight.name for weight in self._stop.weights)
-            theirs = ", ".join(weight.name for weight in self._theirs.weights())
-            since = [f"ours: {ours or 'none'}", f"the reference's: {theirs or 'none'}"]
-            lines.append("The weights since they last agreed:" + bullets(since))
-        return "\n".join(lines)
-
-    def causes(self) -> Iterator[str]:
-        yield from self._mode()
-        yield from self._windows()
-        yield from self._epsilon()
-        yield from self.activation()
-        yield from self._attention_or_scale()
-        yield from self._leftovers()
-
     def _mode(self) -> Iterator[str]:
+        """Our model runs in training mode, or in 16 bits."""
         model = self._search.model
-        unread = [
-            weight
-            for weight in model.wanted
-            if weight not in model.usage.uses and model.is_running_average(weight)
-        ]
-        if model.graph.draws_random_numbers or unread:
+        if model.graph.draws_random_numbers or model.ignores_statistics:
             yield (
                 "our model seems to be in training mode, with dropout or a batch's own "
                 "statistics. Pass a forward= that runs it for evaluation"
@@ -286,35 +324,18 @@ class Explanation:
             yield "our model computes in 16 bits. Port in float32, or raise tolerance="
 
     def _windows(self) -> Iterator[str]:
+        """A convolution or a pooling slides in another way."""
         for call in self._ours.calls:
-            candidate = self._search.placed.get(call.weight)
-            if candidate is None or candidate.sources is None:
-                continue
-            theirs = candidate.sources.calls[candidate.sources.which[0]]
-            yield from self._window(call, theirs)
+            sources = self._ledger.candidate_of(call.weight).sources
+            if sources is not None:
+                theirs = sources.siblings[sources.which[0]].call
+                yield from _window_differences(call, theirs)
         # A padding that differs may even change what counts as the layer's input.
         last, their_last = self._stop.call, self._their_call
         if last and their_last and last.is_dense != their_last.is_dense:
-            yield from self._window(last, their_last)
+            yield from _window_differences(last, their_last)
         if any("pool" in step.name for step in self._theirs.steps):
             yield "perhaps the pooling: compare its kind, window, stride and padding"
-
-    @staticmethod
-    def _window(call: KernelCall, theirs: KernelCall) -> Iterator[str]:
-        if call.convolution is None or theirs.convolution is None:
-            return
-        # Padding that is done beforehand shows in the size of the input instead.
-        is_padded_before = call.data.size != theirs.data.size
-        for field in ("strides", "dilation", "padding"):
-            our_value = getattr(call.convolution, field)
-            their_value = getattr(theirs.convolution, field)
-            if our_value != their_value and not (
-                field == "padding" and is_padded_before
-            ):
-                yield (
-                    f"{field}: our {call.weight.name} has {our_value}, and the "
-                    f"reference's {theirs.weight.name} has {their_value}"
-                )
 
     def epsilon_gap(self) -> float:
         """The most by which the epsilons differ, if both sides have as many norms."""
@@ -324,22 +345,23 @@ class Explanation:
         return float(np.abs(np.subtract(ours, theirs)).max(initial=0))
 
     def _epsilon(self) -> Iterator[str]:
-        ours, theirs = self._ours.epsilons(), self._theirs.epsilons()
-        if len(ours) != len(theirs):
-            if not ours or not theirs:
-                owner = "the reference" if theirs else "our model"
-                yield f"only {owner} has a norm with an epsilon inside its root there"
-            return
-        if sorted(value for value, _ in ours) == sorted(value for value, _ in theirs):
-            return
-        for (value, norm), (their_value, their_norm) in zip(ours, theirs, strict=True):
-            if value != their_value:
-                yield (
-                    f"a norm's epsilon: ours is {value:g} ({norm}), and the "
-                    f"reference's is {their_value:g} ({their_norm})"
-                )
+        """Only one side has a norm, or the norms' epsilons differ."""
+        ours, theirs = list(self._ours.epsilons()), list(self._theirs.epsilons())
+        if bool(ours) != bool(theirs):
+            owner = "the reference" if theirs else "our model"
+            yield f"only {owner} has a norm with an epsilon inside its root there"
+        elif self.epsilon_gap():
+            for (value, norm), (their_value, their_norm) in zip(
+                ours, theirs, strict=True
+            ):
+                if value != their_value:
+                    yield (
+                        f"a norm's epsilon: ours is {value:g} ({norm}), and the "
+                        f"reference's is {their_value:g} ({their_norm})"
+                    )
 
     def activation(self) -> Iterator[str]:
+        """The two sides have different activations."""
         ours = Counter(span.name for span in self._ours.activations())
         theirs = Counter(span.name for span in self._theirs.activations())
         if ours != theirs:
@@ -351,6 +373,7 @@ class Explanation:
             )
 
     def _our_attention(self) -> AttentionSummary | None:
+        """The summary of our first softmax here, which JAX ends with a division."""
         for step in self._ours.steps:
             if step.kind == "divide" and step.outputs[0].is_data:
                 summary = attention_summary(self._search.runner.value(step.outputs[0]))
@@ -359,6 +382,7 @@ class Explanation:
         return None
 
     def _attention_or_scale(self) -> Iterator[str]:
+        """The attention's mask or logits differ. Without a softmax, a factor does."""
         attention = self._search.recording.attention
         summaries = (attention.get(step.outputs[0]) for step in self._theirs.steps)
         ours, theirs = self._our_attention(), next(filter(None, summaries), None)
@@ -391,30 +415,48 @@ class Explanation:
             )
 
     def _leftovers(self) -> Iterator[str]:
-        search = self._search
-        for weight in self._stop.weights:
-            candidate = search.placed.get(weight)
-            if candidate is None and len(search.placed.keys() & self._stop.weights):
-                continue
-            is_kept = candidate is not None and candidate.formula is None
-            if (is_kept and search.model.is_learned(weight)) or (
-                candidate is None and not search.has_candidates(weight)
-            ):
+        """One side has a weight that the other lacks, or that the example misses."""
+        stop, placed = self._stop, self._ledger.placed
+        is_placed = [weight in placed for weight in stop.weights]
+        for weight in stop.weights:
+            if weight in placed:
+                is_kept = placed[weight].formula is None
+                is_lacking = is_kept and self._search.model.is_learned(weight)
+            else:
+                has_right_size = weight.array.size in self._their_sizes
+                is_lacking = not any(is_placed) and not has_right_size
+            if is_lacking:
                 yield (
                     f"the reference has nothing for our {weight.name} "
                     f"{weight.array.shape} there. If it is new, claim it with rules="
                 )
         for weight in self._theirs.weights():
-            is_placed = search.placed.keys() >= set(self._stop.weights)
-            if is_placed and not search.ledger.is_touched(weight):
+            if all(is_placed) and not self._ledger.is_touched(weight):
                 yield f"we have nothing for the reference's {weight.name} there"
-        sizes = {weight.array.size for weight in self._stop.weights}
-        if self._stop.call is not None:
-            sizes = {self._stop.call.weight.array.size}
-        for weight in search.recording.weights:
+        sought = [stop.call.weight] if stop.call else stop.weights
+        sizes = {weight.array.size for weight in sought}
+        for weight in self._search.recording.weights:
             if not weight.array.readers and weight.array.size in sizes:
                 yield (
                     f"perhaps the example, which doesn't reach the reference's "
                     f"{weight.name}. Pass a larger one"
                 )
                 return
+
+
+def _window_differences(ours: KernelCall, theirs: KernelCall) -> Iterator[str]:
+    """A line for each difference in two layers' strides, dilation and padding."""
+    if ours.convolution is None or theirs.convolution is None:
+        return
+    fields = ["strides", "dilation"]
+    # Padding that is done beforehand shows in the size of the input instead.
+    if ours.data.size == theirs.data.size:
+        fields.append("padding")
+    for field in fields:
+        our_value = jax.tree.map(int, tuple(getattr(ours.convolution, field)))
+        their_value = jax.tree.map(int, getattr(theirs.convolution, field))
+        if our_value != their_value:
+            yield (
+                f"{field}: our {ours.weight.name} has {our_value}, and the "
+                f"reference's {theirs.weight.name} has {their_value}"
+            )

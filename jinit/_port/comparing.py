@@ -1,9 +1,11 @@
-"""How far apart two arrays are, when their axes may lie in different orders."""
+"""How far apart two arrays are, when their axes may lie in different orders.
+
+"Ours" is an array of the JAX model, and "theirs" one of the PyTorch reference.
+"""
 
 import functools
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,8 +14,21 @@ import scipy
 
 from jinit._core.geometry import Shape
 from jinit._port.formula import squeezed
+from jinit._port.graph import GraphArray
+from jinit._port.layers import Sibling
+from jinit._port.recording import Assumptions
 
 _ROWS_SOUGHT, _SKETCH_WIDTH = 32, 16
+
+
+class Measurement(NamedTuple):
+    """How a layer's input, or the outputs, compare with the reference's."""
+
+    difference: float
+    arrays: Sequence[GraphArray]  # those of ours that were compared
+    theirs: GraphArray | None = None  # the counterpart of the first of those
+    siblings: Sequence[Sibling] = ()  # their kernels that had this input
+    factor: float = 1.0  # ours was divided by this first
 
 
 def relative_difference(ours: np.ndarray, theirs: np.ndarray) -> float:
@@ -25,25 +40,30 @@ def relative_difference(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def axis_orders(shape: Shape, target: Shape) -> list[Shape]:
-    """The orders of the axes that turn one shape into another, the plainest first."""
-    orders = []
-    if sorted(shape) == sorted(target):
-        for order in itertools.permutations(range(len(shape))):
-            if tuple(shape[axis] for axis in order) == target:
-                orders.append(order)
-    return orders
+    """The orders of the axes that turn one shape into another, the plainest first.
+
+    If none does, a reshape must follow, and any order may be the right one.
+    """
+
+    def fits(order: Shape) -> bool:
+        return tuple(shape[axis] for axis in order) == target
+
+    orders = list(itertools.permutations(range(len(shape))))
+    return list(filter(fits, orders)) or orders
 
 
 def rearrangements(values: np.ndarray, shape: Shape) -> Iterator[np.ndarray]:
     """The ways in which an array of the same size may lie in this shape."""
     values = values.squeeze()
-    orders = axis_orders(values.shape, squeezed(shape))
-    for order in orders or itertools.permutations(range(values.ndim)):
+    for order in axis_orders(values.shape, squeezed(shape)):
         yield values.transpose(order).reshape(shape)
 
 
 def output_difference(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The largest difference of an entry, over the largest of their entries."""
+    """The largest difference of an entry, over the largest of their entries.
+
+    Their axes are put in the order in which that is least.
+    """
     if ours.size != theirs.size:
         return math.inf
     ours = ours.astype(np.result_type(ours, np.float32), copy=False)
@@ -59,6 +79,8 @@ def output_difference(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 class OutputPair(NamedTuple):
+    """The names of two outputs that belong together, and how far they differ."""
+
     ours: str
     theirs: str
     difference: float
@@ -68,30 +90,21 @@ class OutputPair(NamedTuple):
 def pair_outputs(
     ours: Mapping[str, np.ndarray],
     theirs: Mapping[str, np.ndarray],
-    in_order: bool,
-    forced: Mapping[str, str],
+    assumptions: Assumptions,
 ) -> list[OutputPair]:
-    """Pairs outputs of one size: by their keys, by their order, or else by values.
-
-    `forced` gives their output for some of ours, whatever the rest says.
-    """
+    """Pairs outputs of one size: by their keys, by their order, or else by values."""
 
     def difference(our_name: str, their_name: str) -> float:
         return output_difference(ours[our_name], theirs[their_name])
 
-    names_by_size: dict[int, tuple[list[str], list[str]]] = defaultdict(
-        lambda: ([], [])
-    )
-    for name in ours:
-        if name not in forced:
-            names_by_size[ours[name].size][0].append(name)
-    for name in theirs:
-        if name not in forced.values():
-            names_by_size[theirs[name].size][1].append(name)
-
+    forced = assumptions.forced_outputs
+    our_free = [name for name in ours if name not in forced]
+    their_free = [name for name in theirs if name not in forced.values()]
     declared, guessed = dict(forced), {}
-    for our_names, their_names in names_by_size.values():
-        declared |= _declared_pairs(our_names, their_names, in_order)
+    for size in dict.fromkeys(ours[name].size for name in our_free):
+        our_names = [name for name in our_free if ours[name].size == size]
+        their_names = [name for name in their_free if theirs[name].size == size]
+        declared |= _declared_pairs(our_names, their_names, assumptions.in_order)
         our_rest = [name for name in our_names if name not in declared]
         their_rest = [name for name in their_names if name not in declared.values()]
         costs = np.zeros((len(our_rest), len(their_rest)))
@@ -125,23 +138,14 @@ def _declared_pairs(
     return pairs
 
 
-class InputAgreement(NamedTuple):
-    difference: float
-    order: np.ndarray | None = None  # their feature for each of ours, if it is another
-
-
 class LayerInput:
-    """What goes into a kernel: a row for each position, in any order."""
+    """What goes into a kernel: a column for each feature, and rows in any order."""
 
     def __init__(self, matrix: np.ndarray) -> None:
         self.matrix = matrix.astype(np.result_type(matrix, np.float32), copy=False)
         self.rows, self.width = matrix.shape
         self.feature_sizes = np.linalg.norm(self.matrix, axis=0)
         self._sorted_sizes = np.sort(self.feature_sizes)
-
-    @property
-    def is_zero(self) -> bool:
-        return not self.feature_sizes.any()
 
     def factor_over(self, theirs: "LayerInput") -> float:
         """How many times as large its entries are, on the whole."""
@@ -154,30 +158,34 @@ class LayerInput:
     def least_difference(
         self, theirs: "LayerInput", up_to_scale: bool = False
     ) -> float:
-        """A quick lower bound on `compare`."""
+        """A quick lower bound on `compare`, from the features' sizes alone."""
         if self.rows != theirs.rows:
             return math.inf if up_to_scale else 0.0
         factor = self.factor_over(theirs) if up_to_scale else 1.0
         return relative_difference(self._sorted_sizes / factor, theirs._sorted_sizes)
 
-    def compare(self, theirs: "LayerInput", may_reorder: bool) -> InputAgreement:
-        """How far two inputs of one width differ, and in which order of features."""
-        if self.rows < theirs.rows:
-            return InputAgreement(self._difference_within(theirs))
-        if self.rows > theirs.rows:
-            return InputAgreement(theirs._difference_within(self))
-        plain = InputAgreement(relative_difference(self._sorted, theirs._sorted))
+    def compare(
+        self, theirs: "LayerInput", may_reorder: bool
+    ) -> tuple[float, np.ndarray | None]:
+        """How far two inputs of one width differ, and their feature for each of ours.
+
+        The second is None if the features are in the same order.
+        """
+        if self.rows != theirs.rows:
+            fewer, more = sorted([self, theirs], key=lambda side: side.rows)
+            return fewer._difference_within(more), None
+        plain = relative_difference(self._sorted, theirs._sorted)
         # Another order is worth a search if the features agree once they are sorted.
         least = self.least_difference(theirs)
-        if not may_reorder or least > 0.05 or plain.difference < max(10 * least, 1e-4):
-            return plain
+        if not may_reorder or least > 0.05 or plain < max(10 * least, 1e-4):
+            return plain, None
 
         def misfit(order: np.ndarray) -> float:
             return relative_difference(self._summary, theirs._summary[:, order])
 
         order = min(_regroupings(self.width), key=misfit)
         difference = relative_difference(self._sorted, theirs._sorted[:, order])
-        return InputAgreement(difference, order) if difference < plain[0] / 2 else plain
+        return (difference, order) if difference < plain / 2 else (plain, None)
 
     @functools.cached_property
     def _sorted(self) -> np.ndarray:
@@ -186,10 +194,12 @@ class LayerInput:
 
     @functools.cached_property
     def _summary(self) -> np.ndarray:
+        """Each feature's least, middle and largest value."""
         return self._sorted[[0, self.rows // 2, -1]]
 
     @functools.cached_property
     def _sketch(self) -> np.ndarray:
+        """The rows along a few fixed random directions, to find neighbours fast."""
         directions = np.random.default_rng(0).normal(size=(self.width, _SKETCH_WIDTH))
         return np.asarray(np.nan_to_num(self.matrix.real) @ directions)
 

@@ -11,11 +11,14 @@ from jinit._random.precision import kind_of
 
 
 class Example(NamedTuple):
-    ours: Sequence[Any]  # the arrays among our inputs
-    theirs: Sequence[Any]  # the reference's arguments, with NumPy's arrays
+    """The same inputs, as each of the two models takes them."""
+
+    ours: Sequence[Any]  # the arrays among the JAX model's inputs
+    theirs: Sequence[Any]  # the PyTorch model's arguments, with NumPy's arrays
 
 
 def _is_float(value: Any) -> bool:
+    """Whether a value is an array of several floats."""
     return hasattr(value, "dtype") and kind_of(value.dtype) == "f" and value.size > 1
 
 
@@ -38,18 +41,10 @@ def varied(example: Example) -> Example | None:
         if not _is_float(value):
             continue
         old = np.asarray(value)
-        is_constant = not np.ptp(old)
         may_be_mask = len(np.unique(old)) <= 2 or not np.isfinite(old).all()
-        if may_be_mask and not (number == 0 and is_constant):
+        if may_be_mask and not (number == 0 and starts_with_a_constant(example)):
             continue
-        if is_constant:
-            new = np.asarray(rng.uniform(0, 1, old.shape), old.dtype)
-        else:
-            # Samples and positions trade places, and each feature keeps its range.
-            rows = old.reshape(-1, old.shape[-1])
-            new = rng.permuted(rows, axis=0).reshape(old.shape)
-            if (old != np.round(old)).any():
-                new = (new * rng.uniform(0.7, 1, old.shape)).astype(old.dtype)
+        new = _other_floats(old, rng)
         for place in unpaired:
             arranged = _arranged_alike(old, new, theirs[place])
             if arranged is not None:
@@ -59,6 +54,16 @@ def varied(example: Example) -> Example | None:
         else:
             return None
     return Example(ours, jax.tree.unflatten(structure, theirs)) if has_changed else None
+
+
+def _other_floats(old: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Values like these: positions trade places, and each feature keeps its range."""
+    if not np.ptp(old):
+        return np.asarray(rng.uniform(0, 1, old.shape), old.dtype)
+    new = rng.permuted(old.reshape(-1, old.shape[-1]), axis=0).reshape(old.shape)
+    if (old == np.round(old)).all():  # Whole numbers may be counts, and so stay whole.
+        return new
+    return (new * rng.uniform(0.7, 1, old.shape)).astype(old.dtype)
 
 
 def magnified(example: Example, factor: int) -> Example:
@@ -74,10 +79,11 @@ def _arranged_alike(old: np.ndarray, new: np.ndarray, theirs: np.ndarray) -> Any
     """`new`, rearranged as `theirs` is from `old`. None if it is no such thing."""
     if old.size != theirs.size:
         return None
-    shape = theirs.shape
-    for before, after in zip(
-        rearrangements(old, shape), rearrangements(new, shape), strict=True
-    ):
+    befores, afters = (
+        rearrangements(old, theirs.shape),
+        rearrangements(new, theirs.shape),
+    )
+    for before, after in zip(befores, afters, strict=True):
         if np.allclose(np.float64(before), theirs, rtol=1e-6, atol=0):
             return after
     return None

@@ -1,4 +1,4 @@
-"""Formulas: how one of our arrays is made from the reference's tensors.
+"""Formulas: how an array of the JAX model is made from PyTorch's tensors.
 
 A formula is a small tree of NumPy operations. It can be evaluated, run backwards, and
 written as the text that `jinit.checkpoint` reads, such as `<fc.weight>.T`.
@@ -41,35 +41,37 @@ def strides_of(offsets: np.ndarray) -> list[tuple[int, int]] | None:
 
 
 def squeezed(shape: Shape) -> Shape:
+    """The shape without its axes of size 1."""
     return tuple(size for size in shape if size != 1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Formula:
+class TensorFormula:
     """One operation on its operands. The methods leave out what changes nothing."""
 
     kind: FormulaKind
     shape: Shape
-    operands: tuple["Formula", ...] = ()
+    operands: tuple["TensorFormula", ...] = ()
     argument: Any = None  # a tensor's name, an order of axes, indices, or a number
     axis: int = 0
 
-    def reshaped(self, shape: Shape) -> "Formula":
+    def reshaped(self, shape: Shape) -> "TensorFormula":
         if self.kind == "reshape":
             return self.operands[0].reshaped(shape)
         if shape == self.shape:
             return self
-        return Formula("reshape", shape, (self,))
+        return TensorFormula("reshape", shape, (self,))
 
-    def transposed(self, axes: Sequence[int]) -> "Formula":
+    def transposed(self, axes: Sequence[int]) -> "TensorFormula":
         if self.kind == "transpose":
             return self.operands[0].transposed([self.argument[axis] for axis in axes])
         if list(axes) == sorted(axes):
             return self
         shape = tuple(self.shape[axis] for axis in axes)
-        return Formula("transpose", shape, (self,), tuple(map(int, axes)))
+        return TensorFormula("transpose", shape, (self,), tuple(map(int, axes)))
 
-    def take(self, indices: np.ndarray, axis: int) -> "Formula":
+    def take(self, indices: np.ndarray, axis: int) -> "TensorFormula":
+        """The entries at these indices along an axis, as in `np.take`."""
         if np.array_equal(indices, np.arange(self.shape[axis])):
             return self
         if self.kind == "transpose":
@@ -78,17 +80,18 @@ class Formula:
         if self.kind == "take" and self.axis == axis:
             return self.operands[0].take(self.argument[indices], axis)
         shape = with_size(self.shape, axis, len(indices))
-        return Formula("take", shape, (self,), indices, axis)
+        return TensorFormula("take", shape, (self,), indices, axis)
 
-    def shifted(self, amount: float) -> "Formula":
+    def shifted(self, amount: float) -> "TensorFormula":
+        """The same with a number added to each entry."""
         if not amount:
             return self
-        return Formula("shift", self.shape, (self,), float(amount))
+        return TensorFormula("shift", self.shape, (self,), float(amount))
 
-    def plus(self, other: "Formula") -> "Formula":
-        return Formula("sum", self.shape, (self, other))
+    def plus(self, other: "TensorFormula") -> "TensorFormula":
+        return TensorFormula("sum", self.shape, (self, other))
 
-    def walk(self) -> Iterator["Formula"]:
+    def walk(self) -> Iterator["TensorFormula"]:
         """Every operation in it, the innermost first."""
         for operand in self.operands:
             yield from operand.walk()
@@ -104,42 +107,42 @@ class Formula:
         if self.kind == "tensor":
             return tensors[self.argument]
         operands = [operand.evaluate(tensors) for operand in self.operands]
-        if self.kind == "reshape":
-            return operands[0].reshape(self.shape)
-        if self.kind == "transpose":
-            return operands[0].transpose(self.argument)
-        if self.kind == "take":
-            return np.asarray(operands[0][self._index])
-        if self.kind == "concat":
-            return np.concatenate(operands, self.axis)
-        if self.kind == "shift":
-            return np.asarray(operands[0] + self.argument)
+        match self.kind:
+            case "reshape":
+                return operands[0].reshape(self.shape)
+            case "transpose":
+                return operands[0].transpose(self.argument)
+            case "take":
+                return np.asarray(operands[0][self._index])
+            case "concat":
+                return np.concatenate(operands, self.axis)
+            case "shift":
+                return np.asarray(operands[0] + self.argument)
         return np.asarray(operands[0] + operands[1])
 
     def invert(self, values: Any) -> Iterator[tuple[str, Any]]:
         """Tensors that would give these values, masked where they play no part."""
-        if self.kind == "tensor":
-            yield self.argument, values
-            return
-        first = self.operands[0]
-        if self.kind == "reshape":
-            yield from first.invert(values.reshape(first.shape))
-        elif self.kind == "transpose":
-            yield from first.invert(values.transpose(np.argsort(self.argument)))
-        elif self.kind == "take":
-            whole = np.ma.array(np.zeros(first.shape, values.dtype), mask=True)
-            whole[self._index] = values
-            yield from first.invert(whole)
-        elif self.kind == "concat":
-            ends = np.cumsum([operand.shape[self.axis] for operand in self.operands])
-            pieces = np.split(values, ends[:-1], self.axis)
-            for operand, piece in zip(self.operands, pieces, strict=True):
-                yield from operand.invert(piece)
-        elif self.kind == "shift":
-            yield from first.invert(values - self.argument)
-        else:
-            yield from first.invert(values)
-            yield from self.operands[1].invert(np.zeros_like(values))
+        match self.kind, self.operands:
+            case "tensor", _:
+                yield self.argument, values
+            case "reshape", [operand]:
+                yield from operand.invert(values.reshape(operand.shape))
+            case "transpose", [operand]:
+                yield from operand.invert(values.transpose(np.argsort(self.argument)))
+            case "take", [operand]:
+                whole = np.ma.array(np.zeros(operand.shape, values.dtype), mask=True)
+                whole[self._index] = values
+                yield from operand.invert(whole)
+            case "concat", operands:
+                ends = np.cumsum([operand.shape[self.axis] for operand in operands])
+                pieces = np.split(values, ends[:-1], self.axis)
+                for operand, piece in zip(operands, pieces, strict=True):
+                    yield from operand.invert(piece)
+            case "shift", [operand]:
+                yield from operand.invert(values - self.argument)
+            case "sum", [first, second]:
+                yield from first.invert(values)
+                yield from second.invert(np.zeros_like(values))
 
     @property
     def is_slice(self) -> bool:
@@ -147,7 +150,14 @@ class Formula:
         return self.kind == "take" and bool((np.diff(self.argument) == 1).all())
 
     @property
+    def is_flip(self) -> bool:
+        """Whether a "take" only reverses its axis."""
+        size = self.operands[0].shape[self.axis]
+        return np.array_equal(self.argument, np.arange(size)[::-1])
+
+    @property
     def _index(self) -> tuple[Any, ...]:
+        """The NumPy index of a "take". If it can be, it is a slice, to give a view."""
         indices = self.argument
         if self.is_slice:
             indices = slice(indices[0], indices[-1] + 1)
@@ -156,33 +166,34 @@ class Formula:
     @functools.cached_property
     def text(self) -> str:
         """As `checkpoint` reads it. Where possible it names no size, to fit any."""
-        if self.kind == "tensor":
-            return f"<{self.argument}>"
-        if self.kind == "concat":
-            pieces = ", ".join(operand.text for operand in self.operands)
-            return f"concat([{pieces}], {self.axis})"
-        first = self.operands[0]
-        if self.kind == "sum":
-            return f"({first.text} + {self.operands[1].text})"
-        if self.kind == "shift":
-            sign = "+" if self.argument > 0 else "-"
-            return f"({first.text} {sign} {abs(self.argument)!r})"
-        if self.kind == "take":
-            return first.text + self._text_of_take()
-        if self.kind == "transpose":
-            if self.argument == (1, 0):
-                return f"{first.text}.T"
-            return f"{first.text}.transpose{self.argument}"
-        if self.shape == squeezed(first.shape):
-            return f"{first.text}.squeeze()"
-        return f"{first.text}.reshape({', '.join(map(str, self.shape))})"
+        texts = [operand.text for operand in self.operands]
+        match self.kind:
+            case "tensor":
+                return f"<{self.argument}>"
+            case "concat":
+                return f"concat([{', '.join(texts)}], {self.axis})"
+            case "sum":
+                return f"({' + '.join(texts)})"
+            case "shift":
+                sign = "+" if self.argument > 0 else "-"
+                return f"({texts[0]} {sign} {abs(self.argument)!r})"
+            case "take":
+                return texts[0] + self._text_of_take()
+            case "transpose" if self.argument == (1, 0):
+                return f"{texts[0]}.T"
+            case "transpose":
+                return f"{texts[0]}.transpose{self.argument}"
+            case "reshape" if self.shape == squeezed(self.operands[0].shape):
+                return f"{texts[0]}.squeeze()"
+        return f"{texts[0]}.reshape({', '.join(map(str, self.shape))})"
 
     def _text_of_take(self) -> str:
+        """A `chunk` or a `flip` if it is one, and else a `take` of nested loops."""
         indices, whole = self.argument, self.operands[0].shape[self.axis]
         size = len(indices)
         if self.is_slice and whole % size == 0 and indices[0] % size == 0:
             return f".chunk({whole // size}, {self.axis})[{indices[0] // size}]"
-        if np.array_equal(indices, np.arange(whole)[::-1]):
+        if self.is_flip:
             return f".flip({self.axis})"
         runs = [indices]
         if strides_of(indices) is None:
@@ -191,21 +202,22 @@ class Formula:
         return f".take({self.axis}, {', '.join(grids)})"
 
 
-def tensor(name: str, shape: Shape) -> Formula:
-    return Formula("tensor", shape, argument=name)
+def tensor(name: str, shape: Shape) -> TensorFormula:
+    """The formula that is just the tensor of this name."""
+    return TensorFormula("tensor", shape, argument=name)
 
 
-def concat(pieces: Sequence[Formula], axis: int) -> Formula:
+def concat(pieces: Sequence[TensorFormula], axis: int) -> TensorFormula:
     if len(pieces) == 1:
         return pieces[0]
     size = sum(piece.shape[axis] for piece in pieces)
     shape = with_size(pieces[0].shape, axis, size)
-    return Formula("concat", shape, tuple(pieces), axis=axis)
+    return TensorFormula("concat", shape, tuple(pieces), axis=axis)
 
 
 def gathered(
-    sources: Sequence[Formula], which: np.ndarray, indices: np.ndarray, axis: int
-) -> Formula:
+    sources: Sequence[TensorFormula], which: np.ndarray, indices: np.ndarray, axis: int
+) -> TensorFormula:
     """Entry n along the axis is entry `indices[n]` of `sources[which[n]]`."""
     pieces, places = [], []
     for source in dict.fromkeys(which.tolist()):
@@ -231,15 +243,17 @@ class MatrixLayout:
 
     @property
     def is_whole(self) -> bool:
+        """Whether the matrix holds every entry of the stored array."""
         return math.prod(self.matrix_shape) == math.prod(self.stored_shape)
 
-    def to_matrix(self, stored: Formula) -> Formula:
+    def to_matrix(self, stored: TensorFormula) -> TensorFormula:
+        """The formula of the matrix, from that of the stored array."""
         fine = stored.reshaped(self.fine_shape)
         for axis, indices in enumerate(self.indices):
             fine = fine.take(indices, axis)
         return fine.transposed(self.order).reshaped(self.matrix_shape)
 
-    def to_stored(self, matrix: Formula) -> Formula:
+    def to_stored(self, matrix: TensorFormula) -> TensorFormula:
         """The inverse of `to_matrix`, for a layout that `is_whole`."""
         ordered = matrix.reshaped(tuple(self.fine_shape[axis] for axis in self.order))
         fine = ordered.transposed(np.argsort(self.order).tolist())
@@ -259,6 +273,8 @@ def matrix_layout(
     if row_loops is None or column_loops is None:
         return None
     loops = row_loops + column_loops
+
+    # The array's axes are split at each loop's stride, which gives the fine axes.
     strides = {math.prod(shape[axis:]) for axis in range(len(shape) + 1)}
     strides.update(abs(stride) for _, stride in loops)
     bounds = list(itertools.pairwise(sorted(strides, reverse=True)))

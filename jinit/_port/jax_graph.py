@@ -1,4 +1,4 @@
-"""Our forward pass as a graph whose steps can be run one at a time.
+"""The JAX model's forward pass as a graph whose steps can be run one at a time.
 
 Calls are inlined and loops unrolled, so each layer of a scanned stack is a weight of
 its own. What depends on neither weights nor inputs is computed at once.
@@ -6,6 +6,7 @@ its own. What depends on neither weights nor inputs is computed at once.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -13,26 +14,29 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jinit._core.geometry import with_size
+from jinit._core.geometry import Shape, with_size
 from jinit._jax.jaxprs import bind, callee, is_literal, opened
 from jinit._jax.primitives import Loop, Operation, loop_of, operation_of
-from jinit._port.formula import Formula, concat
+from jinit._port.formula import TensorFormula, concat
 from jinit._port.graph import (
-    Contraction,
-    Convolution,
     ForwardGraph,
     GraphArray,
     GraphStep,
+    GraphWeight,
     SliceSpan,
     StepKind,
-    Weight,
     steps_before,
 )
-from jinit._port.numpy_steps import in_numpy
+from jinit._port.numpy_steps import in_numpy, is_cast
 from jinit._random.keys import is_key_dtype
-from jinit._random.precision import kind_of
+from jinit._random.precision import kind_of, working_dtype
 
-_MOVES = ("move", "slice", "reshape", "pick", "split", "tile")
+_STEP_KINDS: dict[str, StepKind] = {
+    **dict.fromkeys(["move", "slice", "reshape", "pick", "split", "tile"], "move"),
+    **dict.fromkeys(["concat", "stack"], "join"),
+    **dict.fromkeys(["dot", "conv"], "contract"),
+    **dict.fromkeys(["elementwise", "select"], "function"),
+}
 
 
 class JaxGraph(ForwardGraph):
@@ -57,10 +61,12 @@ class JaxGraph(ForwardGraph):
         for name, array in zip(output_names, results, strict=True):
             if array.is_data:
                 self.outputs[name] = array
+        # The steps that no output needs are dropped.
         self.steps = steps_before(self.outputs.values(), lambda array: False)
         self.link_readers()
 
     def _as_array(self, value: Any) -> GraphArray:
+        """A `GraphArray` as it is, and any other value as a new constant."""
         if isinstance(value, GraphArray):
             return value
         array = GraphArray(np.shape(value))
@@ -70,9 +76,9 @@ class JaxGraph(ForwardGraph):
         return array
 
     def _inline(self, closed: Any, arguments: Sequence[GraphArray]) -> list[GraphArray]:
+        """Adds the steps of a jaxpr on these arguments, and returns its results."""
         jaxpr, constants = opened(closed)
         arrays = dict(zip(jaxpr.invars, arguments, strict=True))
-        self.dtypes.update((arrays[var], var.aval.dtype) for var in jaxpr.invars)
         arrays.update(zip(jaxpr.constvars, map(self._as_array, constants), strict=True))
 
         def array_of(var: Any) -> GraphArray:
@@ -81,22 +87,16 @@ class JaxGraph(ForwardGraph):
         for equation in jaxpr.eqns:
             results = self._add_equation(equation, list(map(array_of, equation.invars)))
             arrays.update(zip(equation.outvars, results, strict=True))
-            self.dtypes.update(
-                (arrays[var], var.aval.dtype) for var in equation.outvars
-            )
+        self.dtypes.update((array, var.aval.dtype) for var, array in arrays.items())
         return list(map(array_of, jaxpr.outvars))
 
     def _add_equation(
         self, equation: Any, inputs: list[GraphArray]
     ) -> list[GraphArray]:
+        """Adds the steps of one equation, and returns its results."""
         if callee(equation) is not None:
             return self._inline(callee(equation), inputs)
         operation = operation_of(equation)
-        avals = [var.aval for var in equation.outvars]
-        if operation.kind == "random":
-            self.draws_random_numbers = True
-        if operation.kind in ("dot", "conv") and avals[0].dtype.itemsize < 4:
-            self.has_low_precision = True
         if operation.kind == "cond" and inputs[0] in self.constants:
             branch = equation.params["branches"][int(self.constants[inputs[0]])]
             return self._inline(branch, inputs[1:])
@@ -107,60 +107,51 @@ class JaxGraph(ForwardGraph):
 
         in_jax = functools.partial(bind, equation.primitive, equation.params)
         run = in_numpy(operation, equation) or in_jax
-        kind = _kind_of(operation)
-        step = GraphStep(kind, operation.function or operation.kind, inputs, run)
-        shapes = [tuple(aval.shape) for aval in avals]
-        if kind == "contract":
-            step.contraction = _contraction_of(operation)
-        elif kind == "move":
+        name = operation.function or operation.kind
+        step = GraphStep(_step_kind(operation), name, inputs, run)
+        shapes = [tuple(var.aval.shape) for var in equation.outvars]
+        if operation.kind == "random":
+            self.draws_random_numbers = True
+        elif step.kind == "contract":
+            step.contraction = operation
+            self.has_low_precision |= equation.outvars[0].aval.dtype.itemsize < 4
+        elif step.kind == "move":
             self._describe_move(step, operation, shapes)
-        elif operation.padding:
-            step.name = "pad"
         return self._add(step, shapes)
 
     def _describe_move(
-        self, step: GraphStep, operation: Operation, shapes: Sequence[tuple[int, ...]]
+        self, step: GraphStep, operation: Operation, shapes: Sequence[Shape]
     ) -> None:
-        """Fills in what a move does, if its indices are constants."""
+        """Notes whether a move slices, transposes or only reshapes its array.
+
+        Its indices become part of its function. If they are computed, it is no move.
+        """
         source, *indices = step.inputs
         if not all(index in self.constants for index in indices):
             step.kind = "other"
             return
         run, index_values = step.run, [self.constants[index] for index in indices]
-        assert run is not None
         step.inputs = [source]
         step.run = lambda operands: run([*operands, *index_values])
 
-        starts: Sequence[int] = ()
         if operation.kind == "split":
-            assert operation.axis is not None
             ends = np.cumsum([0, *(operation.sizes or [1] * len(shapes))]).tolist()
-            step.spans = [
-                SliceSpan(operation.axis, *ends[number : number + 2])
-                for number in range(len(shapes))
-            ]
+            axis = operation.axis or 0
+            step.spans = [SliceSpan(axis, *span) for span in itertools.pairwise(ends)]
         elif operation.kind == "slice" and set(operation.strides) <= {1}:
-            starts = operation.starts
+            step.spans = _spans_of_slice(source.shape, operation.starts, shapes[0])
         elif operation.kind == "pick" and not operation.destinations:
-            starts = list(map(int, index_values))
-        elif operation.flipped:
-            step.name = "flip"
-        elif operation.kind == "move" and math.prod(shapes[0]) == source.size:
+            step.spans = _spans_of_slice(source.shape, index_values, shapes[0])
+        elif operation.kind == "move" and operation.destinations:
             kept = [axis for axis in operation.destinations[0] if axis is not None]
-            if kept == sorted(kept):
+            repeats = math.prod(shapes[0]) != source.size
+            if kept == sorted(kept) and not repeats:
                 step.name = "reshape"
-            else:
+            elif not repeats:
                 step.axes = tuple(np.argsort(kept).tolist())
-        cut = [n for n in range(len(starts)) if shapes[0][n] != source.shape[n]]
-        if len(cut) == 1:
-            start = starts[cut[0]]
-            step.spans = [SliceSpan(cut[0], start, start + shapes[0][cut[0]])]
 
-    def _add(
-        self, step: GraphStep, shapes: Sequence[tuple[int, ...]]
-    ) -> list[GraphArray]:
+    def _add(self, step: GraphStep, shapes: Sequence[Shape]) -> list[GraphArray]:
         """Adds a step, unless it is constant, or a slice that was taken before."""
-        assert step.run is not None
         if all(array in self.constants for array in step.inputs):
             results = step.run([self.constants[array] for array in step.inputs])
             return list(map(self._as_array, results))
@@ -172,17 +163,16 @@ class JaxGraph(ForwardGraph):
         return self._slices[key]
 
     def _unroll(self, loop: Loop, inputs: list[GraphArray]) -> list[GraphArray] | None:
-        """The loop's results, or None if the data decide how long it runs."""
+        """Adds each turn of a loop. None if the data decide how long it runs."""
         constants, carries = inputs[loop.constants], inputs[loop.carries]
-        if loop.length is None:
-            while True:
-                operands = inputs[: loop.constants.start] + carries
-                (goes_on,) = self._inline(loop.condition, operands)
-                if goes_on not in self.constants:
-                    return None
-                if not self.constants[goes_on]:
-                    return carries
-                carries = self._inline(loop.body, constants + carries)
+        while loop.length is None:
+            operands = inputs[: loop.constants.start] + carries
+            (goes_on,) = self._inline(loop.condition, operands)
+            if goes_on not in self.constants:
+                return None
+            if not self.constants[goes_on]:
+                return carries
+            carries = self._inline(loop.body, constants + carries)
         if not loop.length:
             return None
 
@@ -196,12 +186,19 @@ class JaxGraph(ForwardGraph):
         return carries + list(map(self._stack, zip(*turns[::direction], strict=True)))
 
     def _row(self, array: GraphArray, index: int) -> GraphArray:
+        """Adds the step `array[index]`, and returns its result."""
         step = GraphStep("move", "slice", [array], lambda stacks: [stacks[0][index]])
         step.spans = [SliceSpan(0, index, index + 1)]
         return self._add(step, [array.shape[1:]])[0]
 
     def _stack(self, rows: Sequence[GraphArray]) -> GraphArray:
-        step = GraphStep("join", "stack", list(rows), _stacked)
+        """Adds the step `stack(rows)`, and returns its result."""
+
+        def run(values: Sequence[Any]) -> list[Any]:
+            library = jnp if is_key_dtype(_dtype_of(values[0])) else np
+            return [library.stack(values)]
+
+        step = GraphStep("join", "stack", list(rows), run)
         return self._add(step, [(len(rows), *rows[0].shape)])[0]
 
 
@@ -209,43 +206,26 @@ def _dtype_of(value: Any) -> Any:
     return value.dtype if hasattr(value, "dtype") else np.result_type(value)
 
 
-def _stacked(rows: Sequence[Any]) -> list[Any]:
-    if is_key_dtype(_dtype_of(rows[0])):
-        return [jnp.stack(rows)]
-    return [np.stack(rows)]
-
-
-def _kind_of(operation: Operation) -> StepKind:
-    if operation.kind in _MOVES:
-        # A cast of integers to floats is listed as a move, but can't move labels.
-        is_cast = operation.kind == "move" and not operation.destinations
-        return "function" if is_cast and not operation.flipped else "move"
-    if operation.kind in ("concat", "stack"):
-        return "join"
-    if operation.kind in ("dot", "conv"):
-        return "contract"
+def _step_kind(operation: Operation) -> StepKind:
+    """Sorts one of JAX's operations into the kinds that both graphs have."""
+    if is_cast(operation):
+        return "function"
     if operation.kind == "linear":
         return "add" if min(operation.coefficients) > 0 else "subtract"
     if operation.kind == "product" and not operation.destinations:
         return "multiply" if min(operation.coefficients) > 0 else "divide"
-    if operation.kind in ("elementwise", "select", "copy"):
-        return "function"
-    return "other"
+    return _STEP_KINDS.get(operation.kind, "other")
 
 
-def _contraction_of(operation: Operation) -> Contraction:
-    window, convolution = operation.window, None
-    if window is not None:
-        convolution = Convolution(
-            tuple(window.data_dims),
-            tuple(window.kernel_dims),
-            tuple(window.strides),
-            tuple((int(low), int(high)) for low, high in window.padding),
-            tuple(window.dilation),
-            window.groups,
-            is_transposed=max(window.input_dilation, default=1) > 1,
-        )
-    return Contraction(operation.consumed, operation.destinations, convolution)
+def _spans_of_slice(
+    whole: Shape, starts: Sequence[Any], part: Shape
+) -> list[SliceSpan]:
+    """The span of a slice that cuts exactly one axis. Empty for any other slice."""
+    spans = []
+    for axis, start in enumerate(map(int, starts)):
+        if part[axis] != whole[axis]:
+            spans.append(SliceSpan(axis, start, start + part[axis]))
+    return spans if len(spans) == 1 else []
 
 
 @dataclasses.dataclass(eq=False)
@@ -256,27 +236,28 @@ class LeafParts:
     parts: Sequence["LeafParts"] = ()
     axis: int | None = None  # None: its only part is the same array, rearranged
 
-    def weights(self) -> list[Weight]:
+    def weights(self) -> list[GraphWeight]:
+        """The weights that make up the array, in order."""
         if self.array.weight is not None:
             return [self.array.weight]
-        return [weight for part in self.parts for weight in part.weights()]
+        return list(itertools.chain(*map(LeafParts.weights, self.parts)))
 
-    def formula(self, formulas: Mapping[Weight, Formula]) -> Formula:
+    def formula(self, formulas: Mapping[GraphWeight, TensorFormula]) -> TensorFormula:
         """The whole array's formula, from those of its weights."""
-        shape = self.array.shape
         if self.array.weight is not None:
             return formulas[self.array.weight]
-        pieces = [part.formula(formulas) for part in self.parts]
+        shape = self.array.shape
         if self.axis is None:
+            rearranged = self.parts[0].formula(formulas)
             axes = self.array.readers[0].axes
             if axes is None:
-                return pieces[0].reshaped(shape)
-            return pieces[0].transposed(np.argsort(axes).tolist())
-        for number, part in enumerate(self.parts):
+                return rearranged.reshaped(shape)
+            return rearranged.transposed(np.argsort(axes).tolist())
+        pieces = []
+        for part in self.parts:
             length = shape[self.axis] * part.array.size // self.array.size
-            pieces[number] = pieces[number].reshaped(
-                with_size(shape, self.axis, length)
-            )
+            part_shape = with_size(shape, self.axis, length)
+            pieces.append(part.formula(formulas).reshaped(part_shape))
         return concat(pieces, self.axis)
 
 
@@ -291,11 +272,8 @@ def leaf_parts(graph: JaxGraph, name: str, array: GraphArray) -> LeafParts:
             parts.append(leaf_parts(graph, f"{name}[{place}]", tile))
             if tile.weight is not None:
                 tile.weight.part_of = (array.shape, span)
-        return LeafParts(array, parts, tiles[0][0].axis)
-    rearranged = _rearranged(array)
-    while rearranged is not None and not _tiles(rearranged):
-        rearranged = _rearranged(rearranged)
-    if rearranged is not None:
+        return LeafParts(array, parts, span.axis)
+    if _is_cut_once_rearranged(array):
         return LeafParts(array, [leaf_parts(graph, name, array.readers[0].outputs[0])])
     graph.add_weight(name, array)
     return LeafParts(array)
@@ -317,14 +295,14 @@ def _tiles(array: GraphArray) -> list[tuple[SliceSpan, GraphArray]]:
     return tiles if [*starts, array.shape[axes.pop()]] == [0, *stops] else []
 
 
-def _rearranged(array: GraphArray) -> GraphArray | None:
-    """What an array becomes, if it is only read by one reshape, transpose or cast."""
+def _is_cut_once_rearranged(array: GraphArray) -> bool:
+    """Whether an array only goes through reshapes, transposes and casts into tiles."""
     if len(array.readers) != 1:
-        return None
+        return False
     (step,) = array.readers
-    if step.name in ("reshape", "copy") or step.axes is not None:
-        return step.outputs[0]
-    return None
+    if step.name not in ("reshape", "copy") and step.axes is None:
+        return False
+    return bool(_tiles(step.outputs[0])) or _is_cut_once_rearranged(step.outputs[0])
 
 
 class GraphRunner:
@@ -351,13 +329,10 @@ class GraphRunner:
         for step in steps_before([array], self._is_known):
             self.run(step)
         values = np.asarray(self._get(array))
-        if kind_of(values.dtype) == "f" and values.dtype.itemsize < 4:
-            return values.astype(np.float32)
-        return values
+        return values.astype(working_dtype(values.dtype), copy=False)
 
     def run(self, step: GraphStep) -> None:
         """Runs a step whose inputs are known."""
-        assert step.run is not None
         results = step.run(list(map(self._get, step.inputs)))
         self._values.update(zip(step.outputs, results, strict=True))
         self._done.add(step)
@@ -366,6 +341,7 @@ class GraphRunner:
         return array in self._values or array in self._sources
 
     def _get(self, array: GraphArray) -> Any:
+        """The value of a constant, a source, or an array that has been computed."""
         if array in self._constants:
             return self._constants[array]
         if array not in self._values:
@@ -381,6 +357,11 @@ class GraphRunner:
             for step in self._done.intersection(array.readers):
                 self._done.remove(step)
                 pending += step.outputs
+
+    def override(self, source: GraphArray, values: np.ndarray) -> None:
+        """Gives a source other values, until it is forgotten or released."""
+        self.forget(source)
+        self._values[source] = values
 
     def release(self) -> None:
         """Frees the values that no step still waits for."""

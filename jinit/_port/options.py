@@ -1,18 +1,18 @@
 """The keywords with which `jinit.checkpoint` repeats a port, without PyTorch.
 
 They give a formula for each leaf. Where formulas differ only in a layer's number, one
-with `{i}` stands for all, and so fits a model of any depth.
+with `{i}` stands for all, and so fits a model of any depth. Such a *template* is, for
+example, "block_{i}/kernel": "<h.{i}.weight>.T".
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from jinit._checkpoints.formulas import layer_numbers, with_number
 from jinit._display.folding import natural
-from jinit._port.formula import Formula
-from jinit._port.weight_norms import NormedKernel
+from jinit._port.formula import TensorFormula
 
 _LAYER_NUMBER = re.compile(r"(?<=[.<])\d+(?=[.>])")
 _MOST_LEAVES_A_LAYER = 32  # of one kind, where automatic names count through the layers
@@ -36,18 +36,24 @@ class PortOptions(dict[str, Any]):
 
 
 def options_for(
-    formulas: Mapping[str, Formula],
+    formulas: Mapping[str, TensorFormula],
     stored: Collection[str],
-    folded: Mapping[str, NormedKernel],
+    folded: Mapping[str, Sequence[str]],
 ) -> PortOptions:
-    """The options, from each leaf's formula and the names of the state dict."""
+    """The options that load these leaves, and ignore all other tensors.
+
+    Args:
+        formulas: Each leaf's formula, by its path.
+        stored: The names in the reference's state dict.
+        folded: For each kernel under a weight norm, the names of its stored pieces.
+    """
     names = {*stored, *folded}
     texts = {path: _leaf_text(formula, names) for path, formula in formulas.items()}
-    leaves = _with_layers_folded(texts, names)
-    options = PortOptions(layout="flax", leaves=leaves)
-    used = {name for formula in formulas.values() for name in formula.tensor_names}
-    for name in used & folded.keys():
-        used.update(folded[name])
+    options = PortOptions(layout="flax", leaves=_with_templates(texts, names))
+    used = set()
+    for formula in formulas.values():
+        for name in formula.tensor_names:
+            used.update([name, *folded.get(name, ())])
     unused = sorted(names - used, key=natural)
     if unused:
         options["ignore"] = list(dict.fromkeys(_glob(name, used) for name in unused))
@@ -61,12 +67,13 @@ def _glob(name: str, used: Collection[str]) -> str:
     return name if any(map(same.fullmatch, used)) else pattern
 
 
-def _without_last_reshape(formula: Formula) -> Formula:
+def _without_last_reshape(formula: TensorFormula) -> TensorFormula:
     """`checkpoint` reshapes to the leaf's shape itself, whatever its sizes are."""
     return formula.operands[0] if formula.kind == "reshape" else formula
 
 
-def _leaf_text(formula: Formula, names: Collection[str]) -> str:
+def _leaf_text(formula: TensorFormula, names: Collection[str]) -> str:
+    """A leaf's formula as text. A stack of all the layers becomes `stack(template)`."""
     formula = _without_last_reshape(formula)
     if formula.kind == "concat" and formula.axis == 0:
         layers = [_without_last_reshape(layer).text for layer in formula.operands]
@@ -78,7 +85,7 @@ def _leaf_text(formula: Formula, names: Collection[str]) -> str:
 
 
 def _templates(text: str) -> Iterator[tuple[str, int]]:
-    """A formula with `{i}` for one of the numbers in its names, and that number."""
+    """Each number in a formula's first name, after the text with `{i}` for it."""
     first_name = text[text.index("<") : text.index(">") + 1]
     for number in _LAYER_NUMBER.finditer(first_name):
         before, after = first_name[: number.start()], first_name[number.end()]
@@ -87,7 +94,7 @@ def _templates(text: str) -> Iterator[tuple[str, int]]:
 
 
 def _path_templates(path: str, layer: int) -> Iterator[str]:
-    """The ways in which a number in a path may follow from its layer's."""
+    """The templates, such as "Dense_{2*i+1}", that give this path for this layer."""
     for number in re.finditer(r"(_?)(\d+)", path):
         for factor in range(1, _MOST_LEAVES_A_LAYER + 1):
             offset = int(number[2]) - factor * layer
@@ -101,20 +108,18 @@ def _path_templates(path: str, layer: int) -> Iterator[str]:
                 yield f"{before}{{_{term}}}{after}"
 
 
-def _with_layers_folded(
-    texts: Mapping[str, str], names: Collection[str]
-) -> dict[str, str]:
-    """One entry for all the leaves that a template gives exactly."""
+def _with_templates(texts: Mapping[str, str], names: Collection[str]) -> dict[str, str]:
+    """The formulas by path, with one entry for all leaves that a template gives."""
     paths_by_template: dict[str, dict[int, str]] = defaultdict(dict)
     for path, text in texts.items():
         if not text.startswith("stack("):
             for template, layer in _templates(text):
                 paths_by_template[template][layer] = path
 
-    folded: dict[str, tuple[str, str]] = {}
+    entries: dict[str, tuple[str, str]] = {}  # by path, the templates that replace it
     by_count = sorted(paths_by_template.items(), key=lambda item: -len(item[1]))
     for template, paths in by_count:
-        is_free = folded.keys().isdisjoint(paths.values())
+        is_free = entries.keys().isdisjoint(paths.values())
         if not is_free or sorted(paths) != layer_numbers(template, names):
             continue
         # One layer proves a pattern only if it is the first of a list.
@@ -123,7 +128,7 @@ def _with_layers_folded(
         last = max(paths)
         for key in _path_templates(paths[last], last):
             if all(with_number(key, layer) == path for layer, path in paths.items()):
-                folded |= dict.fromkeys(paths.values(), (key, template))
+                entries |= dict.fromkeys(paths.values(), (key, template))
                 break
     ordered = sorted(texts, key=natural)
-    return dict(folded.get(path, (path, texts[path])) for path in ordered)
+    return dict(entries.get(path, (path, texts[path])) for path in ordered)

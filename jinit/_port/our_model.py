@@ -1,10 +1,13 @@
-"""The JAX model: its leaves, the graph of its forward pass, and its outputs."""
+"""The JAX model: its leaves, the graph of its forward pass, and its outputs.
+
+A leaf is *claimed* if the user's `rules=` set it, as for a new head. It is not ported,
+and the reference has nothing to compare with what comes behind it.
+"""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +19,14 @@ from jinit._frameworks.registry import adapter_of
 from jinit._frameworks.walk import OTHER, STATISTIC
 from jinit._model.forward import ForwardPass, trace_forward
 from jinit._model.tree import Leaf, Tree
-from jinit._port.comparing import OutputPair, output_difference, pair_outputs
-from jinit._port.graph import GraphArray, Weight, steps_before
+from jinit._port.comparing import (
+    Measurement,
+    OutputPair,
+    output_difference,
+    pair_outputs,
+)
+from jinit._port.formula import TensorFormula
+from jinit._port.graph import GraphArray, GraphWeight, steps_before, upstream_of
 from jinit._port.jax_graph import GraphRunner, JaxGraph, LeafParts, leaf_parts
 from jinit._port.layers import LARGEST_VECTOR, WeightUsage
 from jinit._port.recording import Recording
@@ -26,12 +35,6 @@ from jinit._random.precision import kind_of
 # A trained norm has seen so many batches that no correction for its start remains.
 _TRAINED = {"counter": 10**8, "first_time": False}
 _STEPS_BETWEEN_RELEASES = 50
-
-
-class OutputComparison(NamedTuple):
-    difference: float
-    arrays: list[GraphArray]  # those of ours that were compared
-    theirs: GraphArray | None  # the one that differs most
 
 
 class OurModel:
@@ -46,7 +49,8 @@ class OurModel:
 
     Attributes:
         parts: By leaf number, the weights of each leaf that is to be ported.
-        wanted: All those weights, each with its leaf's number.
+        wanted: All those weights, each with its leaf.
+        inputs: The graph's inputs, each with the user's value for it.
     """
 
     def __init__(
@@ -57,52 +61,35 @@ class OurModel:
         forward: ForwardPass,
         tensors: Mapping[str, np.ndarray],
     ) -> None:
-        self.tree, self.own_values = tree, values
+        self.tree, self.initial_values = tree, values
         self._shardings = [getattr(value, "sharding", None) for value in values]
-        with jax.default_matmul_precision("highest"):
-            trace = trace_forward(tree, _in_evaluation_mode(forward))
         integer_shapes = {
             tensor.shape for tensor in tensors.values() if tensor.dtype.kind != "f"
         }
-        arguments: list[Any] = []
-        self._leaves: dict[int, GraphArray] = {}
+        self._leaf_arrays: dict[int, GraphArray] = {}
         for number, leaf in enumerate(tree.leaves):
             _, statistic = running_statistic(leaf.path) or ("", "")
             if leaf.purpose == STATISTIC and statistic in _TRAINED:
                 values[number] = jnp.full_like(values[number], _TRAINED[statistic])
             elif _may_be_stored(leaf, integer_shapes):
-                self._leaves[number] = GraphArray(leaf.shape)
-            arguments.append(self._leaves.get(number, values[number]))
+                self._leaf_arrays[number] = GraphArray(leaf.shape)
+        self.inputs: dict[GraphArray, Any] = {}
+        self.graph = self._trace(forward)
 
-        self.inputs: list[Any] = []
-        self._input_arrays: list[GraphArray] = []
-        count = len(tree.leaves)
-        for value, source in zip(
-            trace.arguments[count:], trace.sources[count:], strict=True
-        ):
-            if isinstance(value, jax.ShapeDtypeStruct):
-                raise TypeError(
-                    "port runs both models, so it needs arrays, not shapes."
-                )
-            if source == "input":
-                self.inputs.append(value)
-                self._input_arrays.append(GraphArray(value.shape, is_data=True))
-                value = self._input_arrays[-1]
-            arguments.append(value)
-
-        self.graph = JaxGraph(trace.jaxpr, arguments, _output_names(trace))
         self.parts: dict[int, LeafParts] = {}
-        self.wanted: dict[Weight, int] = {}
-        self._leaf_numbers = {array: number for number, array in self._leaves.items()}
+        self.wanted: dict[GraphWeight, Leaf] = {}
+        # The leaf that each array is, or is a part of.
+        self._leaf_numbers = {array: n for n, array in self._leaf_arrays.items()}
         self._claimed_bits = 0
-        for number, array in self._leaves.items():
-            path = tree.leaves[number].path
+        for number, array in self._leaf_arrays.items():
+            leaf = tree.leaves[number]
             if number in claimed:
-                self._claimed_bits |= self.graph.add_weight(path, array).bit
+                self._claimed_bits |= self.graph.add_weight(leaf.path, array).bit
                 continue
-            self.parts[number] = leaf_parts(self.graph, path, array)
+            self.parts[number] = leaf_parts(self.graph, leaf.path, array)
             for weight in self.parts[number].weights():
-                self.wanted[weight] = self._leaf_numbers[weight.array] = number
+                self.wanted[weight] = leaf
+                self._leaf_numbers[weight.array] = number
         self.graph.mark_upstream()
         self.usage = WeightUsage(self.graph)
 
@@ -111,46 +98,85 @@ class OurModel:
         for number, parts in self.parts.items():
             weight = parts.weights()[0]
             is_paired = weight in self.usage.kernels or weight.array.size in sizes
-            is_large = parts.array.size > LARGEST_VECTOR
-            if is_large and is_paired and self.is_learned(weight):
+            if (
+                parts.array.size > LARGEST_VECTOR
+                and is_paired
+                and self.is_learned(weight)
+            ):
                 values[number] = None
 
-    def is_learned(self, weight: Weight) -> bool:
+    def _trace(self, forward: ForwardPass) -> JaxGraph:
+        """Makes the graph of the forward pass, and notes its inputs."""
+        with jax.default_matmul_precision("highest"):
+            trace = trace_forward(self.tree, _in_evaluation_mode(forward))
+        arguments = [
+            self._leaf_arrays.get(number, value)
+            for number, value in enumerate(self.initial_values)
+        ]
+        for number in range(len(arguments), len(trace.arguments)):
+            value = trace.arguments[number]
+            if isinstance(value, jax.ShapeDtypeStruct):
+                raise TypeError(
+                    "port runs both models, so it needs arrays, not shapes."
+                )
+            if trace.sources[number] == "input":
+                value = GraphArray(value.shape, is_data=True)
+                self.inputs[value] = trace.arguments[number]
+            arguments.append(value)
+        return JaxGraph(trace.jaxpr, arguments, _output_names(trace))
+
+    def is_learned(self, weight: GraphWeight) -> bool:
         """Whether a weight is a parameter or a statistic, and not a mere constant."""
-        return self.tree.leaves[self.wanted[weight]].purpose != OTHER
+        return self.wanted[weight].purpose != OTHER
 
-    def is_running_average(self, weight: Weight) -> bool:
-        """Whether a weight is a statistic that a norm reads in evaluation."""
-        leaf = self.tree.leaves[self.wanted[weight]]
-        return leaf.purpose == STATISTIC and not leaf.path.endswith("_ema/hidden")
+    @property
+    def ignores_statistics(self) -> bool:
+        """Whether a running average goes unread, as it does in training mode."""
+        unread = [
+            leaf
+            for weight, leaf in self.wanted.items()
+            if weight not in self.usage.uses
+        ]
+        return any(
+            leaf.purpose == STATISTIC and not is_spare_average(leaf.path)
+            for leaf in unread
+        )
 
-    def given_values(
-        self, inputs: Sequence[Any]
-    ) -> dict[GraphArray, Callable[[], Any]]:
-        """How to get the inputs, and the values that the init gave each weight."""
-        given: dict[GraphArray, Callable[[], Any]] = {}
-        for array, value in zip(self._input_arrays, inputs, strict=True):
-            given[array] = functools.partial(np.asarray, value)
-        for weight in self.graph.weights:
-            if self.own_values[self._leaf_numbers[weight.array]] is not None:
-                given[weight.array] = functools.partial(self.own_value, weight.array)
-        return given
+    def has_initial_value(self, weight: GraphWeight) -> bool:
+        """False for a weight of a large leaf that was dropped to save memory."""
+        return self.initial_values[self._leaf_numbers[weight.array]] is not None
 
-    def own_value(self, array: GraphArray) -> np.ndarray:
-        """What the init made for a leaf, or for a part of one."""
-        number = self._leaf_numbers[array]
-        whole = np.asarray(self.own_values[number])
-        runner = GraphRunner(self.graph, [self._leaves[number]], lambda _: whole)
-        return runner.value(array)
+    def initial_value(self, weight: GraphWeight) -> np.ndarray:
+        """What the init made for a weight, or zeros if that was dropped."""
+        if not self.has_initial_value(weight):
+            return np.zeros(weight.array.shape, np.float32)
+        number = self._leaf_numbers[weight.array]
+        whole = np.asarray(self.initial_values[number])
+        runner = GraphRunner(self.graph, [self._leaf_arrays[number]], lambda _: whole)
+        return runner.value(weight.array)
 
     def cast(self, array: GraphArray, values: Any) -> np.ndarray:
         """Values for an array of the graph, in its dtype."""
         if array in self._leaf_numbers:
-            values = np.asarray(
-                values, self.tree.leaves[self._leaf_numbers[array]].dtype
-            )
+            leaf = self.tree.leaves[self._leaf_numbers[array]]
+            values = np.asarray(values, leaf.dtype)
         # A part of a stack may have been cast before it was cut.
         return np.asarray(values, self.graph.dtypes.get(array))
+
+    def leaf_formulas(
+        self, by_weight: Mapping[GraphWeight, TensorFormula]
+    ) -> dict[int, TensorFormula]:
+        """By number, the formula of each leaf all of whose weights have one."""
+        formulas = {}
+        for number, parts in self.parts.items():
+            if by_weight.keys() >= set(parts.weights()):
+                formulas[number] = parts.formula(by_weight)
+        numbers = {self.tree.leaves[number].path: number for number in self.parts}
+        for path, number in numbers.items():
+            twin = numbers.get(path.removesuffix("hidden") + "average")
+            if is_spare_average(path) and twin in formulas:
+                formulas[number] = formulas[twin]
+        return formulas
 
     def as_leaf(self, number: int, values: np.ndarray) -> jax.Array:
         """A new array with a leaf's dtype, on the devices where the init put it."""
@@ -163,8 +189,8 @@ class OurModel:
 
     def run(self, leaves: Sequence[Any], inputs: Sequence[Any]) -> GraphRunner:
         """Runs the whole forward pass from whole leaves."""
-        given = dict(zip(self._input_arrays, inputs, strict=True))
-        given |= {array: leaves[number] for number, array in self._leaves.items()}
+        given = dict(zip(self.inputs, inputs, strict=True))
+        given |= {array: leaves[number] for number, array in self._leaf_arrays.items()}
         runner = GraphRunner(
             self.graph, given, lambda array: self.cast(array, given[array])
         )
@@ -177,12 +203,13 @@ class OurModel:
     # Comparing outputs.
 
     @property
-    def has_claimed_outputs(self) -> bool:
+    def claimed_outputs(self) -> list[GraphArray]:
+        """The outputs that depend on a claimed leaf."""
         outputs = self.graph.outputs.values()
-        return any(array.upstream & self._claimed_bits for array in outputs)
+        return [array for array in outputs if array.upstream & self._claimed_bits]
 
     def output_pairs(
-        self, runner: GraphRunner, recording: Recording, in_order: bool
+        self, runner: GraphRunner, recording: Recording
     ) -> list[OutputPair]:
         """The reference's output for each of ours that no claimed leaf feeds."""
         ours = {
@@ -190,74 +217,76 @@ class OurModel:
             for name, output in self.graph.outputs.items()
             if not output.upstream & self._claimed_bits
         }
-        theirs = {name: recording.values[a] for name, a in recording.outputs.items()}
-        return pair_outputs(ours, theirs, in_order, recording.forced_outputs)
+        theirs = {
+            name: recording.values[output] for name, output in recording.outputs.items()
+        }
+        return pair_outputs(ours, theirs, recording.assumptions)
 
-    def compare_outputs(
-        self, runner: GraphRunner, recording: Recording, in_order: bool
-    ) -> OutputComparison:
+    def compare_outputs(self, runner: GraphRunner, recording: Recording) -> Measurement:
         """The largest difference between our outputs and the reference's."""
-        compared = []
-        for output in self.graph.outputs.values():
-            if output.upstream & self._claimed_bits:
-                compared += self._compare_before_claimed(runner, output, recording)
-        for pair in self.output_pairs(runner, recording, in_order):
+        compared = [
+            self._compare_before_claimed(runner, output, recording)
+            for output in self.claimed_outputs
+            if output.upstream & ~self._claimed_bits
+        ]
+        for pair in self.output_pairs(runner, recording):
             ours, theirs = self.graph.outputs[pair.ours], recording.outputs[pair.theirs]
-            compared.append(OutputComparison(pair.difference, [ours], theirs))
+            compared.append(Measurement(pair.difference, [ours], theirs))
 
         # An output without a counterpart is fine, if it has no weights of its own.
-        arrays = [array for comparison in compared for array in comparison.arrays]
-        checked = self._claimed_bits
-        for array in arrays:
-            checked |= array.upstream
+        arrays = [measurement.arrays[0] for measurement in compared]
+        checked = self._claimed_bits | upstream_of(arrays)
         for output in self.graph.outputs.values():
             if output.upstream & ~checked or not (arrays or checked):
-                return OutputComparison(math.inf, [output], None)
-        nothing = OutputComparison(0.0, [], None)
-        worst = max(compared, key=lambda pair: pair.difference, default=nothing)
-        return worst._replace(arrays=worst.arrays + arrays)
+                return Measurement(math.inf, [output])
+        worst = max(compared, key=_difference, default=Measurement(0.0, []))
+        return worst._replace(arrays=[*worst.arrays, *arrays])
 
     def _compare_before_claimed(
         self, runner: GraphRunner, output: GraphArray, recording: Recording
-    ) -> list[OutputComparison]:
-        """Compares the value that is closest, of those after all ported weights.
-
-        Behind a new head, the reference has nothing to compare with.
-        """
+    ) -> Measurement:
+        """The best match among the arrays from the last ported weight to an output."""
         ported = output.upstream & ~self._claimed_bits
-        if not ported:
-            return []
-        comparisons = []
+        measurements: list[Measurement] = []
         for step in steps_before(
             [output], lambda array: bool(ported & ~array.upstream)
         ):
             for array in step.outputs:
                 if array.is_data:
-                    difference, theirs = self.closest(runner, array, recording.values)
-                    comparisons.append(OutputComparison(difference, [array], theirs))
-        return [min(comparisons[::-1], key=lambda pair: pair.difference)]
+                    closest = closest_array(runner, array, recording, recording.values)
+                    measurements.append(closest)
+        return min(measurements[::-1], key=_difference)
 
-    @staticmethod
-    def closest(
-        runner: GraphRunner, array: GraphArray, theirs: Mapping[GraphArray, np.ndarray]
-    ) -> tuple[float, GraphArray | None]:
-        """The difference to the closest of their arrays, and which that is."""
-        best: tuple[float, GraphArray | None] = (math.inf, None)
-        for their_array, values in theirs.items():
-            if values.size == array.size:
-                difference = output_difference(runner.value(array), values)
-                if difference < best[0]:
-                    best = (difference, their_array)
-        return best
+
+def _difference(measurement: Measurement) -> float:
+    return measurement.difference
+
+
+def closest_array(
+    runner: GraphRunner,
+    ours: GraphArray,
+    recording: Recording,
+    among: Iterable[GraphArray],
+) -> Measurement:
+    """Compares an array of ours with the closest among these of the reference."""
+    measurements = [Measurement(math.inf, [ours])]
+    for theirs in among:
+        if theirs.size == ours.size:
+            difference = output_difference(runner.value(ours), recording.values[theirs])
+            measurements.append(Measurement(difference, [ours], theirs))
+    return min(measurements, key=_difference)
+
+
+def is_spare_average(path: str) -> bool:
+    """Whether a leaf is Haiku's second copy of a running average, read in training."""
+    return path.endswith("_ema/hidden")
 
 
 def _may_be_stored(leaf: Leaf, integer_shapes: Collection[Shape]) -> bool:
     """Whether the reference may hold a leaf's values, unlike a key's or a count's."""
-    if kind_of(leaf.dtype) == "i":
-        return (
-            not leaf.is_transient and bool(leaf.shape) and leaf.shape in integer_shapes
-        )
-    return not leaf.is_transient and kind_of(leaf.dtype) in ("f", "c")
+    kind = kind_of(leaf.dtype)
+    is_index_table = kind == "i" and bool(leaf.shape) and leaf.shape in integer_shapes
+    return not leaf.is_transient and (kind in ("f", "c") or is_index_table)
 
 
 def _in_evaluation_mode(forward: ForwardPass) -> ForwardPass:
@@ -275,7 +304,7 @@ def _in_evaluation_mode(forward: ForwardPass) -> ForwardPass:
 
 
 def _output_names(trace: Any) -> list[str]:
-    """Each output's path, as `tensors_in` would give it, or else its number."""
+    """Each output's path, such as "/0" or "/logits". Outside a pytree, its number."""
     markers = [np.zeros(()) for _ in trace.output_shapes]
     paths = {}
     for path, marker in jax.tree.leaves_with_path(trace.rebuild_output(markers)):

@@ -1,8 +1,13 @@
-"""`port`: from the user's arguments to a checked `Port`."""
+"""`port`: from the user's arguments to a checked `Port`.
+
+"Ours" is the JAX model's, and "theirs" the PyTorch reference's. A `Search` places our
+weights, and compares the two models at *stops*: each kernel's input, and the outputs.
+Agreement on one example is no proof, so the checks here then refuse what it can hide.
+"""
 
 import copy
+import functools
 import importlib.util
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,24 +21,23 @@ from jinit._display.progress import Progress
 from jinit._frameworks.conventions import running_statistic
 from jinit._frameworks.walk import is_array
 from jinit._model.describe import describe, observe
-from jinit._model.forward import ForwardPass, forward_pass
+from jinit._model.forward import forward_pass
 from jinit._model.tree import Tree
-from jinit._port.causes import Explanation, epsilons_in
+from jinit._port.causes import Explanation, epsilons_in, first_to_differ
 from jinit._port.examples import Example, magnified, starts_with_a_constant, varied
-from jinit._port.formula import Formula
+from jinit._port.formula import TensorFormula
 from jinit._port.graph import GraphArray
 from jinit._port.options import options_for
-from jinit._port.our_model import OurModel
-from jinit._port.recording import Recording
+from jinit._port.our_model import OurModel, is_spare_average
+from jinit._port.recording import Assumptions, Recording
 from jinit._port.result import PairedWeight, Port
-from jinit._port.search import MismatchError, Search, Stop
+from jinit._port.search import Search
 from jinit._random.keys import looks_like_key
 from jinit._rules.matching import Matcher
 from jinit._rules.rules import Rule, Rules, as_rules
 
 if TYPE_CHECKING:
     from jinit._port.reference import Reference
-    from jinit._port.torch_layers import CellForm
 
 _SMALL_VARIANCE = 1e-3  # about that of a fresh embedding, as a norm's input
 _MAGNIFICATION = 30  # takes values of size 1 well past the cap of a relu6
@@ -109,12 +113,21 @@ def port(
     with Progress("jinit.port", None) as progress:
         progress.stage("tracing")
         theirs = Reference(reference)
-        ours = _our_model(
-            key, model, args, inputs, forward, model_forward, rules, theirs
-        )
+        rules = as_rules(rules)
+        how_to_run: dict[str, Any] = {"inputs": inputs, "forward": forward}
+        initial = init(key, model, *args, rules=rules, progress=False, **how_to_run)
+        tree = observe(model, args, None, key).tree
+        values = _values_in(initial, tree)
+        del initial  # `OurModel` frees the large values that will be replaced.
+        claimed = set()
+        if rules:
+            layers = describe(model, *args, rngs=key, **how_to_run)
+            claimed = _claimed_leaves(tree, layers, rules)
+        ours = OurModel(tree, values, claimed, model_forward, theirs.tensors)
+        # A weight norm of theirs stays in two pieces only if we have one too.
         if not any(call.is_rescaled for call in ours.usage.calls):
             theirs.fold_weight_norms()
-        example = Example(ours.inputs, as_arrays(reference_inputs))
+        example = Example(list(ours.inputs.values()), as_arrays(reference_inputs))
         return _Porting(ours, theirs, tolerance, progress).run(example)
 
 
@@ -125,54 +138,32 @@ def _holds_data(value: Any) -> bool:
     return not has_key and not isinstance(value, bool)
 
 
-def _our_model(
-    key: Any,
-    model: Any,
-    args: tuple[Any, ...],
-    inputs: Any,
-    forward: Any,
-    model_forward: ForwardPass,
-    rules: Rules,
-    reference: "Reference",
-) -> OurModel:
-    """Initializes and traces our model."""
-    rules = as_rules(rules)
-    initial = Tree(
-        init(
-            key,
-            model,
-            *args,
-            inputs=inputs,
-            forward=forward,
-            rules=rules,
-            progress=False,
-        )
-    )
-    tree = observe(model, args, None, key).tree
-    by_address = {at: leaf.value for leaf in initial.leaves for at in leaf.addresses}
-    values = [by_address[leaf.addresses[0]] for leaf in tree.leaves]
-    claimed = set()
-    if rules:
-        layers = describe(model, *args, inputs=inputs, forward=forward, rngs=key)
-        claimed = _claimed_leaves(tree, layers, rules)
-    return OurModel(tree, values, claimed, model_forward, reference.tensors)
+def _values_in(initial: Any, tree: Tree) -> list[Any]:
+    """For each leaf of a traced tree, the array at its address in a real one."""
+    by_address = {}
+    for leaf in Tree(initial).leaves:
+        by_address.update(dict.fromkeys(leaf.addresses, leaf.value))
+    return [by_address[leaf.addresses[0]] for leaf in tree.leaves]
 
 
 def _claimed_leaves(tree: Tree, layers: Any, rules: Sequence[Rule]) -> set[int]:
-    """The parameters that the rules name, and the statistics beside them.
+    """The numbers of the parameters that the rules name, and of their statistics.
 
     A recipe names none: it would take every leaf.
     """
     named = [rule for rule in rules if not rule.fallback]
     matcher = Matcher(named, layers, [])
+
+    def is_named(part: Any) -> bool:
+        winner = matcher.winner(part)
+        return winner is not None and winner.rule in named
+
     claimed, modules = set(), set()
     for number, leaf in enumerate(tree.leaves):
         if leaf.path not in layers:
             continue
-        is_claimed = []
-        for path in leaf.paths:
-            winners = map(matcher.winner, layers[path].parts)
-            is_claimed.append([bool(w and w.rule in named) for w in winners])
+        # A tied leaf has several paths, and a fused one several parts under each.
+        is_claimed = [list(map(is_named, layers[path].parts)) for path in leaf.paths]
         if any(map(all, is_claimed)):
             claimed.add(number)
             modules.add(leaf.path.rpartition("/")[0])
@@ -203,15 +194,16 @@ class _Porting:
         self._tolerance, self._progress = tolerance, progress
 
     def run(self, given: Example) -> Port:
+        """The port that agrees on the user's example and on a varied one, or raises."""
         examples = [given, *filter(None, [varied(given)])]
         if starts_with_a_constant(given):
             examples.reverse()
         # If the second example differs, a search on it mends the port or says why.
         for example in examples:
-            search, in_order, cell_form = self._search(example)
-            self._check_proven(search)
-            formulas = self._formulas(search)
-            leaves = list(self._ours.own_values)
+            search = self._search(example)
+            _check_proven(search)
+            formulas = _formulas(search)
+            leaves = list(self._ours.initial_values)
             self._progress.stage("copying", len(formulas))
             for number, formula in formulas.items():
                 values = formula.evaluate(self._theirs.tensors)
@@ -219,70 +211,59 @@ class _Porting:
                 self._progress.advance()
 
             self._progress.stage("checking")
-            errors = [self._error(leaves, e, in_order, cell_form) for e in examples]
+            assumptions = search.recording.assumptions
+            errors = [self._error(leaves, other, assumptions) for other in examples]
             if max(errors) <= self._tolerance:
                 if len(examples) > 1:  # The two sides share inputs of floats.
-                    self._check_large_values(leaves, example, in_order, cell_form)
+                    self._check_large_values(leaves, example, assumptions)
                 error = errors[0 if examples[0] is given else -1]
                 return self._result(search, formulas, leaves, error)
         raise ValueError(self._final_complaint(search, max(errors)))
 
-    def _search(self, example: Example) -> tuple[Search, bool, "CellForm"]:
-        """Tries each reading of the reference. Raises for the one that got furthest."""
-        failures: list[tuple[Search, Sequence[Stop]]] = []
-        for recording, in_order, cell_form in self._readings(example):
-            search, failed_stops = self._attempt(example, recording, in_order)
-            if failed_stops is not None:
-                failures.append((search, failed_stops))
-                continue
+    @np.errstate(all="ignore")
+    def _search(self, example: Example) -> Search:
+        """The first search that succeeds. If none does, it explains the furthest."""
+        failures = []
+        for recording in self._recordings(example):
+            search = self._attempt(example, recording)
             # If our cells have two biases, one of them got the sum and one nothing.
-            if recording.has_cells and cell_form == "summed" and self._lacking(search):
-                failures.append((search, search.stops))
-                continue
-            self._check_activations(search)
-            self._check_epsilons(search)
-            self._check_twin_outputs(search, example, in_order)
-            return search, in_order, cell_form
-        search, stops = max(failures, key=lambda failure: len(failure[1]))
-        if stops is search.stops:
-            self._check_proven(search)
-        with np.errstate(all="ignore"):
-            raise ValueError(Explanation(search, _first_to_differ(stops)).message())
+            is_summed = (
+                recording.has_cells and recording.assumptions.cell_form == "summed"
+            )
+            if not search.has_failed and not (is_summed and _lacking(search)):
+                self._check_activations(search)
+                self._check_epsilons(search)
+                self._check_twin_outputs(search, example)
+                return search
+            failures.append(search)
+        search = max(failures, key=lambda failure: len(failure.stops))
+        if not search.has_failed:
+            _check_proven(search)
+        raise ValueError(Explanation(search, first_to_differ(search.stops)).message())
 
-    def _attempt(
-        self, example: Example, recording: Recording, in_order: bool
-    ) -> tuple[Search, Sequence[Stop] | None]:
-        """A search that has run and, if it failed, the stops up to its failure."""
+    def _attempt(self, example: Example, recording: Recording) -> Search:
+        """Runs one search, beside a recording of the reference with shaken weights."""
         tensors = self._theirs.shaken
-        search = Search(
-            self._ours, example.ours, recording, tensors, self._tolerance, in_order
-        )
-        try:
-            with np.errstate(all="ignore"):
-                search.run(self._progress)
-        except MismatchError as error:
-            return search, error.stops
-        return search, None
+        search = Search(self._ours, example.ours, recording, tensors, self._tolerance)
+        search.run(self._progress)
+        return search
 
-    def _readings(
-        self, example: Example
-    ) -> Iterator[tuple[Recording, bool, "CellForm"]]:
-        forms: list[CellForm] = ["summed", "separate", "joined"]
+    def _recordings(self, example: Example) -> Iterator[Recording]:
+        """Runs the reference under each set of assumptions, the likeliest first."""
         sizes = [array.size for array in self._ours.graph.outputs.values()]
         # Outputs of one size are paired in their order, unless that proves impossible.
         orders = [True] if len(set(sizes)) == len(sizes) else [True, False]
-        for in_order, cell_form in itertools.product(orders, forms):
-            if cell_form == "summed":
-                self._progress.stage("running the reference")
-                recording = self._theirs.record(example.theirs, cell_form)
-            elif recording.has_cells:
-                recording = self._theirs.record(example.theirs, cell_form)
-            else:
-                continue
-            yield recording, in_order, cell_form
+        for in_order in orders:
+            self._progress.stage("running the reference")
+            record = functools.partial(self._theirs.record, example.theirs)
+            recording = record(Assumptions("summed", in_order))
+            yield recording
+            if recording.has_cells:
+                yield record(Assumptions("separate", in_order))
+                yield record(Assumptions("joined", in_order))
 
     def _check_activations(self, search: Search) -> None:
-        """The two GELUs are so close that an example may only just hide them."""
+        """Raises for two activations that the tolerance barely hides, as GELUs."""
         for stop in search.stops:
             if stop.is_jump and stop.measurement.difference > self._tolerance / 10:
                 explanation = Explanation(search, stop)
@@ -290,7 +271,7 @@ class _Porting:
                     raise ValueError(explanation.message())
 
     def _check_epsilons(self, search: Search) -> None:
-        """An epsilon hardly shows on an example of size 1, but does on small values."""
+        """Raises for two epsilons that would show on smaller values than these."""
         if epsilons_in(self._ours.graph.steps) == epsilons_in(search.recording.steps):
             return
         for stop in search.stops:
@@ -299,18 +280,15 @@ class _Porting:
                 if explanation.epsilon_gap() / _SMALL_VARIANCE > self._tolerance:
                     raise ValueError(explanation.message())
 
-    def _check_twin_outputs(
-        self, search: Search, example: Example, in_order: bool
-    ) -> None:
+    def _check_twin_outputs(self, search: Search, example: Example) -> None:
         """Raises if an output of ours could as well be another of the reference's.
 
         Two heads of one shape, such as a mean and a log-variance, also agree swapped.
         """
-        for pair in self._ours.output_pairs(search.runner, search.recording, in_order):
-            if not pair.is_guess:
-                continue
-            twins = search.recording.twins_of(pair.theirs)
-            if twins and not in_order and pair.ours != pair.theirs:
+        assumptions = search.recording.assumptions
+        for pair in self._ours.output_pairs(search.runner, search.recording):
+            twins = search.recording.twins_of(pair.theirs) if pair.is_guess else []
+            if twins and not assumptions.in_order and pair.ours != pair.theirs:
                 raise ValueError(
                     "The outputs agree only if two heads of one shape trade places: "
                     f"our output{pair.ours} with the reference's output{pair.theirs}. "
@@ -318,10 +296,11 @@ class _Porting:
                     "done to each after its last layer."
                 )
             for twin in twins:
-                recording = copy.copy(search.recording)
-                recording.forced_outputs = {pair.ours: twin}
-                _, failed_stops = self._attempt(example, recording, in_order)
-                if failed_stops is None:
+                swapped = copy.copy(search.recording)
+                swapped.assumptions = assumptions._replace(
+                    forced_outputs={pair.ours: twin}
+                )
+                if not self._attempt(example, swapped).has_failed:
                     raise ValueError(
                         f"Nothing shows whether our output{pair.ours.rstrip('/')} is "
                         f"the reference's output{pair.theirs} or its output{twin}: "
@@ -330,8 +309,9 @@ class _Porting:
                         "be from a forward=."
                     )
 
+    @np.errstate(all="ignore")
     def _check_large_values(
-        self, leaves: Sequence[Any], example: Example, in_order: bool, form: "CellForm"
+        self, leaves: Sequence[Any], example: Example, assumptions: Assumptions
     ) -> None:
         """Raises for activations that agree only on small values, as relu and relu6 do.
 
@@ -339,88 +319,37 @@ class _Porting:
         """
         large = magnified(example, _MAGNIFICATION)
         try:
-            error = self._error(leaves, large, in_order, form)
+            error = self._error(leaves, large, assumptions)
         except ValueError:  # The reference may refuse values out of its range.
             return
         if not 10 * self._tolerance < error < np.inf:
             return
-        recording = self._theirs.record(large.theirs, form)
-        search, failed_stops = self._attempt(large, recording, in_order)
-        if failed_stops:
-            with np.errstate(all="ignore"):
-                explanation = Explanation(search, _first_to_differ(failed_stops))
-                if any(explanation.activation()):
-                    raise ValueError(
-                        f"The models agree on the example, but not on {_MAGNIFICATION} "
-                        f"times its values. {explanation.message()}"
-                    )
-
-    def _formulas(self, search: Search) -> dict[int, Formula]:
-        """By number, the formula of each leaf that comes whole from the reference."""
-        by_weight = {}
-        for weight, candidate in search.placed.items():
-            if candidate.formula is not None:
-                by_weight[weight] = candidate.formula
-        formulas = {}
-        for number, leaf_parts in self._ours.parts.items():
-            if by_weight.keys() >= set(leaf_parts.weights()):
-                formulas[number] = leaf_parts.formula(by_weight)
-
-        # Haiku keeps each running average twice, and reads only one in evaluation.
-        numbers = {self._ours.tree.leaves[n].path: n for n in self._ours.parts}
-        for path, number in numbers.items():
-            twin = numbers.get(path.removesuffix("hidden") + "average")
-            if path.endswith("_ema/hidden") and twin in formulas:
-                formulas[number] = formulas[twin]
-        return formulas
-
-    def _lacking(self, search: Search) -> list[str]:
-        """The weights that should have come from the reference, and haven't."""
-        ours, formulas, names = self._ours, self._formulas(search), []
-        for weight, number in ours.wanted.items():
-            candidate = search.placed.get(weight)
-            if number in formulas or (candidate and candidate.formula):
-                continue
-            is_whole = len(ours.parts[number].weights()) == 1
-            # A kept table that varies has passed the run, as no random draw would.
-            is_table = candidate is not None and np.ptp(ours.own_value(weight.array))
-            if ours.is_learned(weight) and not (is_whole and is_table):
-                names.append(weight.name)
-        return names
-
-    def _check_proven(self, search: Search) -> None:
-        """Raises for weights about which the run has shown nothing."""
-        names = self._lacking(search)
-        if names:
-            path = names[0].partition("[")[0]
-            raise ValueError(
-                "The reference has nothing for these, or the example doesn't reach "
-                "them. If they are new, claim them with rules=, as in "
-                f"rules={{{path!r}: jinit.keep}}:" + bullets(folded(names), 20)
-            )
-        for weight, features in search.doubtful:
-            if not search.has_effect(weight, features, search.stops[-1].measurement):
+        search = self._attempt(large, self._theirs.record(large.theirs, assumptions))
+        if search.has_failed:
+            explanation = Explanation(search, first_to_differ(search.stops))
+            if any(explanation.activation()):
                 raise ValueError(
-                    f"The example can't show whether {weight.name} is ported right: "
-                    "the outputs don't depend on it, or on a part of it. Pass a longer "
-                    "or more varied example, or claim it with rules=."
+                    f"The models agree on the example, but not on {_MAGNIFICATION} "
+                    f"times its values. {explanation.message()}"
                 )
 
+    @np.errstate(all="ignore")
     def _error(
-        self, leaves: Sequence[Any], example: Example, in_order: bool, form: "CellForm"
+        self, leaves: Sequence[Any], example: Example, assumptions: Assumptions
     ) -> float:
         """The outputs' difference with the real weights."""
-        recording = Recording()
-        if self._ours.has_claimed_outputs:
-            recording = self._theirs.record(example.theirs, form, is_shaken=False)
+        recording = Recording(assumptions)
+        if self._ours.claimed_outputs:  # They are compared before the claimed leaves.
+            recording = self._theirs.record(
+                example.theirs, assumptions, is_shaken=False
+            )
         for name, values in self._theirs.outputs(example.theirs).items():
-            recording.outputs[name] = GraphArray(values.shape)
-            recording.values[recording.outputs[name]] = values
+            recording.add_output(name, GraphArray(values.shape), values)
         runner = self._ours.run(leaves, example.ours)
-        with np.errstate(all="ignore"):
-            return self._ours.compare_outputs(runner, recording, in_order).difference
+        return self._ours.compare_outputs(runner, recording).difference
 
     def _final_complaint(self, search: Search, error: float) -> str:
+        """The message for outputs that differ although the search has succeeded."""
         complaint = (
             f"The outputs differ by {error:.1e}, which is more than the tolerance of "
             f"{self._tolerance:g}. "
@@ -431,56 +360,86 @@ class _Porting:
                 "No single layer differs, so rounding adds up, or a dtype is too "
                 "narrow for the weights. If that is acceptable, raise tolerance=."
             )
-        return complaint + Explanation(search, _first_to_differ(jumps)).message()
+        return complaint + Explanation(search, first_to_differ(jumps)).message()
 
     def _result(
         self,
         search: Search,
-        formulas: Mapping[int, Formula],
+        formulas: Mapping[int, TensorFormula],
         leaves: Sequence[Any],
         error: float,
     ) -> Port:
+        """The `Port` with these leaves, and what its table and its way back need."""
         weights = []
         for stop in search.stops:
             for weight in stop.weights:
-                formula = search.placed[weight].formula
+                formula = search.ledger.placed[weight].formula
                 if formula is not None:
                     difference = stop.measurement.difference
                     weights.append(PairedWeight(weight.name, formula, difference))
-        tree = self._ours.tree
+        tree, theirs = self._ours.tree, self._theirs
         by_path = {tree.leaves[number].path: formulas[number] for number in formulas}
-        read = {p: f for p, f in by_path.items() if not p.endswith("_ema/hidden")}
-        first_names = self._theirs.first_names
-        unported = _unported(self._theirs.tensors, list(read.values()))
+        read = {path: by_path[path] for path in by_path if not is_spare_average(path)}
         return Port(
             tree.skeleton.fill(leaves),
             error,
-            options_for(by_path, first_names, self._theirs.folded),
+            options_for(by_path, theirs.first_names, theirs.folded),
             weights,
             read,
-            first_names,
-            self._theirs.folded,
-            unported,
-            self._theirs.extra_state,
+            theirs.first_names,
+            theirs.folded,
+            _unported(theirs.tensors, list(read.values())),
+            theirs.extra_state,
         )
 
 
-def _first_to_differ(stops: Sequence[Stop]) -> Stop:
-    """The last stop, or an earlier jump that is large enough to explain it."""
-    least = stops[-1].measurement.difference / 30
-    first = stops[-1]
-    for stop in stops[-2::-1]:
-        # A factor that was let pass is to blame if the step behind it didn't undo it.
-        is_scaled = stop.measurement.factor != 1
-        is_next = stop.call is not None and stop.call.weight in first.weights
-        is_large = stop.is_jump and stop.measurement.difference >= least
-        if is_large or (is_scaled and (is_next or not first.weights)):
-            first = stop
-    return first
+def _formulas(search: Search) -> dict[int, TensorFormula]:
+    """By number, the formula of each leaf that comes whole from the reference."""
+    by_weight = {
+        weight: candidate.formula
+        for weight, candidate in search.ledger.placed.items()
+        if candidate.formula is not None
+    }
+    return search.model.leaf_formulas(by_weight)
+
+
+def _lacking(search: Search) -> list[str]:
+    """Names the weights that should have come from the reference, and haven't."""
+    ours, formulas, names = search.model, _formulas(search), []
+    for number, parts in ours.parts.items():
+        weights = parts.weights()
+        for weight in weights:
+            if number in formulas or search.ledger.candidate_of(weight).formula:
+                continue
+            # A kept table that varies has passed the run, as no random draw would.
+            is_kept = len(weights) == 1 and weight in search.ledger.placed
+            is_table = is_kept and np.ptp(ours.initial_value(weight))
+            if ours.is_learned(weight) and not is_table:
+                names.append(weight.name)
+    return names
+
+
+def _check_proven(search: Search) -> None:
+    """Raises for weights about which the run has shown nothing."""
+    names = _lacking(search)
+    if names:
+        path = names[0].partition("[")[0]
+        raise ValueError(
+            "The reference has nothing for these, or the example doesn't reach "
+            "them. If they are new, claim them with rules=, as in "
+            f"rules={{{path!r}: jinit.keep}}:" + bullets(folded(names), 20)
+        )
+    for weight, features in search.doubtful:
+        if not search.has_effect(weight, features, search.stops[-1].measurement):
+            raise ValueError(
+                f"The example can't show whether {weight.name} is ported right: "
+                "the outputs don't depend on it, or on a part of it. Pass a longer "
+                "or more varied example, or claim it with rules=."
+            )
 
 
 def _unported(
-    tensors: Mapping[str, np.ndarray], formulas: Sequence[Formula]
+    tensors: Mapping[str, np.ndarray], formulas: Sequence[TensorFormula]
 ) -> dict[str, Any]:
     """Copies of the tensors that the formulas don't use in full."""
     is_used: dict[str, Any] = {}

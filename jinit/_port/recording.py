@@ -1,10 +1,15 @@
-"""What one run of the reference leaves behind. Nothing here needs PyTorch."""
+"""What one run of the PyTorch reference leaves behind. Nothing here needs PyTorch."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jinit._port.graph import ForwardGraph, GraphArray
+
+# How a recurrent cell is written out: with the sum of its two biases, with both as they
+# are stored, or with their sum and one kernel for the input and the state.
+CellForm: TypeAlias = Literal["summed", "separate", "joined"]
 
 _SAMPLE_SIZE = 512
 
@@ -16,8 +21,8 @@ def sample_of(values: np.ndarray) -> np.ndarray:
 
 
 class AttentionSummary(NamedTuple):
-    masked_share: float  # of the weights that are zero
-    spread: float  # of the logits of one query
+    masked_share: float  # of the attention weights, those that are zero
+    spread: float  # the mean standard deviation of one query's logits
 
 
 def attention_summary(values: np.ndarray) -> AttentionSummary | None:
@@ -31,16 +36,28 @@ def attention_summary(values: np.ndarray) -> AttentionSummary | None:
     return AttentionSummary(np.mean(rows == 0).item(), float(logits.std(1).mean()))
 
 
+class Assumptions(NamedTuple):
+    """What one search takes for granted about how the two models correspond."""
+
+    cell_form: CellForm
+    in_order: bool  # both return the outputs of a tuple in the same order
+    forced_outputs: Mapping[str, str] = {}  # the reference's output for some of ours
+
+
 class Recording(ForwardGraph):
     """The reference's graph, with the values that pairing and error messages need."""
 
-    def __init__(self) -> None:
+    def __init__(self, assumptions: Assumptions) -> None:
         super().__init__()
+        self.assumptions = assumptions
         self.values: dict[GraphArray, np.ndarray] = {}  # layers' inputs, and outputs
-        self.samples: dict[GraphArray, np.ndarray] = {}
-        self.attention: dict[GraphArray, AttentionSummary | None] = {}
+        self.samples: dict[GraphArray, np.ndarray] = {}  # of all computed data
+        self.attention: dict[GraphArray, AttentionSummary | None] = {}  # of softmaxes
         self.has_cells = False
-        self.forced_outputs: dict[str, str] = {}  # by the names of our outputs
+
+    def add_output(self, name: str, array: GraphArray, values: np.ndarray) -> None:
+        self.outputs[name] = array
+        self.values[array] = values
 
     def twins_of(self, name: str) -> list[str]:
         """The outputs of this one's size that come from other weights of like sizes."""

@@ -1,23 +1,23 @@
 """The PyTorch model: a copy that can be run and shaken while the user's stays as it is.
 
 In a fresh model many weights are equal: norms at 1, biases at 0, cloned layers. No run
-can tell those apart, so pairing uses a copy in which they are shaken.
+can tell those apart, so pairing uses a copy in which they are *shaken*: given noise.
 """
 
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 
-from jinit._port.recording import Recording, sample_of
+from jinit._checkpoints.lazy import held
+from jinit._checkpoints.parametrizations import folded_weights
+from jinit._port.recording import Assumptions, Recording, sample_of
 from jinit._port.torch_graph import Recorder, as_numpy, tensors_in
-from jinit._port.torch_layers import CellForm
-from jinit._port.weight_norms import NormedKernel, normed_kernels
 from jinit._random.precision import kind_of
 
 
@@ -28,7 +28,8 @@ class Reference:
         tensors: Its state dict in NumPy. A tied tensor has only its first name.
         shaken: The same, with those changed that values can't tell apart.
         first_names: For each name in the state dict, the first name of its tensor.
-        folded: The kernels among `tensors` that it stores as a weight norm.
+        folded: The kernels among `tensors` that it stores as a weight norm, each with
+            the names of its direction and its magnitude.
         extra_state: What the state dict holds other than tensors.
     """
 
@@ -46,7 +47,7 @@ class Reference:
         self._module = _copy_of(module).eval()
         self._weights: dict[str, Any] = {}
         self.first_names: dict[str, str] = {}
-        self.folded: dict[str, NormedKernel] = {}
+        self.folded: dict[str, tuple[str, ...]] = {}
         self.extra_state: dict[str, Any] = {}
         names_by_id: dict[int, str] = {}
         for name, value in self._module.state_dict(keep_vars=True).items():
@@ -61,34 +62,40 @@ class Reference:
 
     def fold_weight_norms(self) -> None:
         """From now on, each kernel under a weight norm counts as one plain tensor."""
-        self.folded = normed_kernels(self.tensors)
-        for name, kernel in self.folded.items():
-            self.tensors[name] = kernel.folded(self.tensors)
-            self.shaken[name] = kernel.folded(self.shaken)
+        for tensors in (self.tensors, self.shaken):
+            stored = {name: held(values) for name, values in tensors.items()}
+            for name, kernel in folded_weights(stored).items():
+                pieces = kernel.pieces
+                # Pruning and spectral norm are folded there too, but stay as they are.
+                if len(pieces) == 2 and pieces[1].endswith(("_g", ".original0")):
+                    self.folded[name] = pieces
+                    tensors[name] = kernel.values.read()
 
     def outputs(self, inputs: Sequence[Any]) -> dict[str, np.ndarray]:
         """What the module returns with its real weights, by path."""
-        with torch.no_grad():
-            output = self._call(_as_tensors(inputs))
+        output = self._call(_as_tensors(inputs))
         return {name: as_numpy(tensor) for name, tensor in tensors_in(output)}
 
     def record(
-        self, inputs: Sequence[Any], cell_form: CellForm, is_shaken: bool = True
+        self, inputs: Sequence[Any], assumptions: Assumptions, is_shaken: bool = True
     ) -> Recording:
+        """Runs the module, and returns the graph of that run."""
         arguments = _as_tensors(inputs)
-        recorder = Recorder(self._weights, self.folded, arguments, cell_form)
-        weights = self._shaking() if is_shaken else contextlib.nullcontext()
-        with torch.no_grad(), weights, recorder:
+        values = self.shaken if is_shaken else self.tensors
+        graph = Recording(assumptions)
+        recorder = Recorder(graph, self._weights, values, self.folded, arguments)
+        with self._holding(values), recorder:
             output = self._call(arguments)
         return recorder.finish(output)
 
     @contextlib.contextmanager
-    def _shaking(self) -> Iterator[None]:
+    def _holding(self, values: Mapping[str, np.ndarray]) -> Iterator[None]:
+        """Within this context, the module has these values in place of its own."""
         real = {}
         for name, weight in self._weights.items():
-            if self.shaken[name] is not self.tensors[name]:
+            if values[name] is not self.tensors[name]:
                 real[name] = weight.data
-                weight.data = torch.from_numpy(self.shaken[name])
+                weight.data = torch.from_numpy(values[name])
         try:
             yield
         finally:
@@ -96,8 +103,9 @@ class Reference:
                 self._weights[name].data = data
 
     def _call(self, arguments: Sequence[Any]) -> Any:
+        """What the module returns. PyTorch's random state stays as it was."""
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
                 output = self._module(*arguments)
         except Exception as error:  # The user's code may fail in any way.
             shapes = [tuple(tensor.shape) for _, tensor in tensors_in(arguments)]
@@ -120,10 +128,9 @@ def as_arrays(inputs: Sequence[Any]) -> tuple[Any, ...]:
     def as_array(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return as_numpy(value)
-        if isinstance(value, jax.Array) and kind_of(value.dtype) in ("f", "c", "i"):
+        if isinstance(value, jax.Array) and kind_of(value.dtype):
             # PyTorch's indices have 64 bits.
-            is_index = value.dtype == np.int32
-            return np.asarray(value, np.int64 if is_index else None)
+            return np.asarray(value, np.int64 if value.dtype == np.int32 else None)
         return value
 
     return tuple(jax.tree.map(as_array, list(inputs)))
@@ -143,12 +150,13 @@ def _as_tensors(inputs: Sequence[Any]) -> list[Any]:
 
 
 def _float_type() -> Any:
+    """PyTorch's dtype for the floats that JAX computes in by default."""
     return torch.float64 if jax.config.jax_enable_x64 else torch.float32
 
 
 def _copy_of(module: Any) -> Any:
     """A deep copy that shares the memory of the matrices, which nothing writes to."""
-    stand_ins: dict[int, Any] = {}
+    stand_ins: dict[int, Any] = {}  # by the id of a tensor, what the copy has for it
     for part in module.modules():
         # An embedding with a `max_norm` rescales its table as it runs.
         writes_weights = getattr(part, "max_norm", None) is not None

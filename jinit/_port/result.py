@@ -2,21 +2,23 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jinit._core.geometry import Shape
 from jinit._display.table import Table, Tabular
 from jinit._model.tree import Tree
-from jinit._port.formula import Formula
+from jinit._port.formula import TensorFormula
 from jinit._port.options import PortOptions
-from jinit._port.weight_norms import NormedKernel
-from jinit._random.precision import kind_of
+from jinit._random.precision import working_dtype
+
+_CONVERSIONS = {"transpose": "transposed", "concat": "joined", "sum": "summed"}
 
 
-class StateArray(np.ndarray[Any, Any]):
+class StateDictArray(np.ndarray[Any, Any]):
     """A NumPy array that PyTorch's functions take, as `load_state_dict` needs."""
 
     @classmethod
@@ -26,18 +28,20 @@ class StateArray(np.ndarray[Any, Any]):
         import torch
 
         def as_tensor(value: Any) -> Any:
-            return (
-                torch.from_numpy(np.asarray(value)) if isinstance(value, cls) else value
-            )
+            if isinstance(value, cls):
+                return torch.from_numpy(np.asarray(value))
+            return value
 
         args, kwargs = jax.tree.map(as_tensor, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 class PairedWeight(NamedTuple):
+    """A weight of the JAX model, and where its values have come from."""
+
     name: str
-    formula: Formula
-    difference: float  # at the first stop behind it
+    formula: TensorFormula
+    difference: float  # between the two models, at the next layer's input
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -55,11 +59,13 @@ class Port(Tabular):
     error: float
     options: PortOptions
     _weights: Sequence[PairedWeight]
-    _formulas: Mapping[str, Formula]  # by the paths of the leaves that the model reads
-    _first_names: Mapping[str, str]
-    _folded: Mapping[str, NormedKernel]
+    _formulas: Mapping[
+        str, TensorFormula
+    ]  # by the paths of the leaves that the model reads
+    _first_names: Mapping[str, str]  # of each name's tensor, which may be tied
+    _folded: Mapping[str, Sequence[str]]  # each weight norm's direction and magnitude
     _unported: Mapping[str, Any]  # the reference's entries that our leaves don't fill
-    _extra_state: Mapping[str, Any]
+    _extra_state: Mapping[str, Any]  # the state dict's entries that are no tensors
 
     def state_dict(self, tree: Any) -> dict[str, Any]:
         """The way back: a tree's weights under PyTorch's names and in its layouts.
@@ -81,24 +87,26 @@ class Port(Tabular):
                     "port.tree, with its statistics."
                 )
             values = np.asarray(leaves[path].value)
-            if kind_of(values.dtype) == "f" and values.dtype.itemsize < 4:
-                values = values.astype(np.float32)
+            values = values.astype(working_dtype(values.dtype), copy=False)
             for name, part in formula.invert(values):
                 tensors[name] = _merged(tensors.get(name), part, name, path)
         for name in tensors.keys() & self._folded.keys():
-            kernel = np.ma.filled(tensors[name], self._unported.get(name))
-            old_magnitude = self._unported[self._folded[name].magnitude]
-            tensors |= self._folded[name].unfolded(kernel, old_magnitude)
+            direction, magnitude = self._folded[name]
+            tensors[direction] = np.ma.filled(tensors[name], self._unported.get(name))
+            tensors[magnitude] = _norm(
+                tensors[direction], self._unported[magnitude].shape
+            )
 
         state = dict(self._extra_state)
         for name, first_name in self._first_names.items():
             stored: Any = self._unported.get(first_name)
             if first_name in tensors:
                 stored = np.ma.filled(tensors[first_name], stored)
-            state[name] = np.array(stored, order="C").view(StateArray)
+            state[name] = np.array(stored, order="C").view(StateDictArray)
         return state
 
     def _table(self) -> Table:
+        """A row for the weights that share a module on both sides."""
         layers: dict[tuple[str, ...], list[PairedWeight]] = defaultdict(list)
         for weight in self._weights:
             leaf, bracket, place = weight.name.partition("[")
@@ -108,11 +116,8 @@ class Port(Tabular):
             layers[ours, ", ".join(dict.fromkeys(modules))].append(weight)
         rows = []
         for (ours, theirs), weights in layers.items():
-            words = [
-                word for weight in weights for word in _conversions(weight.formula)
-            ]
+            conversion = ", ".join(dict.fromkeys(_conversions(weights)))
             difference = max(weight.difference for weight in weights)
-            conversion = ", ".join(dict.fromkeys(words))
             rows.append((ours, theirs, conversion, f"{difference:.0e}"))
         note = f"{len(rows):,} layers. The outputs differ by {self.error:.1e}."
         headers = ("ours", "theirs", "conversion", "difference")
@@ -120,7 +125,10 @@ class Port(Tabular):
 
 
 def _merged(known: Any, part: Any, name: str, path: str) -> Any:
-    """One tensor from two parts of it, each masked where it says nothing."""
+    """The tensor `name` from two parts of it, each masked where it says nothing.
+
+    It raises if the `part` from the leaf at `path` contradicts what is `known`.
+    """
     if known is None:
         return part
     is_new = ~np.ma.getmaskarray(part)
@@ -134,26 +142,23 @@ def _merged(known: Any, part: Any, name: str, path: str) -> Any:
     return np.ma.where(is_new, values, known)
 
 
-def _conversions(formula: Formula) -> list[str]:
-    """In words, what a formula does beyond reshaping."""
-    words = []
-    for node in formula.walk():
-        if node.kind == "take":
-            whole = node.operands[0].shape[node.axis]
+def _norm(kernel: np.ndarray, shape: Shape) -> np.ndarray:
+    """The kernel's norm over the axes on which `shape` has size 1, or over all."""
+    sizes = shape or (1,) * kernel.ndim
+    axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
+    return np.reshape(np.sqrt(np.square(kernel).sum(axes)), shape)
+
+
+def _conversions(weights: Sequence[PairedWeight]) -> Iterator[str]:
+    """In words, what the weights' formulas do beyond reshaping."""
+    for weight in weights:
+        for node in weight.formula.walk():
             if node.is_slice:
-                words.append(f"{node.argument[0]}:{node.argument[-1] + 1} of {whole}")
-            else:
-                words.append(
-                    "flipped"
-                    if node.text.endswith(f"flip({node.axis})")
-                    else "reordered"
-                )
-        elif node.kind == "shift":
-            words.append(f"{node.argument:+g}")
-        elif node.kind in ("transpose", "concat", "sum"):
-            words.append(
-                {"transpose": "transposed", "concat": "joined", "sum": "summed"}[
-                    node.kind
-                ]
-            )
-    return words
+                whole = node.operands[0].shape[node.axis]
+                yield f"{node.argument[0]}:{node.argument[-1] + 1} of {whole}"
+            elif node.kind == "take":
+                yield "flipped" if node.is_flip else "reordered"
+            elif node.kind == "shift":
+                yield f"{node.argument:+g}"
+            elif node.kind in _CONVERSIONS:
+                yield _CONVERSIONS[node.kind]

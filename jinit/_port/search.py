@@ -1,9 +1,11 @@
-"""Placing our weights, by walking our forward pass beside the reference's recording.
+"""Placing the JAX model's weights, by walking its forward pass beside PyTorch's.
+
+"Ours" is the JAX model's, and "theirs" the PyTorch reference's.
 
 The walk stops at each kernel's input, and at the outputs. At such a *stop*, the weights
-that came since the last one are still open. Their candidates are tried, the cheapest
+that came since the last one are still *open*. Their candidates are tried, the cheapest
 combination first, until our value there equals one that the reference had. That settles
-them, and tells which of the reference's kernels the next one of ours may be.
+them. It also shows the *siblings* of our next kernel: their kernels with that input.
 
 Two branches with one input can agree for a while with their weights swapped. So a stop
 that finds nothing sends the walk back to the last stop that had left a rival untaken.
@@ -11,70 +13,58 @@ that finds nothing sends the walk back to the last stop that had left a rival un
 
 import dataclasses
 import heapq
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jinit._display.progress import Progress
 from jinit._port.candidates import (
+    OFFSET,
     TIE,
+    UNPLACED,
     Candidate,
     Ledger,
-    Sibling,
     TensorFinder,
     kernel_candidates,
     parts_of,
-    with_offsets,
 )
-from jinit._port.comparing import LayerInput, relative_difference
-from jinit._port.graph import GraphArray, Weight
+from jinit._port.comparing import LayerInput, Measurement, relative_difference
+from jinit._port.graph import GraphArray, GraphWeight, upstream_of
 from jinit._port.jax_graph import GraphRunner
-from jinit._port.layers import KernelCall, WeightUsage
-from jinit._port.our_model import OurModel
+from jinit._port.layers import KernelCall, Sibling, WeightUsage
+from jinit._port.our_model import OurModel, closest_array
 from jinit._port.recording import Recording
 
-ROUNDING = 1e-5  # float32's own errors stay below this
+_ROUNDING = 1e-5  # float32's own errors stay below this
 _TRIALS_AT_A_STOP, _TRIALS_GOING_BACK = 500, 2000
 _MOST_PARTS_TESTED = 6
 
-
-class Measurement(NamedTuple):
-    """How our value at a stop compares with the reference's."""
-
-    difference: float
-    arrays: Sequence[GraphArray]  # those of ours that were compared
-    theirs: GraphArray | None = None
-    siblings: Sequence[Sibling] = ()  # the calls with that input
-    factor: float = 1.0  # ours was divided by this first
+# For each open weight of a stop: all its candidates, and the number of the chosen one.
+_Options: TypeAlias = dict[GraphWeight, list[Candidate]]
+_Choices: TypeAlias = tuple[int, ...]
 
 
-@dataclasses.dataclass
-class Stop:
-    """A stop of the walk, with what was found there."""
+class Stop(NamedTuple):
+    """A stop of the walk, with what was measured there."""
 
     call: KernelCall | None  # None at the outputs
-    weights: Sequence[Weight]  # those that were open
+    weights: Sequence[GraphWeight]  # those that were open
     measurement: Measurement
-    is_jump: bool  # it differs by more than the stops before it explain
-
-
-class MismatchError(Exception):
-    """No placement makes the two forward passes agree at a stop."""
-
-    def __init__(self, stops: Sequence[Stop]) -> None:
-        self.stops = stops  # the last is that one
+    is_jump: bool = False  # it differs by more than the stops before it explain
 
 
 class Search:
     """Finds a `Candidate` for each of our weights.
 
     Attributes:
-        placed: The candidates in place now.
-        stops: Those passed so far.
-        doubtful: Weights, or features of one, that no stop's value depended on.
+        ledger: The candidates in place now.
+        stops: Those passed so far. After a failure, the last is the one that failed.
+        has_failed: Whether `run` found a stop at which no placement agrees.
+        doubtful: Weights, or features of one, that their stop's value didn't depend on.
     """
 
     def __init__(
@@ -84,49 +74,48 @@ class Search:
         recording: Recording,
         tensors: Mapping[str, np.ndarray],
         tolerance: float,
-        in_order: bool,
     ) -> None:
         self.model, self.recording = model, recording
         self.ours, self.theirs = model.usage, WeightUsage(recording)
         self.ledger = Ledger()
-        self.placed: dict[Weight, Candidate] = {}
         self.stops: list[Stop] = []
-        self.doubtful: list[tuple[Weight, np.ndarray | None]] = []
-        self.tensors, self._tolerance, self._in_order = tensors, tolerance, in_order
+        self.has_failed = False
+        self.doubtful: list[tuple[GraphWeight, np.ndarray | None]] = []
+        self._tensors, self._tolerance = tensors, tolerance
         self._finder = TensorFinder(self.ours, self.theirs, self.ledger)
-        self._given = model.given_values(inputs)
-        self._disturbed: dict[GraphArray, np.ndarray] = {}
-        sources = {*self._given, *(weight.array for weight in model.graph.weights)}
+        self._inputs = dict(zip(model.inputs, inputs, strict=True))
+        sources = {*self._inputs, *(weight.array for weight in model.graph.weights)}
         self.runner = GraphRunner(model.graph, sources, self._load)
 
-        # A kernel waits for its candidates until a stop has shown its input.
-        self._kernel_calls: dict[Weight, tuple[KernelCall, Sequence[Sibling]]] = {}
-        self._open = 0
-        for weight in model.wanted:
-            if weight in self.ours.uses and weight not in self.ours.kernels:
-                self._open |= weight.bit
+        # The bits of the open weights. A kernel opens once a stop has shown its input.
+        vectors = (model.wanted.keys() & self.ours.uses.keys()) - self.ours.kernels
+        self._open = sum(weight.bit for weight in vectors)
+        self._first_calls: dict[GraphWeight, tuple[KernelCall, Sequence[Sibling]]] = {}
         self._inherited = 0.0  # the largest difference so far
         self._trials = 0
         # Layers repeat, so the choices that fitted weights of these shapes come first.
-        self._habits: dict[object, tuple[int, ...]] = {}
-        self._failure: tuple[list[Stop], dict[Weight, Candidate]] = ([], {})
+        self._habits: dict[object, _Choices] = {}
+        # The stops and the placement of the failure that came furthest.
+        self._failure: tuple[list[Stop], dict[GraphWeight, Candidate]] = ([], {})
 
-        self._their_inputs: dict[KernelCall, LayerInput] = {}
-        self._their_calls: dict[tuple[int, int], list[KernelCall]] = defaultdict(list)
+        # Their kernels' inputs, by the number of features and the kernel's fan-in.
+        self._their_inputs: dict[object, dict[KernelCall, LayerInput]] = defaultdict(
+            dict
+        )
         for call in self.theirs.calls:
             if call.data in recording.values and call.data.size:
                 layer_input = LayerInput(call.input_matrix(recording.values[call.data]))
-                if not layer_input.is_zero:
-                    self._their_inputs[call] = layer_input
-                    self._their_calls[layer_input.width, call.fan_in].append(call)
+                if layer_input.feature_sizes.any():
+                    self._their_inputs[layer_input.width, call.fan_in][call] = (
+                        layer_input
+                    )
 
     def run(self, progress: Progress) -> None:
-        """Places every weight that the outputs depend on, or raises `MismatchError`."""
-        calls: list[KernelCall | None] = [
-            call for call in self.ours.calls if call.weight in self.model.wanted
-        ]
-        calls.append(None)
+        """Places every weight that the outputs depend on, or sets `has_failed`."""
+        wanted = [call for call in self.ours.calls if call.weight in self.model.wanted]
+        calls = [*wanted, None]
         progress.stage("pairing layers", len(calls))
+        # A depth-first search, with a generator for each stop on the way.
         walk = [self._solutions(calls[0])]
         furthest, trials_until_then = 0, 0
         while walk and self._trials - trials_until_then < _TRIALS_GOING_BACK:
@@ -142,184 +131,171 @@ class Search:
                 walk.append(self._solutions(calls[len(walk)]))
 
         # Whoever explains the failure needs the weights as they were there.
-        stops, placed = self._failure
-        for weight in {*self.placed, *placed}:
-            self._place(weight, placed.get(weight))
-        raise MismatchError(stops)
+        self.has_failed = True
+        self.stops, placed = self._failure
+        self._place({*self.ledger.placed, *placed}, placed)
 
     def _solutions(self, call: KernelCall | None) -> Iterator[bool]:
         """Yields once for each way to pass a stop, with that way in place."""
-        arrays = [call.data] if call else self.model.graph.outputs.values()
-        upstream = 0
-        for array in arrays:
-            upstream |= array.upstream
-        weights = self.model.graph.weights_in(upstream & self._open)
+        arrays = [call.data] if call else list(self.model.graph.outputs.values())
+        weights = self.model.graph.weights_in(upstream_of(arrays) & self._open)
         # Kernels come first, since vectors follow them.
-        weights.sort(key=lambda weight: self.ours.uses[weight].step.number)
+        weights.sort(key=self.ours.first_step_number)
         weights.sort(key=lambda weight: weight not in self.ours.kernels)
         # A recurrent layer's first state says nothing of its kernel.
         if call and not weights and not self.runner.value(call.data).any():
             yield True
             return
 
-        close = max(ROUNDING, 3 * self._inherited)
-        tried: list[tuple[Measurement, dict[Weight, Candidate]]] = []
+        close = max(_ROUNDING, 3 * self._inherited)
+        shapes = tuple(weight.array.shape for weight in weights)
+        best = Measurement(math.inf, arrays)
+        best_placed: dict[GraphWeight, Candidate] = {}
         has_passed = False
-        for choices, options in self._combinations(weights):
+        for choices, options in self._combinations(
+            weights, self._habits.get(shapes, ())
+        ):
             measurement = self._measure(call, close)
             if measurement.difference <= close and measurement.factor == 1:
                 has_passed = True
-                self._habits[_shapes_of(weights)] = choices
-                yield from self._passing(
-                    Stop(call, weights, measurement, False), options
-                )
+                self._habits[shapes] = choices
+                yield from self._passing(Stop(call, weights, measurement), options)
                 if not self._has_rivals(options):
                     break
-            elif not tried or measurement.difference < tried[-1][0].difference / 1.5:
-                tried.append((measurement, {w: self.placed[w] for w in weights}))
+            elif not best_placed or measurement.difference < best.difference / 1.5:
+                best = measurement
+                best_placed = {weight: self.ledger.placed[weight] for weight in weights}
 
         if not has_passed:
-            measurement = Measurement(math.inf, list(arrays))
-            placed: dict[Weight, Candidate] = {}
-            if tried:
-                measurement, placed = tried[-1]
-            for weight in weights:
-                self._place(weight, placed.get(weight))
-            yield from self._without_agreement(Stop(call, weights, measurement, True))
-        for weight in weights:
-            self._place(weight, None)
+            self._place(weights, best_placed)
+            yield from self._without_agreement(Stop(call, weights, best, is_jump=True))
+        self._place(weights, {})
 
     def _without_agreement(self, stop: Stop) -> Iterator[bool]:
-        """Passes a stop within the tolerance, or one with nothing to compare to."""
+        """Passes a stop within the tolerance, or one with nothing to compare to.
+
+        In the second case its weights stay open. Any other stop is noted as a failure.
+        """
         if stop.measurement.difference <= self._tolerance:
             yield from self._passing(stop, {})
-            return
-        if stop.call is not None and self._finder.has_opaque_tensor(stop.call.weight):
-            for weight in stop.weights:
-                self._place(weight, None)
-            unchecked = Stop(stop.call, [], Measurement(0.0, []), False)
-            yield from self._passing(unchecked, {})
+        elif stop.call is not None and self._finder.has_opaque_tensor(stop.call.weight):
+            self._place(stop.weights, {})
+            yield from self._passing(Stop(stop.call, [], Measurement(0.0, [])), {})
         elif len(self.stops) >= len(self._failure[0]):
-            self._failure = ([*self.stops, stop], dict(self.placed))
+            self._failure = ([*self.stops, stop], dict(self.ledger.placed))
 
-    def _passing(
-        self, stop: Stop, options: Mapping[Weight, Sequence[Candidate]]
-    ) -> Iterator[bool]:
+    def _passing(self, stop: Stop, options: _Options) -> Iterator[bool]:
         """Settles a stop's weights, yields, and undoes that if the walk comes back."""
-        before = self._open, self._inherited, len(self.doubtful)
+        before = self._open, self._inherited, self.doubtful
         for weight in stop.weights:
             self._open &= ~weight.bit
-            if not self._is_certain(weight, options.get(weight, ())):
-                for features in self._parts_to_test(weight):
-                    if not self.has_effect(weight, features, stop.measurement):
-                        self.doubtful.append((weight, features))
+            for features in self._uncertain_parts(weight, options.get(weight, ())):
+                if not self.has_effect(weight, features, stop.measurement):
+                    self.doubtful = [*self.doubtful, (weight, features)]
         self._inherited = max(self._inherited, stop.measurement.difference)
-        call = stop.call
-        opens_kernel = (
-            call is not None
-            and call.weight in self.ours.kernels
-            and call.weight not in self._kernel_calls
-        )
-        if call is not None and opens_kernel:
-            self._kernel_calls[call.weight] = (call, stop.measurement.siblings)
-            self._open |= call.weight.bit
         self.stops.append(stop)
-        yield True
+
+        call = stop.call
+        is_kernel = call is not None and call.weight in self.ours.kernels
+        if call is not None and is_kernel and call.weight not in self._first_calls:
+            self._first_calls[call.weight] = (call, stop.measurement.siblings)
+            self._open |= call.weight.bit
+            yield True
+            del self._first_calls[call.weight]
+        else:
+            yield True
         self.stops.pop()
-        if call is not None and opens_kernel:
-            del self._kernel_calls[call.weight]
-        self._open, self._inherited, doubtful_count = before
-        del self.doubtful[doubtful_count:]
+        self._open, self._inherited, self.doubtful = before
 
     # Trying candidates.
 
     def _combinations(
-        self, weights: Sequence[Weight]
-    ) -> Iterator[tuple[tuple[int, ...], dict[Weight, list[Candidate]]]]:
-        """Puts combinations of candidates in place, the cheapest first.
+        self, weights: Sequence[GraphWeight], habit: _Choices
+    ) -> Iterator[tuple[_Choices, _Options]]:
+        """Puts combinations of candidates in place: `habit`, then the cheapest first.
 
-        A weight's candidates depend on the choices before it. So a combination is a
-        list of choices for the first few weights, and the others take their first.
+        A weight's candidates depend on the choices before it. So the queue holds the
+        choices for the first few weights, and the others take their first candidate.
         """
-        habit = self._habits.get(_shapes_of(weights), ())
-        queue: list[tuple[int, int, tuple[int, ...]]] = [(0, 0, ())]
+        queue: list[tuple[int, int, _Choices]] = [(0, 0, ())]
         if any(habit):
             queue.insert(0, (-1, 0, habit))
-        known: dict[tuple[int, ...], list[Candidate]] = {}
-        seen: set[tuple[int, ...]] = set()
-        queued = 0
+        arrivals = itertools.count(1)  # Of equal costs, the first in the queue wins.
+        candidates_after: dict[_Choices, list[Candidate]] = {}
+        seen: set[_Choices] = set()
         while queue and len(seen) < _TRIALS_AT_A_STOP:
             cost, _, start = heapq.heappop(queue)
-            previous = {weight: self._lift(weight) for weight in weights}
-            choices: tuple[int, ...] = ()
+            previous = {weight: self.ledger.lift(weight) for weight in weights}
+            choices: _Choices = ()
             options = {}
             for number, weight in enumerate(weights):
-                if choices not in known:
-                    known[choices] = self._candidates(weight)
-                candidates = options[weight] = known[choices]
+                if choices not in candidates_after:
+                    candidates_after[choices] = self._candidates(weight)
+                candidates = options[weight] = candidates_after[choices]
                 choice = start[number] if number < len(start) else 0
                 if choice >= len(candidates):
                     break
                 if number >= len(start):
-                    for other, candidate in list(enumerate(candidates))[1:]:
-                        queued += 1
-                        entry = (cost + candidate.cost, queued, (*choices, other))
+                    for other, candidate in enumerate(candidates[1:], start=1):
+                        entry = (
+                            cost + candidate.cost,
+                            next(arrivals),
+                            (*choices, other),
+                        )
                         heapq.heappush(queue, entry)
-                self._put(weight, candidates[choice])
+                self.ledger.put(weight, candidates[choice])
                 choices = (*choices, choice)
             for weight in weights:
-                if _text_of(previous[weight]) != _text_of(self.placed.get(weight)):
+                if previous[weight].text != self.ledger.candidate_of(weight).text:
                     self.runner.forget(weight.array)
-            is_new = choices not in seen
-            seen.add(choices)
             self._trials += 1
-            if is_new and len(choices) == len(weights):
+            if choices not in seen and len(choices) == len(weights):
                 yield choices, options
+            seen.add(choices)
 
-    def _candidates(self, weight: Weight) -> list[Candidate]:
-        candidates = []
-        if weight in self._kernel_calls:
-            candidates = kernel_candidates(*self._kernel_calls[weight], self.ledger)
-        if candidates:
-            return candidates
+    def _candidates(self, weight: GraphWeight) -> list[Candidate]:
+        """The ways to fill a weight, given those in place. The likeliest is first."""
+        if weight in self._first_calls:
+            candidates = kernel_candidates(*self._first_calls[weight], self.ledger)
+            if candidates:
+                return candidates
         candidates = self._following(weight)
-        texts = set(map(_text_of, candidates))
-        for candidate in self._finder.whole(weight, self.placed):
-            if _text_of(candidate) not in texts:
+        texts = {candidate.text for candidate in candidates}
+        for candidate in self._finder.whole(weight):
+            if candidate.text not in texts:
                 candidate.cost += 2 * TIE if texts else 0
                 candidates.append(candidate)
-        if self.ours.uses[weight].role == "multiply":
-            candidates = with_offsets(candidates)
-        if weight.array in self._given:
+        first = next(iter(candidates), UNPLACED)
+        if first.formula is not None and self.ours.uses[weight].role == "multiply":
+            # A scale may also be 1 less or 1 more, as `x + x * scale` calls for.
+            for formula in map(first.formula.shifted, (-1, 1)):
+                shifted = dataclasses.replace(first, given_formula=formula, cost=OFFSET)
+                candidates.append(shifted)
+        if self.model.has_initial_value(weight):
             candidates.append(Candidate(None, 3 * TIE if candidates else 0))
         return candidates
 
-    def has_candidates(self, weight: Weight) -> bool:
-        """Whether anything in the reference fits a weight, by its size alone."""
-        sizes = {theirs.array.size for theirs in self.recording.weights}
-        return weight.array.size in sizes
-
-    def _following(self, weight: Weight) -> list[Candidate]:
+    def _following(self, weight: GraphWeight) -> list[Candidate]:
         """A vector's candidates by the nearest kernel on whose features it acts."""
         links = []
         for kernel in self.model.graph.weights_in(self._open):
-            candidate = self.placed.get(kernel)
-            if candidate is not None and candidate.sources is not None:
-                call, _ = self._kernel_calls[kernel]
-                for link in self.ours.links(call):
-                    if link.weight is weight:
-                        links.append((link, call, candidate.sources))
-        for link, call, sources in sorted(links, key=lambda entry: entry[0].distance):
-            candidates = self._finder.following(link, call, sources)
+            sources = self.ledger.candidate_of(kernel).sources
+            if sources is not None:
+                kernel_links = self.ours.links(sources.call)
+                links += [
+                    (link, sources) for link in kernel_links if link.weight is weight
+                ]
+        for link, sources in sorted(links, key=lambda entry: entry[0].distance):
+            candidates = self._finder.following(link, sources)
             if candidates:
                 return candidates
         return []
 
-    def _has_rivals(self, options: Mapping[Weight, Sequence[Candidate]]) -> bool:
+    def _has_rivals(self, options: _Options) -> bool:
         """Whether a weight could as well have taken what is still free."""
         for weight, candidates in options.items():
-            if weight in self._kernel_calls:
-                _, siblings = self._kernel_calls[weight]
+            if weight in self._first_calls:
+                _, siblings = self._first_calls[weight]
                 if not all(self.ledger.is_used_up(call) for call, _ in siblings):
                     return True
                 continue
@@ -329,91 +305,85 @@ class Search:
                     return True
         return False
 
-    def _lift(self, weight: Weight) -> Candidate | None:
-        candidate = self.placed.pop(weight, None)
-        if candidate is not None:
-            self.ledger.add(candidate, -1)
-        return candidate
+    def _place(
+        self, weights: Collection[GraphWeight], placed: Mapping[GraphWeight, Candidate]
+    ) -> None:
+        """Gives each weight its candidate in `placed`, or none if it has none there."""
+        for weight in weights:
+            if self.ledger.lift(weight) is not placed.get(weight, UNPLACED):
+                self.runner.forget(weight.array)
+            if weight in placed:
+                self.ledger.put(weight, placed[weight])
 
-    def _put(self, weight: Weight, candidate: Candidate) -> None:
-        self.placed[weight] = candidate
-        self.ledger.add(candidate, 1)
+    def _load(self, array: GraphArray) -> np.ndarray:
+        """The value of an input or a weight, in the dtype that the model expects."""
+        if array.weight is None:
+            return self.model.cast(array, self._inputs[array])
+        return self.model.cast(array, self._values_of(array.weight))
 
-    def _place(self, weight: Weight, candidate: Candidate | None) -> None:
-        if self._lift(weight) is not candidate:
-            self.runner.forget(weight.array)
-        if candidate is not None:
-            self._put(weight, candidate)
-
-    def _load(self, array: GraphArray) -> Any:
-        if array in self._disturbed:
-            return self.model.cast(array, self._disturbed[array])
-        return self.model.cast(array, self._values_of(array))
-
-    def _values_of(self, array: GraphArray) -> Any:
-        candidate = self.placed.get(array.weight) if array.weight else None
-        if candidate is not None and candidate.formula is not None:
-            return candidate.formula.evaluate(self.tensors)
-        if array in self._given:
-            return self._given[array]()
-        return np.zeros(array.shape, np.float32)
+    def _values_of(self, weight: GraphWeight) -> np.ndarray:
+        """What a weight's candidate makes of it, or else its initial values."""
+        formula = self.ledger.candidate_of(weight).formula
+        if formula is None:
+            return self.model.initial_value(weight)
+        return formula.evaluate(self._tensors)
 
     # Comparing.
 
     def _measure(self, call: KernelCall | None, close: float) -> Measurement:
+        """Compares a call's input, or our outputs, with what the reference had.
+
+        A difference of at most `close` counts as agreement.
+        """
         if call is None:
-            model, recording = self.model, self.recording
-            return Measurement(
-                *model.compare_outputs(self.runner, recording, self._in_order)
-            )
+            return self.model.compare_outputs(self.runner, self.recording)
 
         ours = LayerInput(call.input_matrix(self.runner.value(call.data)))
         measurement = self._measure_input(call, ours, close, up_to_scale=False)
         if measurement.difference <= close:
             return measurement
         # A new head reads what the reference returns, which no kernel of its reads.
-        outputs = {a: self.recording.values[a] for a in self.recording.outputs.values()}
-        difference, output = self.model.closest(self.runner, call.data, outputs)
-        if difference < measurement.difference:
-            measurement = Measurement(difference, [call.data], output)
+        outputs = self.recording.outputs.values()
+        to_outputs = closest_array(self.runner, call.data, self.recording, outputs)
+        if to_outputs.difference < measurement.difference:
+            measurement = to_outputs
         # A factor may stand before a kernel on one side, and behind it on the other.
         scaled = self._measure_input(call, ours, close, up_to_scale=True)
-        return (
-            scaled
-            if scaled.difference <= close < measurement.difference
-            else measurement
-        )
+        only_scale_differs = scaled.difference <= close < measurement.difference
+        return scaled if only_scale_differs else measurement
 
     def _measure_input(
         self, call: KernelCall, ours: LayerInput, close: float, up_to_scale: bool
     ) -> Measurement:
         """Compares a kernel's input with that of each call of theirs that is left."""
-        is_first_call = call.weight not in self._kernel_calls
-        bounds = []
-        for theirs in self._their_calls[ours.width, call.fan_in]:
+        is_first_call = call.weight not in self._first_calls
+        their_inputs = self._their_inputs[ours.width, call.fan_in]
+        bounds = {}
+        for theirs, their_input in their_inputs.items():
             if not (is_first_call and self.ledger.is_used_up(theirs)):
-                bound = ours.least_difference(self._their_inputs[theirs], up_to_scale)
-                bounds.append((bound, theirs))
-        bounds.sort(key=lambda pair: pair[0])
+                bounds[theirs] = ours.least_difference(their_input, up_to_scale)
 
-        best, agreements = close if up_to_scale else math.inf, []
-        for bound, theirs in bounds:
-            if bound > max(2 * best, close):
+        # The full comparison is slow, so it ends once the lower bounds are too large.
+        best = close if up_to_scale else math.inf
+        compared = {}
+        for theirs in sorted(bounds, key=bounds.__getitem__):
+            if bounds[theirs] > max(2 * best, close):
                 break
-            their_input = self._their_inputs[theirs]
+            their_input = their_inputs[theirs]
             factor = ours.factor_over(their_input) if up_to_scale else 1.0
             may_reorder = call.is_dense and theirs.is_dense
-            agreement = ours.divided(factor).compare(their_input, may_reorder)
-            best = min(best, agreement.difference)
-            agreements.append((theirs, agreement, factor))
-        if not agreements:
+            difference, order = ours.divided(factor).compare(their_input, may_reorder)
+            best = min(best, difference)
+            compared[theirs] = (difference, order, factor)
+        if not compared:
             return Measurement(math.inf, [call.data])
 
-        closest, (best, _), factor = min(agreements, key=lambda entry: entry[1][0])
+        closest = min(compared, key=lambda theirs: compared[theirs][0])
+        best, _, factor = compared[closest]
         siblings: dict[object, Sibling] = {}
-        agreements.sort(key=lambda entry: entry[0].step.number)
-        for theirs, (difference, order), _ in agreements:
-            is_equal = difference <= max(2 * best, min(close, 10 * best), ROUNDING)
+        for theirs in sorted(compared, key=lambda theirs: theirs.step.number):
+            difference, order, _ = compared[theirs]
+            is_equal = difference <= max(2 * best, min(close, 10 * best), _ROUNDING)
             if is_equal and is_first_call and theirs.layout is not None:
                 # A recurrent layer calls one kernel at each of its steps.
                 kernel = (theirs.weight, theirs.entries_of(np.arange(1))[0])
@@ -424,56 +394,48 @@ class Search:
 
     # Whether the example could have shown a wrong placement.
 
-    def _is_certain(self, weight: Weight, options: Sequence[Candidate]) -> bool:
-        """Whether a placement follows from others, whatever the weight's effect."""
-        candidate = self.placed[weight]
-        if candidate.sources is not None:
-            return len(options) == 1 and len(candidate.sources.calls) == 1
-        if candidate.formula is None:
-            return not self.model.is_learned(weight)
-        return candidate.follows_kernel
+    def _uncertain_parts(
+        self, weight: GraphWeight, options: Sequence[Candidate]
+    ) -> Sequence[np.ndarray | None]:
+        """What of a weight must be seen to matter, before its placement is believed.
 
-    def _parts_to_test(self, weight: Weight) -> Sequence[np.ndarray | None]:
-        """The features of each of a fused kernel's parts, or None for the whole."""
-        if self.placed[weight].sources is not None:
-            call, _ = self._kernel_calls[weight]
-            parts = parts_of(np.arange(call.width), call.cuts)
-            if 0 < len(parts) <= _MOST_PARTS_TESTED:
-                return parts
-        return [None]
+        That is nothing, if the placement follows from others. For a fused kernel it is
+        the features of each part. None stands for the whole weight.
+        """
+        candidate = self.ledger.placed[weight]
+        if candidate.sources is None:
+            is_constant = candidate.formula is None and not self.model.is_learned(
+                weight
+            )
+            return [] if is_constant or candidate.follows_kernel else [None]
+        if len(options) == 1 and len(candidate.sources.siblings) == 1:
+            return []
+        call = candidate.sources.call
+        parts = parts_of(np.arange(call.width), call.cuts)
+        return parts if 0 < len(parts) <= _MOST_PARTS_TESTED else [None]
 
     def has_effect(
-        self, weight: Weight, features: np.ndarray | None, measurement: Measurement
+        self, weight: GraphWeight, features: np.ndarray | None, measurement: Measurement
     ) -> bool:
-        """Whether other values in a weight would have shown in a measurement."""
-        before = [self.runner.value(array) for array in measurement.arrays]
-        values = np.array(self._values_of(weight.array), order="C")
+        """Whether other values in a weight, or these features, change a measurement."""
+        before = list(map(self.runner.value, measurement.arrays))
+        values = np.array(self._values_of(weight), order="C")
         entries: Any = slice(None)
         if features is not None:
-            entries = self._kernel_calls[weight][0].entries_of(features)
+            call, _ = self._first_calls[weight]
+            entries = call.entries_of(features)
         flat = values.reshape(-1)
         flat[entries] = np.roll(flat[entries], 1)
         if flat.dtype.kind not in "iub":
             flat[entries] *= 1.5
-        self._disturbed[weight.array] = values
+        self.runner.override(weight.array, self.model.cast(weight.array, values))
+        after = list(map(self.runner.value, measurement.arrays))
         self.runner.forget(weight.array)
-        after = [self.runner.value(array) for array in measurement.arrays]
-        del self._disturbed[weight.array]
-        self.runner.forget(weight.array)
-        visible = 3 * max(measurement.difference, ROUNDING)
+        visible = 3 * max(measurement.difference, _ROUNDING)
         return any(change > visible for change in map(_change, after, before))
 
 
 def _change(after: np.ndarray, before: np.ndarray) -> float:
+    """The relative difference, over the entries that were finite before."""
     is_finite = np.isfinite(before)
     return relative_difference(1.0 * after[is_finite], 1.0 * before[is_finite])
-
-
-def _shapes_of(weights: Sequence[Weight]) -> tuple[object, ...]:
-    return tuple(weight.array.shape for weight in weights)
-
-
-def _text_of(candidate: Candidate | None) -> str | None:
-    if candidate is None or candidate.formula is None:
-        return None
-    return candidate.formula.text

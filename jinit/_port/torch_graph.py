@@ -1,4 +1,4 @@
-"""Recording the reference's forward pass as a graph.
+"""Recording the PyTorch model's forward pass as a graph.
 
 A `TorchFunctionMode` sees every function that is called on tensors. Forward hooks would
 miss bare parameters, and what happens inside `MultiheadAttention`.
@@ -15,25 +15,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
+from jinit._core.geometry import Shape
+from jinit._jax.primitives import UNKNOWN, ConvWindow, Operation
 from jinit._port import formula
-from jinit._port.formula import Formula
-from jinit._port.graph import (
-    ENTRYWISE,
-    Contraction,
-    Convolution,
-    GraphArray,
-    GraphStep,
-    StepKind,
-)
+from jinit._port.formula import TensorFormula
+from jinit._port.graph import ENTRYWISE, GraphArray, GraphStep, StepKind
 from jinit._port.recording import Recording, attention_summary, sample_of
-from jinit._port.torch_layers import (
-    CELLS,
-    CONVOLUTIONS,
-    TRANSPOSED,
-    WRITTEN_OUT,
-    CellForm,
-)
-from jinit._port.weight_norms import NormedKernel
+from jinit._port.torch_layers import CELLS, CONVOLUTIONS, TRANSPOSED, WRITTEN_OUT
 
 _MOVES = (
     "T mT t transpose permute swapaxes swapdims movedim moveaxis view reshape flatten "
@@ -71,50 +59,60 @@ def as_numpy(tensor: Any) -> np.ndarray:
     tensor = tensor.detach().cpu()
     if tensor.is_floating_point() and tensor.dtype.itemsize < 4:
         tensor = tensor.float()
-    values: np.ndarray = tensor.resolve_conj().numpy()
-    return values
+    return np.asarray(tensor.resolve_conj().numpy())
 
 
 class Recorder(TorchFunctionMode):  # type: ignore[misc]
-    """While it is entered, it adds each call on tensors to its `graph`."""
+    """While it is entered, it adds each call on tensors to a graph.
+
+    Args:
+        graph: An empty recording, to be filled.
+        weights: The module's tensors, by name.
+        values: The same in NumPy, and the plain kernels that weight norms make.
+        folded: For each such kernel, the names of its direction and its magnitude.
+        inputs: The module's arguments.
+    """
 
     def __init__(
         self,
+        graph: Recording,
         weights: Mapping[str, Any],
-        folded: Mapping[str, NormedKernel],
+        values: Mapping[str, np.ndarray],
+        folded: Mapping[str, Sequence[str]],
         inputs: Any,
-        cell_form: CellForm,
     ) -> None:
         super().__init__()
-        self.graph, self.cell_form = Recording(), cell_form
-        self._arrays: Any = WeakIdKeyDictionary()
-        self._weights = weights
-        self._merged: dict[str, Any] = {}
+        self.graph, self._values = graph, values
+        self._arrays: Any = WeakIdKeyDictionary()  # what each tensor is in the graph
+        self._derived: dict[str, Any] = {}  # by the texts of their formulas
         self._folded_names = {
-            id(weights[folded[name].direction]): name for name in folded
+            id(weights[direction]): name for name, (direction, _) in folded.items()
         }
         for name, weight in weights.items():
-            self._add_weight(name, weight, formula.tensor(name, tuple(weight.shape)))
+            self._arrays[weight] = GraphArray(tuple(weight.shape))
+            graph.add_weight(name, self._arrays[weight])
         for _, tensor in tensors_in(inputs):
             self._arrays[tensor] = GraphArray(tuple(tensor.shape), is_data=True)
 
-    def _add_weight(self, name: str, tensor: Any, source: Formula) -> None:
-        self._arrays[tensor] = GraphArray(source.shape)
-        self.graph.add_weight(name, self._arrays[tensor], source)
+    def merged(self, combine: Callable[..., TensorFormula], *weights: Any) -> Any:
+        """A new weight, whose formula is `combine` of these weights' formulas."""
+        formulas = [self._arrays[tensor].weight.formula for tensor in weights]
+        return self._derived_weight(combine(*formulas))
 
-    def merged(self, combine: Callable[..., Formula], *weights: Any) -> Any:
-        source = combine(*(self._arrays[tensor].weight.formula for tensor in weights))
-        if source.text not in self._merged:
-            names = source.tensor_names
-            stored = {name: as_numpy(self._weights[name]) for name in names}
-            self._merged[source.text] = torch.tensor(source.evaluate(stored))
-            self._add_weight(" and ".join(names), self._merged[source.text], source)
-        return self._merged[source.text]
+    def _derived_weight(self, source: TensorFormula) -> Any:
+        """The tensor that a formula gives. It counts as a weight of its own."""
+        if source.text not in self._derived:
+            tensor = torch.tensor(source.evaluate(self._values))
+            self._derived[source.text] = tensor
+            self._arrays[tensor] = GraphArray(source.shape)
+            name = " and ".join(source.tensor_names)
+            self.graph.add_weight(name, self._arrays[tensor], source)
+        return self._derived[source.text]
 
     def finish(self, output: Any) -> Recording:
+        """Adds what the module has returned, and completes the graph."""
         for name, tensor in tensors_in(output):
-            array = self.graph.outputs[name] = self._array_of(tensor)
-            self.graph.values[array] = as_numpy(tensor)
+            self.graph.add_output(name, self._array_of(tensor), as_numpy(tensor))
         self.graph.link_readers()
         self.graph.mark_upstream()
         return self.graph
@@ -122,9 +120,13 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        """Runs a call and records it. A fused function is run as its plain steps."""
         kwargs = kwargs or {}
+        if func.__name__ == "_weight_norm" and id(args[0]) in self._folded_names:
+            name = self._folded_names[id(args[0])]
+            return self._derived_weight(formula.tensor(name, tuple(args[0].shape)))
         result = NotImplemented
-        with self:
+        with self:  # PyTorch leaves the mode while it calls this method.
             if func is functional.multi_head_attention_forward:
                 result = redispatch_function(func, types, args, kwargs)
             elif func in WRITTEN_OUT:
@@ -132,32 +134,22 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
             elif func in CELLS:
                 self.graph.has_cells = True
                 result = CELLS[func](self, *args, **kwargs)
-        if func.__name__ == "_weight_norm" and id(args[0]) in self._folded_names:
-            name = self._folded_names[id(args[0])]
-            if name not in self._merged:
-                kernel = self._merged[name] = func(*args, **kwargs)
-                self._add_weight(
-                    name, kernel, formula.tensor(name, tuple(kernel.shape))
-                )
-            return self._merged[name]
         if result is NotImplemented:
             result = func(*args, **kwargs)
             self._record(func, args, kwargs, result)
         return result
 
-    def _array_of(self, operand: Any) -> GraphArray:
-        """The array that a tensor is now. Anything unknown is a constant."""
-        if not isinstance(operand, torch.Tensor):
-            return GraphArray((), scalar=float(operand))
-        if operand in self._arrays:
-            array: GraphArray = self._arrays[operand]
-            return array
-        array = GraphArray(tuple(operand.shape))
-        if array.size == 1 and operand.is_floating_point():
-            array.scalar = operand.item()
+    def _array_of(self, tensor: Any) -> GraphArray:
+        """What a tensor is in the graph now. An unknown one is a constant."""
+        array: GraphArray | None = self._arrays.get(tensor)
+        if array is None:
+            array = GraphArray(tuple(tensor.shape))
+            if array.size == 1 and tensor.is_floating_point():
+                array.scalar = tensor.item()
         return array
 
     def _record(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Adds the step for a call, unless it only copies or makes a constant."""
         name = func.__name__
         if name == "__get__":  # a property, such as T
             name = func.__self__.__name__
@@ -177,12 +169,16 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
         step = GraphStep("other", name, list(map(self._array_of, operands)))
         shapes = [tuple(tensor.shape) for tensor in results]
         step.contraction = _contraction_of(func, name, args, kwargs)
-        if step.contraction is not None:
-            self._describe_contraction(step, operands, func in TRANSPOSED)
+        if step.contraction is not UNKNOWN:
+            step.kind = "contract"
+            self._keep_layer_input(step, operands)
+            window = step.contraction.window
+            if window is not None and func in TRANSPOSED:
+                step.inputs[1] = self._add_direct_kernel(step.inputs[1], window.groups)
         elif name == "view_as_complex":
             self._add_pairs(step.inputs[0])
         else:
-            self._describe(step, func, args, kwargs, shapes)
+            _describe(step, func, args, kwargs, shapes)
 
         arrays = self.graph.add_step(step, shapes)
         for tensor, array in zip(results, arrays, strict=True):
@@ -192,49 +188,13 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
         if name == "softmax":
             self.graph.attention[arrays[0]] = attention_summary(as_numpy(result))
 
-    def _describe(
-        self, step: GraphStep, func: Any, args: Any, kwargs: Any, shapes: Sequence[Any]
-    ) -> None:
-        """Fills in the kind of a step that is no contraction."""
-        if step.name in ("view_as", "reshape_as", "expand_as"):
-            func = getattr(torch.Tensor, step.name.removesuffix("_as"))
-            args, step.inputs = (args[0], shapes[0]), step.inputs[:1]
-            step.name = func.__name__
-        step.kind = _KINDS.get(step.name, "other")
-        if step.kind == "move":
-            is_lookup = any(index.is_data for index in step.inputs[1:])
-            if is_lookup or not args or isinstance(args[-1], torch.dtype):
-                step.kind = "other"
-            else:
-                step.inputs = step.inputs[:1]
-                step.run = functools.partial(_move, func, args[1:], kwargs)
-        elif step.kind == "join":
-            axis = args[1] if args[1:] else kwargs.get("dim", kwargs.get("axis", 0))
-            join: Any = np.stack if step.name == "stack" else np.concatenate
-            step.run = lambda operands: [join(operands, axis)]
-        elif step.kind in ENTRYWISE:
-            numbers = [arg for arg in args if isinstance(arg, int | float)]
-            step.inputs += map(self._array_of, numbers)
-        elif len(step.inputs) == 1 and shapes == [step.inputs[0].shape]:
-            step.kind = "function"
-
-    def _describe_contraction(
-        self, step: GraphStep, operands: Sequence[Any], is_transposed: bool
-    ) -> None:
-        step.kind = "contract"
-        # Operands that are both data, as in attention, are no layer's input.
-        if all(array.is_data for array in step.inputs):
-            return
+    def _keep_layer_input(self, step: GraphStep, operands: Sequence[Any]) -> None:
+        """Keeps the values of a contraction's operand, if the other may be a kernel."""
         for side, array in enumerate(step.inputs):
             other = step.inputs[1 - side]
-            is_other_stored = _has_source(other) and not other.is_data
-            if is_other_stored and array not in self.graph.values:
+            is_constant = other.step is None and other.weight is None
+            if not (is_constant or other.is_data or array in self.graph.values):
                 self.graph.values[array] = as_numpy(operands[side]).copy()
-        if is_transposed:
-            assert step.contraction is not None
-            assert step.contraction.convolution is not None
-            groups = step.contraction.convolution.groups
-            step.inputs[1] = self._add_direct_kernel(step.inputs[1], groups)
 
     def _add_direct_kernel(self, kernel: GraphArray, groups: int) -> GraphArray:
         """The kernel of the plain convolution that a transposed one amounts to."""
@@ -255,36 +215,58 @@ class Recorder(TorchFunctionMode):  # type: ignore[misc]
         self.graph.add_step(step, [pairs.shape[:-1]] * 2)
 
 
-def _has_source(array: GraphArray) -> bool:
-    return array.step is not None or array.weight is not None
+def _describe(
+    step: GraphStep, func: Any, args: Any, kwargs: Any, shapes: Sequence[Shape]
+) -> None:
+    """Sets the kind of a step that is no contraction. Moves and joins get a `run`."""
+    if step.name in ("view_as", "reshape_as", "expand_as"):
+        step.name = step.name.removesuffix("_as")
+        func = getattr(torch.Tensor, step.name)
+        args, step.inputs = (args[0], shapes[0]), step.inputs[:1]
+    step.kind = _KINDS.get(step.name, "other")
+    if step.kind == "move":
+        is_lookup = any(index.is_data for index in step.inputs[1:])
+        if is_lookup or not args or isinstance(args[-1], torch.dtype):
+            step.kind = "other"
+        else:
+            step.inputs = step.inputs[:1]
+            step.run = functools.partial(_move, func, args[1:], kwargs)
+    elif step.kind == "join":
+        axis = args[1] if args[1:] else kwargs.get("dim", kwargs.get("axis", 0))
+        join: Any = np.stack if step.name == "stack" else np.concatenate
+        step.run = lambda operands: [join(operands, axis)]
+    elif step.kind in ENTRYWISE:
+        numbers = [arg for arg in args if isinstance(arg, int | float)]
+        step.inputs += [GraphArray((), scalar=float(number)) for number in numbers]
+    elif len(step.inputs) == 1 and shapes == [step.inputs[0].shape]:
+        step.kind = "function"
 
 
 def _move(func: Any, args: Any, kwargs: Any, operands: Sequence[Any]) -> list[Any]:
+    """Repeats one of PyTorch's rearrangements on a NumPy array."""
     labels = torch.from_numpy(np.require(operands[0], requirements=["C", "W"]))
     return [tensor.numpy() for _, tensor in tensors_in(func(labels, *args, **kwargs))]
 
 
-def _contraction_of(func: Any, name: str, args: Any, kwargs: Any) -> Contraction | None:
+def _contraction_of(func: Any, name: str, args: Any, kwargs: Any) -> Operation:
+    """A matrix product or a convolution as JAX would have it, or else `UNKNOWN`."""
     if func in CONVOLUTIONS and len(args) >= 2:
-        return _convolution(*args, **kwargs)
+        return _convolution(_window(*args, **kwargs))
     if func in TRANSPOSED and len(args) >= 2:
-        return _transposed_convolution(*args, **kwargs)
+        return _convolution(_transposed_window(*args, **kwargs))
     if name in ("matmul", "mm", "bmm", "mv") and len(args) == 2:
-        return _einsum(_matmul_equation(*args), *args)
+        rows = "i" if args[0].ndim > 1 else ""
+        columns = "j" if args[1].ndim > 1 else ""
+        return _einsum(f"...{rows}k,...k{columns}->...{rows}{columns}", *args)
     if name == "einsum" and isinstance(args[0], str) and "->" in args[0]:
         operands = [tensor for _, tensor in tensors_in(args)]
         if len(operands) == 2:
             return _einsum(args[0], *operands)
-    return None
+    return UNKNOWN
 
 
-def _matmul_equation(left: Any, right: Any) -> str:
-    rows = "i" if left.ndim > 1 else ""
-    columns = "j" if right.ndim > 1 else ""
-    return f"...{rows}k,...k{columns}->...{rows}{columns}"
-
-
-def _einsum(equation: str, left: Any, right: Any) -> Contraction:
+def _einsum(equation: str, left: Any, right: Any) -> Operation:
+    """Which axes of two operands an equation sums over, and where the others go."""
     inputs, result = equation.replace(" ", "").split("->")
     # Digits stand for the axes under "...", counted from the right.
     subscripts, longest = [], ""
@@ -300,10 +282,20 @@ def _einsum(equation: str, left: Any, right: Any) -> Contraction:
     for letters in subscripts:
         summed.append(tuple(map(letters.index, summed_letters)))
         destinations.append(tuple(map(axis_of.get, letters)))
-    return Contraction(tuple(summed), tuple(destinations))
+    return Operation("dot", destinations=tuple(destinations), consumed=tuple(summed))
 
 
-def _convolution(
+def _convolution(window: ConvWindow) -> Operation:
+    """The convolution of an image with its channels first, by a kernel of PyTorch's."""
+    channels = window.data_dims[0] - 1
+    of_image = (*range(channels), None, *window.data_dims)
+    of_kernel = (channels, None, *[None] * len(window.kernel_dims))
+    return Operation(
+        "conv", "", (of_image, of_kernel), ((channels,), (1,)), window=window
+    )
+
+
+def _window(
     image: Any,
     weight: Any,
     bias: Any = None,
@@ -311,31 +303,26 @@ def _convolution(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-    is_transposed: bool = False,
-) -> Contraction:
-    window = np.array(weight.shape[2:])
-    stride, dilation, _ = np.broadcast_arrays(stride, dilation, window)
-    overhang = (window - 1) * dilation
+) -> ConvWindow:
+    """How the kernel slides, from the arguments of `torch.conv2d` and its kin."""
+    stride, dilation, sizes = np.broadcast_arrays(stride, dilation, weight.shape[2:])
+    overhang = (sizes - 1) * dilation
     if padding == "same":
         low, high = overhang // 2, overhang - overhang // 2
     else:
-        low = high = np.broadcast_to(0 if padding == "valid" else padding, window.shape)
-    channels = image.ndim - len(window) - 1
-    convolution = Convolution(
-        tuple(range(channels + 1, image.ndim)),
-        tuple(range(2, weight.ndim)),
-        tuple(stride.tolist()),
-        tuple(zip(low.tolist(), high.tolist(), strict=True)),
-        tuple(dilation.tolist()),
-        groups,
-        is_transposed,
+        low = high = np.broadcast_to(0 if padding == "valid" else padding, sizes.shape)
+    return ConvWindow(
+        groups=groups,
+        strides=tuple(stride),
+        padding=tuple(zip(low, high, strict=True)),
+        dilation=tuple(dilation),
+        input_dilation=(1,) * len(sizes),
+        data_dims=tuple(range(image.ndim - len(sizes), image.ndim)),
+        kernel_dims=tuple(range(2, weight.ndim)),
     )
-    of_image = tuple(None if axis == channels else axis for axis in range(image.ndim))
-    of_kernel = (channels, *[None] * (weight.ndim - 1))
-    return Contraction(((channels,), (1,)), (of_image, of_kernel), convolution)
 
 
-def _transposed_convolution(
+def _transposed_window(
     image: Any,
     weight: Any,
     bias: Any = None,
@@ -344,11 +331,12 @@ def _transposed_convolution(
     output_padding: Any = 0,
     groups: int = 1,
     dilation: Any = 1,
-) -> Contraction:
-    """As the plain convolution of the image with zeros between its pixels."""
-    spreads = bool(np.max(stride) > 1)
-    direct = _convolution(image, weight, None, 1, 0, dilation, groups, spreads)
-    assert direct.convolution is not None
+) -> ConvWindow:
+    """A transposed convolution is a plain one, with zeros between the pixels."""
+    window = _window(image, weight, bias, stride, 0, dilation, groups)
     low = (np.array(weight.shape[2:]) - 1) * dilation - padding
-    pads = tuple(zip(low.tolist(), (low + output_padding).tolist(), strict=True))
-    return direct._replace(convolution=direct.convolution._replace(padding=pads))
+    return window._replace(
+        strides=window.input_dilation,
+        input_dilation=window.strides,
+        padding=tuple(zip(low, low + output_padding, strict=True)),
+    )

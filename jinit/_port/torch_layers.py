@@ -2,67 +2,71 @@
 
 Each of these is one opaque call that takes several weights. Written out, it shows what
 goes into each weight. A function returns `NotImplemented` for a call that it leaves be.
+Each has the arguments of the function that it replaces in `WRITTEN_OUT` or `CELLS`.
 The outputs that a port is checked against come from PyTorch's own functions.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import torch
 from torch.nn import functional
 
-from jinit._port.formula import Formula, concat
-
-# How a recurrent cell is written out: with its two biases as they are stored, as their
-# sum, or as their sum beside one kernel for the input and the state.
-CellForm: TypeAlias = Literal["summed", "separate", "joined"]
+from jinit._port.formula import TensorFormula, concat
+from jinit._port.recording import Recording
 
 
 class WeightMerger(Protocol):
-    """What a cell needs of the recorder."""
+    """What a recurrent cell needs of the recorder."""
 
-    cell_form: CellForm
+    graph: Recording  # whose `assumptions.cell_form` says how to write the cell out
 
-    def merged(self, combine: Callable[..., Formula], *weights: Any) -> Any:
+    def merged(self, combine: Callable[..., TensorFormula], *weights: Any) -> Any:
         """A new weight, whose formula is `combine` of these weights' formulas."""
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    product = input @ weight.t()
-    return product if bias is None else product + bias
+    return _affine(input @ weight.t(), None, bias)
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any, **factors: Any) -> Any:
     return NotImplemented if factors else mat1 @ mat2 + input
 
 
-def _per_channel(vector: Any, image: Any, spatial_rank: int | None = None) -> Any:
-    if spatial_rank is None:
-        spatial_rank = image.ndim - 2
+def _per_channel(vector: Any, spatial_rank: int) -> Any:
+    """A vector in the shape that broadcasts over an image with its channels first."""
     return vector.reshape(-1, *[1] * spatial_rank)
 
 
 def _convolution(
     function: Any, input: Any, weight: Any, bias: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
+    """The convolution `function`, with its bias added in a step of its own."""
     if bias is None:
         return NotImplemented
     image = function(input, weight, None, *args, **kwargs)
-    return image + _per_channel(bias, image, weight.ndim - 2)
+    return image + _per_channel(bias, weight.ndim - 2)
 
 
 def _standardized(values: Any, axes: Sequence[int], eps: float) -> Any:
+    """The values with a mean of 0 and a variance of 1 over these axes."""
     centered = values - values.mean(axes, keepdim=True)
     return centered * torch.rsqrt(centered.square().mean(axes, keepdim=True) + eps)
 
 
-def _affine(values: Any, weight: Any, bias: Any, on_channels: bool = False) -> Any:
+def _affine(values: Any, weight: Any, bias: Any) -> Any:
+    """`values * weight + bias`, where either may be None."""
     if weight is not None:
-        values = values * (_per_channel(weight, values) if on_channels else weight)
-    if bias is not None:
-        values = values + (_per_channel(bias, values) if on_channels else bias)
-    return values
+        values = values * weight
+    return values if bias is None else values + bias
+
+
+def _channel_affine(image: Any, weight: Any, bias: Any) -> Any:
+    """The same for vectors that act on the second axis."""
+    if weight is not None:
+        image = image * _per_channel(weight, image.ndim - 2)
+    return image if bias is None else image + _per_channel(bias, image.ndim - 2)
 
 
 def _layer_norm(
@@ -83,7 +87,7 @@ def _group_norm(
     input: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Any:
     grouped = _standardized(input.reshape(len(input), groups, -1), (2,), eps)
-    return _affine(grouped.reshape(input.shape), weight, bias, on_channels=True)
+    return _channel_affine(grouped.reshape(input.shape), weight, bias)
 
 
 def _batch_norm(
@@ -99,9 +103,9 @@ def _batch_norm(
     if training:
         normed = _standardized(input, (0, *range(2, input.ndim)), eps)
     else:
-        centered = input - _per_channel(running_mean, input)
-        normed = centered * torch.rsqrt(_per_channel(running_var, input) + eps)
-    return _affine(normed, weight, bias, on_channels=True)
+        centered = input - _per_channel(running_mean, input.ndim - 2)
+        normed = centered * torch.rsqrt(_per_channel(running_var, input.ndim - 2) + eps)
+    return _channel_affine(normed, weight, bias)
 
 
 def _instance_norm(
@@ -117,7 +121,7 @@ def _instance_norm(
     if not use_input_stats:
         return _batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
     normed = _standardized(input, tuple(range(2, input.ndim)), eps)
-    return _affine(normed, weight, bias, on_channels=True)
+    return _channel_affine(normed, weight, bias)
 
 
 def _attention(
@@ -146,21 +150,22 @@ def _attention(
     return logits.softmax(-1).nan_to_num() @ value
 
 
-def _side_by_side(first: Formula, second: Formula) -> Formula:
-    return concat([first, second], 1)
+# Recurrent cells. Each step takes a tuple of states, and returns the next one.
 
 
 def _gates(merger: WeightMerger, input: Any, hidden: Any, weights: Any) -> Any:
     """What goes into the activations of an LSTM or a plain cell."""
     w_ih, w_hh, b_ih, b_hh = weights
-    if merger.cell_form == "separate":
+    if merger.graph.assumptions.cell_form == "separate":
         return _linear(input, w_ih, b_ih) + _linear(hidden, w_hh, b_hh)
-    if merger.cell_form == "joined":
-        kernel = merger.merged(_side_by_side, w_ih, w_hh)
+    if merger.graph.assumptions.cell_form == "joined":
+        kernel = merger.merged(lambda *kernels: concat(kernels, 1), w_ih, w_hh)
         gates = _linear(torch.cat([input, hidden], -1), kernel)
     else:
         gates = _linear(input, w_ih) + _linear(hidden, w_hh)
-    return gates if b_ih is None else gates + merger.merged(Formula.plus, b_ih, b_hh)
+    return (
+        gates if b_ih is None else gates + merger.merged(TensorFormula.plus, b_ih, b_hh)
+    )
 
 
 def _lstm_step(merger: WeightMerger, input: Any, state: Any, weights: Any) -> Any:
@@ -178,26 +183,24 @@ def _relu_step(merger: WeightMerger, input: Any, state: Any, weights: Any) -> An
     return (_gates(merger, input, state[0], weights).relu(),)
 
 
-def _thirds(bias: Formula, start: int, stop: int) -> Formula:
+def _thirds(bias: TensorFormula, start: int, stop: int) -> TensorFormula:
+    """The part of a GRU's bias for its gates from `start` to `stop`, of three."""
     size = bias.shape[0] // 3
     return bias.take(torch.arange(start * size, stop * size).numpy(), 0)
 
 
-def _gru_input_bias(b_ih: Formula, b_hh: Formula) -> Formula:
+def _gru_input_bias(b_ih: TensorFormula, b_hh: TensorFormula) -> TensorFormula:
+    """The input's bias, with the state's added for the reset and the update gate."""
     gates = _thirds(b_ih, 0, 2).plus(_thirds(b_hh, 0, 2))
     return concat([gates, _thirds(b_ih, 2, 3)], 0)
-
-
-def _gru_state_bias(b_hh: Formula) -> Formula:
-    return _thirds(b_hh, 2, 3)
 
 
 def _gru_step(merger: WeightMerger, input: Any, state: Any, weights: Any) -> Any:
     (hidden,), (w_ih, w_hh, b_ih, b_hh) = state, weights
     # The reset gate multiplies the last third of the state's bias, so that stays apart.
     new_bias = None
-    if b_ih is not None and merger.cell_form != "separate":
-        new_bias = merger.merged(_gru_state_bias, b_hh)
+    if b_ih is not None and merger.graph.assumptions.cell_form != "separate":
+        new_bias = merger.merged(lambda bias: _thirds(bias, 2, 3), b_hh)
         b_ih, b_hh = merger.merged(_gru_input_bias, b_ih, b_hh), None
     from_input = _linear(input, w_ih, b_ih).chunk(3, -1)
     from_state = _linear(hidden, w_hh, b_hh).chunk(3, -1)
@@ -210,13 +213,14 @@ def _gru_step(merger: WeightMerger, input: Any, state: Any, weights: Any) -> Any
 def _cell(
     step: Any, merger: WeightMerger, input: Any, state: Any, *weights: Any
 ) -> Any:
+    """One step of a cell, whose state may be a bare tensor."""
     if isinstance(state, torch.Tensor):
         return step(merger, input, (state,), weights)[0]
     return step(merger, input, state, weights)
 
 
 def _recurrent(step: Any, merger: WeightMerger, *arguments: Any) -> Any:
-    """A stack of recurrent layers, in one or both directions."""
+    """A stack of recurrent layers, from the arguments of `torch.lstm` and its kin."""
     sequence, starts, weights, has_biases = arguments[:4]
     if not isinstance(has_biases, bool):  # a packed sequence
         return NotImplemented
