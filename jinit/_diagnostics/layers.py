@@ -30,6 +30,7 @@ from jinit._graph.signals import activations
 from jinit._graph.uses import Use
 from jinit._model.tree import Tree
 from jinit._params.param import Param, spec_of
+from jinit._params.paths import parent_of
 
 # Of the uses in a call, the first kind here stands for the layer.
 _MAIN_FIRST = ("kernel", "lookup", "scale", "token", "other", "bias")
@@ -99,20 +100,18 @@ def _saturation_limits(curve: Curve) -> tuple[float, float]:
     return centre - reach, centre + reach
 
 
-def _parent(path: str) -> str:
-    return path.rpartition("/")[0]
-
-
 def _params_by_module(params: Mapping[str, Param]) -> dict[str, list[Param]]:
     """The parameters by their modules' paths. A cell with its children is one."""
     kernel_counts = Counter(
-        _parent(path) for path, param in params.items() if param.role.endswith("kernel")
+        parent_of(path)
+        for path, param in params.items()
+        if param.role.endswith("kernel")
     )
     modules = defaultdict(list)
     for path, param in params.items():
-        module = _parent(path)
+        module = parent_of(path)
         if spec_of(param).cell and kernel_counts[module] < 2:
-            module = _parent(module)
+            module = parent_of(module)
         # WeightNorm's scale belongs to the layer that it wraps.
         if (param.layer, param.role) != ("other", "scale"):
             modules[module].append(param)

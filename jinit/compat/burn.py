@@ -7,8 +7,8 @@ from typing import Any
 
 from jinit._core.axes import Axes, Layout
 from jinit._core.errors import Scalar, check_flag, check_number, did_you_mean
-from jinit._core.factory import definition_behind, factory
-from jinit._core.scheme import Resolver, Scheme, arguments_of
+from jinit._core.factory import factory
+from jinit._core.scheme import Resolver, Scheme, arguments_of, definition_of
 from jinit._schemes import basic
 from jinit._schemes.foreign import checked
 from jinit._schemes.scaling import Mode, by_gain
@@ -325,13 +325,13 @@ def to_json(init: Scheme | str) -> str:
         '{"KaimingUniform": {"gain": 1.0, "fan_out_only": false}}'
     """
     scheme = checked(init)
-    variants = {definition_behind(preset): name for name, preset in _VARIANTS.items()}
-    variant = variants.get(definition_behind(scheme))
-    if variant is None:
+    variants = {definition_of(preset): name for name, preset in _VARIANTS.items()}
+    if not isinstance(scheme, Scheme) or definition_of(scheme) not in variants:
         raise TypeError(
             f"{scheme!r} is not a preset of jinit.compat.burn, and only those have "
             "Burn's form. For any other, use jinit.to_config."
         )
+    variant = variants[definition_of(scheme)]
     fields = {}
     for name, value in arguments_of(scheme).items():
         if name not in _NOT_IN_JSON:
