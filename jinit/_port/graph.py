@@ -61,11 +61,17 @@ class GraphStep:
     name: str
     inputs: list[GraphArray]
     run: StepFunction = _cannot_run
+    run_in_jax: StepFunction | None = None  # JAX's own, if `run` imitates it in NumPy
     contraction: Operation = UNKNOWN  # the "dot" or "conv", if its kind is "contract"
     spans: Sequence[SliceSpan] = ()  # for each output, if it slices along one axis
     axes: Shape | None = None  # their new order, if it only transposes
     outputs: list[GraphArray] = dataclasses.field(default_factory=list)
     number: int = 0  # in running order
+
+    @property
+    def run_exactly(self) -> StepFunction:
+        """The step as the model's own library runs it, which may be slower."""
+        return self.run_in_jax or self.run
 
     @property
     def scalar(self) -> float | None:

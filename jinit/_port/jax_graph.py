@@ -106,9 +106,11 @@ class JaxGraph(ForwardGraph):
                 return results
 
         in_jax = functools.partial(bind, equation.primitive, equation.params)
-        run = in_numpy(operation, equation) or in_jax
         name = operation.function or operation.kind
-        step = GraphStep(_step_kind(operation), name, inputs, run)
+        step = GraphStep(_step_kind(operation), name, inputs, in_jax)
+        imitation = in_numpy(operation, equation)
+        if imitation is not None:
+            step.run, step.run_in_jax = imitation, in_jax
         shapes = [tuple(var.aval.shape) for var in equation.outvars]
         if operation.kind == "random":
             self.draws_random_numbers = True
@@ -153,7 +155,7 @@ class JaxGraph(ForwardGraph):
     def _add(self, step: GraphStep, shapes: Sequence[Shape]) -> list[GraphArray]:
         """Adds a step, unless it is constant, or a slice that was taken before."""
         if all(array in self.constants for array in step.inputs):
-            results = step.run([self.constants[array] for array in step.inputs])
+            results = step.run_exactly([self.constants[array] for array in step.inputs])
             return list(map(self._as_array, results))
         if not step.spans:
             return self.add_step(step, shapes)
@@ -331,9 +333,10 @@ class GraphRunner:
         values = np.asarray(self._get(array))
         return values.astype(working_dtype(values.dtype), copy=False)
 
-    def run(self, step: GraphStep) -> None:
-        """Runs a step whose inputs are known."""
-        results = step.run(list(map(self._get, step.inputs)))
+    def run(self, step: GraphStep, *, exactly: bool = False) -> None:
+        """Runs a step whose inputs are known. With `exactly`, never in NumPy."""
+        function = step.run_exactly if exactly else step.run
+        results = function(list(map(self._get, step.inputs)))
         self._values.update(zip(step.outputs, results, strict=True))
         self._done.add(step)
 

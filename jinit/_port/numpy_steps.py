@@ -2,6 +2,8 @@
 
 JAX compiles a program for each operation and shape that it runs alone, which takes far
 longer than the arithmetic on a small example. Whatever is not here is left to JAX.
+Only the search runs these. The final check runs JAX's own, so a fault here can make a
+port fail, but can't let a wrong one pass.
 """
 
 import functools

@@ -188,14 +188,14 @@ class OurModel:
         return leaf
 
     def run(self, leaves: Sequence[Any], inputs: Sequence[Any]) -> GraphRunner:
-        """Runs the whole forward pass from whole leaves."""
+        """Runs the whole forward pass from whole leaves, with JAX's own operations."""
         given = dict(zip(self.inputs, inputs, strict=True))
         given |= {array: leaves[number] for number, array in self._leaf_arrays.items()}
         runner = GraphRunner(
             self.graph, given, lambda array: self.cast(array, given[array])
         )
         for count, step in enumerate(self.graph.steps):
-            runner.run(step)
+            runner.run(step, exactly=True)
             if count % _STEPS_BETWEEN_RELEASES == 0:
                 runner.release()
         return runner

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jinit
+from jinit._jax.primitives import FUNCTIONS as FUNCTIONS_IN_NUMPY
 from jinit._port.graph import GraphArray
 from jinit._port.jax_graph import GraphRunner, JaxGraph
 from tests.port.helpers import KEY, assert_ports, floats, torch
@@ -45,6 +46,24 @@ def test_a_minimum_is_no_port_of_a_maximum():
     net = nn.Sequential([nn.Dense(3), lambda x: x.min(-1)])
     with pytest.raises(ValueError, match="differ"):
         jinit.port(KEY, net, floats(5, 4), reference=TorchMaxout(4, 3))
+
+
+@pytest.mark.parametrize("has_new_head", [False, True])
+def test_the_final_check_does_not_trust_numpy(monkeypatch, has_new_head):
+    monkeypatch.setitem(FUNCTIONS_IN_NUMPY, "tanh", np.sin)
+
+    class TorchSine(torch.nn.Module):
+        def forward(self, x):
+            return x.sin()
+
+    linear = torch.nn.Linear
+    reference = torch.nn.Sequential(linear(4, 6), TorchSine(), linear(6, 3))
+    layers, rules = [nn.Dense(6), jnp.tanh, nn.Dense(3)], {}
+    if has_new_head:
+        layers, rules = [*layers, nn.Dense(2)], {"layers_3/*": jinit.zeros}
+    net = nn.Sequential(layers)
+    with pytest.raises(ValueError, match="outputs differ"):
+        jinit.port(KEY, net, floats(5, 4), reference=reference, rules=rules)
 
 
 class TorchGate(torch.nn.Module):
