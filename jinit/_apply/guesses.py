@@ -25,7 +25,7 @@ from jinit._params import aliases
 from jinit._params.alternatives import Alternative, KernelAlternatives
 from jinit._params.param import Param, spec_of, with_spec
 from jinit._params.paths import join, parent_of
-from jinit._rules.actions import actions_in, initializers_in, keep
+from jinit._rules.actions import actions_in, keep, nested_actions
 from jinit._rules.advice import HOW_TO_READ
 from jinit._rules.masking import Masked, with_masks_cut
 from jinit._rules.matching import Claim, Matcher
@@ -127,7 +127,7 @@ def _changes_values(alternative: Alternative, target: Target, matcher: Matcher) 
             continue
         if claim.reason:  # `auto` has its own, harmless answer, and the plan says so.
             continue
-        has_users_axes = any(map(names_axes, initializers_in(action)))
+        has_users_axes = any(map(names_axes, nested_actions(action)))
         if alternative.moves_axes and has_users_axes and not claim.is_by_recipe:
             continue
         try:

@@ -182,8 +182,8 @@ def plan_leaves(
     matcher = Matcher(rules, layers, state_paths)
     parameters = {}
     for number, leaf in tree.numbered_parameters:
-        views = [layers[path] for path in leaf.paths]
-        parameters[number] = Target(views, matcher.claims(leaf.paths))
+        by_path = [layers[path] for path in leaf.paths]
+        parameters[number] = Target(by_path, matcher.claims(leaf.paths))
     targets = parameters | follower_targets(
         tree, parameters.values(), matcher, statistics, saved_restarts(rules)
     )

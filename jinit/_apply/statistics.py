@@ -28,7 +28,7 @@ from jinit._params.paths import ancestors, last_name, parent_of
 from jinit._params.spec import Spec
 from jinit._params.stock import by_name, plain
 from jinit._random.precision import kind_of
-from jinit._rules.actions import PerParam, actions_in, blend, initializers_in, keep
+from jinit._rules.actions import PerParam, actions_in, blend, keep, nested_actions
 from jinit._rules.masking import masked_alike
 from jinit._rules.matching import Claim, Matcher
 from jinit._rules.rules import origin_of
@@ -96,7 +96,7 @@ class _Follower:
         self._beside = _claims_beside(leaf, by_module)
         spec = _spec_for(leaf, [claim.part for claim in self._beside])
         owners = matcher.owners_above(leaf.path)
-        self._views = [
+        self._by_path = [
             Param(path, leaf.shape, leaf.dtype, spec, _owners=owners)
             for path in leaf.paths
         ]
@@ -112,14 +112,14 @@ class _Follower:
         if self._leaf.purpose != STATISTIC:  # Integer kernels never restart.
             policy = "keep"
         restart = saved or _restart_of(self._leaf)
-        parts = self._views[0].parts
+        parts = self._by_path[0].parts
         claims = [self._claim_on_statistic(part, policy, restart) for part in parts]
-        return Target(self._views, claims, is_parameter=False)
+        return Target(self._by_path, claims, is_parameter=False)
 
     def as_buffer(self) -> Target:
         """The leaf as a buffer, such as a fixed table, which is copied or stays."""
-        claims = [self._claim_on_buffer(part) for part in self._views[0].parts]
-        return Target(self._views, claims, is_parameter=False)
+        claims = [self._claim_on_buffer(part) for part in self._by_path[0].parts]
+        return Target(self._by_path, claims, is_parameter=False)
 
     def _claim_on_statistic(
         self, part: Param, policy: Statistics | None, restart: Scheme | None
@@ -255,7 +255,7 @@ def _copy_along(leader: Claim, part: Param) -> Action | None:
 
 def _draws_anew(claim: Claim) -> bool:
     """Whether the new values owe nothing to the old ones, or to a trained model."""
-    for action in initializers_in(claim.action):
+    for action in nested_actions(claim.action):
         if _is_blend(action) or action == keep:
             return False
     return not actions_in(claim.action, CopyFrom)

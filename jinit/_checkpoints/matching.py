@@ -118,7 +118,7 @@ class NameMatcher:
         # The same path beats a name that only fits, whichever leaf comes first.
         by_path = []
         for target in targets:
-            for leaf in filter(self.names.covers, target.views):
+            for leaf in filter(self.names.covers, target.by_path):
                 by_path.append((target, leaf, self._by_same_path(leaf)))
         for target, leaf, match in by_path:
             match = match or self._by_spellings(leaf)
@@ -131,7 +131,7 @@ class NameMatcher:
 
     def _as_tied(self, match: TensorMatch, target: Target) -> TensorMatch:
         """If the target is a head tied to a table, the match for it as that table."""
-        tables = [leaf for leaf in target.views if leaf.role == "embedding"]
+        tables = [leaf for leaf in target.by_path if leaf.role == "embedding"]
         if not tables or tables[0] is match.leaf:
             return match
         stacking = next(stackings(tables[0]))

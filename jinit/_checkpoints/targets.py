@@ -32,22 +32,22 @@ class Target:
     """A leaf of our model, and which rule has claimed each of its parts.
 
     Attributes:
-        views: The leaf under each of its paths. A tied leaf has several.
+        by_path: The leaf under each of its paths. A tied leaf has several.
         claims: One for each part.
         is_parameter: False for a running statistic or a buffer.
     """
 
-    views: Sequence[Param]
+    by_path: Sequence[Param]
     claims: Sequence[Claim]
     is_parameter: bool = True
 
     @property
     def leaf(self) -> Param:
-        return self.views[0]
+        return self.by_path[0]
 
     @property
     def paths(self) -> list[str]:
-        return [leaf.path for leaf in self.views]
+        return [leaf.path for leaf in self.by_path]
 
 
 def module_of(path: str) -> str:
@@ -72,7 +72,7 @@ class TargetNames:
         self._parameters: dict[str, list[Param]] = defaultdict(list)  # by module
         leaves = []
         for target in targets:
-            for leaf in filter(self.covers, target.views):
+            for leaf in filter(self.covers, target.by_path):
                 leaves.append(leaf)
                 if target.is_parameter:
                     self._parameters[module_of(leaf.path)].append(leaf)

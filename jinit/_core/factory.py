@@ -116,12 +116,6 @@ def bare_with(resolver: Resolver) -> Callable[[Callable[..., Any]], BareScheme]:
     return define
 
 
-def definition_behind(candidate: object) -> Definition | None:
-    """The definition of a factory or a scheme, and None for anything else."""
-    definition = getattr(candidate, "_definition", None)
-    return definition if isinstance(definition, Definition) else None
-
-
 def uncalled_factory(name: str) -> TypeError:
     """The error for `kernel_init=he_normal`, where the parentheses are missing."""
     return TypeError(

@@ -209,19 +209,19 @@ def choose_action(action: ActionLike, part: Param, model: ModelView) -> ActionLi
     return cast(ActionLike, replace_actions(action, PerParam, choose))
 
 
-def initializers_in(action: object) -> list[object]:
+def nested_actions(action: object) -> list[object]:
     """`action`, and the actions and functions among its arguments at any depth."""
-    initializers = [action]
+    actions = [action]
     if isinstance(action, Scheme):
         for argument in jax.tree.leaves(arguments_of(action)):
             if callable(argument) or isinstance(argument, Action):
-                initializers += initializers_in(argument)
-    return initializers
+                actions += nested_actions(argument)
+    return actions
 
 
 def actions_in(action: object, kind: type[_Kind]) -> list[_Kind]:
     """The actions of one kind in `action`: itself, or its arguments at any depth."""
-    return [inner for inner in initializers_in(action) if isinstance(inner, kind)]
+    return [inner for inner in nested_actions(action) if isinstance(inner, kind)]
 
 
 def replace_actions(

@@ -1,5 +1,6 @@
-"""What to write instead of a path or a selector that matches nothing."""
+"""What to tell a user whose selector matches nothing, or lacks the forward pass."""
 
+import dataclasses
 import difflib
 import heapq
 import re
@@ -14,6 +15,29 @@ HOW_TO_READ = (
     "Pass inputs=(x,), or layers=jinit.describe(model, x). A tree that can't be called "
     "needs forward= beside its inputs, such as forward=net.apply."
 )
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class NeedsComputation(Selector):
+    """Matches as `selector` does. It is an error if no forward pass was traced."""
+
+    selector: Selector
+    need: str  # what the recipe reads there
+    instead: str = ""  # the arguments that would do as well
+
+    def __call__(self, param: Param) -> bool:
+        return self.selector(param)
+
+    def __repr__(self) -> str:
+        return repr(self.selector)
+
+    def complaint(self, recipe: str) -> str:
+        """The message of that error, for the recipe of this name."""
+        way_out = f" Or give the recipe {self.instead}." if self.instead else ""
+        return (
+            f"recipes.{recipe} reads {self.need} from the model's computation, which "
+            f"is not known here. {HOW_TO_READ}{way_out}"
+        )
 
 
 def nearest_paths(

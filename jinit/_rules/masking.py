@@ -20,7 +20,7 @@ from jinit._core.scheme import Resolver, Scheme, arguments_of, definition_of, re
 from jinit._jax.tracers import is_traced
 from jinit._params.param import Param, spec_of, stack_sizes
 from jinit._random.precision import DType
-from jinit._rules.actions import ActionLike, initializers_in, keep
+from jinit._rules.actions import ActionLike, keep, nested_actions
 from jinit._schemes.foreign import as_scheme, checked
 
 
@@ -150,7 +150,7 @@ def _cut(mask: Any, part: Param) -> Any:
 
 def with_masks_cut(action: Any, part: Param) -> Any:
     """`action`, with each mask in it cut down from the leaf to this part."""
-    if all(mask_of(inner) is None for inner in initializers_in(action)):
+    if all(mask_of(inner) is None for inner in nested_actions(action)):
         return action
     arguments = jax.tree.map(
         lambda inner: with_masks_cut(inner, part), arguments_of(action)

@@ -26,8 +26,7 @@ from jinit._rules.actions import (
     choose_action,
     keep,
 )
-from jinit._rules.advice import HOW_TO_READ, advice
-from jinit._rules.for_recipes import NeedsComputation
+from jinit._rules.advice import HOW_TO_READ, NeedsComputation, advice
 from jinit._rules.rules import Rule, as_rules, origin_of, whole_recipe_in
 from jinit._rules.selectors import Required, Selector, UserFunctionError, places_in
 

@@ -23,8 +23,7 @@ from jinit._core.scheme import Scheme
 from jinit._jax.tracers import is_traced
 from jinit._params.param import Param
 from jinit._rules.actions import ActionLike, ModelView, PerParam
-from jinit._rules.advice import HOW_TO_READ
-from jinit._rules.for_recipes import NeedsComputation
+from jinit._rules.advice import HOW_TO_READ, NeedsComputation
 from jinit._rules.selectors import Selector, SelectorLike, where
 from jinit._schemes.basic import normal, truncated_normal, uniform, zeros
 from jinit._schemes.orthogonal import orthogonal

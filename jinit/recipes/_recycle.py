@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jinit._core.errors import in_context
 from jinit._rules.actions import ActionLike
-from jinit._rules.for_recipes import NeedsComputation
+from jinit._rules.advice import NeedsComputation
 from jinit._rules.masking import as_mask
 from jinit._rules.recycling import WiredToUnits, recycling_action
 from jinit._schemes.foreign import checked

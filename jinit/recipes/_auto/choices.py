@@ -13,7 +13,7 @@ from jinit._core.scheme import Scheme
 from jinit._params.context import CarryGate
 from jinit._params.param import Param, spec_of
 from jinit._rules.actions import Explained, PerParam, effective, keep
-from jinit._rules.for_recipes import NeedsComputation
+from jinit._rules.advice import NeedsComputation
 from jinit._rules.selectors import where
 from jinit._schemes.basic import constant, normal, ones, zeros
 from jinit._schemes.combinators import blocks

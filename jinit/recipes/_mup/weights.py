@@ -14,8 +14,7 @@ from jinit._core.geometry import Shape
 from jinit._core.scheme import Scheme
 from jinit._params.param import Param
 from jinit._rules.actions import ModelView, PerParam
-from jinit._rules.advice import HOW_TO_READ
-from jinit._rules.for_recipes import NeedsComputation
+from jinit._rules.advice import HOW_TO_READ, NeedsComputation
 from jinit._rules.selectors import SelectorLike
 from jinit._schemes.basic import normal
 from jinit.recipes._mup.growth import BaseComparison, described, read_base
