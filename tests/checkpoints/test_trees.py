@@ -19,6 +19,8 @@ from tests.checkpoints.helpers import KEY, dense, tensors, zeros
 WIDTH = 4
 X = tensors({"x": (3, WIDTH)})["x"]
 KINDS = ("dense", "norm", "batch_norm", "fourier", "shuffle")
+# Flax's fast variance loses most of its digits where the values are nearly equal.
+NORM_OPTIONS = {"epsilon": 1e-5, "use_fast_variance": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +51,7 @@ def in_linen(design):
                 if kind == "dense":
                     x = jnp.tanh(nn.Dense(WIDTH, name=kind)(x))
                 elif kind == "norm":
-                    x = nn.LayerNorm(1e-5, name=kind)(x)
+                    x = nn.LayerNorm(**NORM_OPTIONS, name=kind)(x)
                 elif kind == "batch_norm":
                     x = nn.BatchNorm(True, name=kind)(x)
                 else:
@@ -88,7 +90,7 @@ def in_nnx(design):
                 if kind == "dense":
                     self.dense = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
                 elif kind == "norm":
-                    self.norm = nnx.LayerNorm(WIDTH, epsilon=1e-5, rngs=rngs)
+                    self.norm = nnx.LayerNorm(WIDTH, **NORM_OPTIONS, rngs=rngs)
                 elif kind == "batch_norm":
                     self.batch_norm = nnx.BatchNorm(WIDTH, rngs=rngs)
                 else:
