@@ -110,7 +110,7 @@ def haiku_encoder(x):
 def test_linen_encoder(axis):
     net, reference = LinenEncoder(axis), torch_encoder()
     port = jinit.port(KEY, net, floats(2, 5, 8), reference=reference)
-    assert_ports(port, reference, net.apply, floats(2, 5, 8, seed=1))
+    assert_ports(port, reference, jax.jit(net.apply), floats(2, 5, 8, seed=1))
 
 
 @slow
@@ -122,7 +122,7 @@ def test_nnx_encoder():
 
     reference = torch_encoder()
     port = jinit.port(KEY, NnxEncoder, inputs=(floats(2, 5, 8),), reference=reference)
-    assert_ports(port, reference, evaluate, floats(2, 5, 8, seed=1))
+    assert_ports(port, reference, nnx.jit(evaluate), floats(2, 5, 8, seed=1))
 
 
 @slow
@@ -134,7 +134,7 @@ def test_equinox_encoder_without_a_batch():
     port = jinit.port(
         KEY, make, inputs=(x,), reference=reference, reference_inputs=(x[None],)
     )
-    assert_ports(port, reference, call, floats(5, 8, seed=1))
+    assert_ports(port, reference, eqx.filter_jit(call), floats(5, 8, seed=1))
 
 
 def test_haiku_encoder():
@@ -142,7 +142,7 @@ def test_haiku_encoder():
     port = jinit.port(
         KEY, haiku_encoder.init, floats(2, 5, 8), forward=apply, reference=reference
     )
-    assert_ports(port, reference, apply, floats(2, 5, 8, seed=1))
+    assert_ports(port, reference, jax.jit(apply), floats(2, 5, 8, seed=1))
 
 
 # Convolutions, with batch statistics and a flatten.
@@ -182,7 +182,7 @@ def port_images(*args, reference, apply, images=None, **kwargs):
         KEY, *args, images, reference=reference, reference_inputs=theirs, **kwargs
     )
     other = floats(*images.shape, seed=1)
-    assert_ports(port, reference, apply, other, channels_first(other))
+    assert_ports(port, reference, jax.jit(apply), other, channels_first(other))
     return port
 
 
@@ -227,7 +227,7 @@ def test_equinox_convnet(mode):
 
     reference, images = trained(torch_convnet()), floats(2, 3, 6, 6)
     port = jinit.port(KEY, make, inputs=(images,), forward=apply, reference=reference)
-    assert_ports(port, reference, apply, floats(2, 3, 6, 6, seed=1))
+    assert_ports(port, reference, eqx.filter_jit(apply), floats(2, 3, 6, 6, seed=1))
 
 
 @slow
@@ -277,7 +277,7 @@ class TorchRecurrent(torch.nn.Module):
 def test_linen_cells(kind, cell):
     net, reference = nn.RNN(cell(4)), TorchRecurrent(kind)
     port = jinit.port(KEY, net, floats(2, 5, 4), reference=reference)
-    assert_ports(port, reference, net.apply, floats(2, 5, 4, seed=1))
+    assert_ports(port, reference, jax.jit(net.apply), floats(2, 5, 4, seed=1))
 
 
 @slow
@@ -288,7 +288,7 @@ def test_two_layers_in_both_directions():
     net = nn.Sequential([both_ways(), both_ways()])
     reference = TorchRecurrent("LSTM", num_layers=2, bidirectional=True)
     port = jinit.port(KEY, net, floats(2, 5, 4), reference=reference)
-    assert_ports(port, reference, net.apply, floats(2, 5, 4, seed=1))
+    assert_ports(port, reference, jax.jit(net.apply), floats(2, 5, 4, seed=1))
 
 
 @slow
@@ -301,7 +301,7 @@ def test_haiku_lstm_with_one_kernel_and_a_forget_offset():
 
     reference, x = TorchRecurrent("LSTM"), floats(2, 5, 4)
     port = jinit.port(KEY, net.init, x, forward=net.apply, reference=reference)
-    assert_ports(port, reference, net.apply, floats(2, 5, 4, seed=1))
+    assert_ports(port, reference, jax.jit(net.apply), floats(2, 5, 4, seed=1))
 
 
 @slow
@@ -320,4 +320,4 @@ def test_equinox_gru():
         forward=apply,
         reference=reference,
     )
-    assert_ports(port, reference, apply, floats(2, 5, 4, seed=1))
+    assert_ports(port, reference, jax.jit(apply), floats(2, 5, 4, seed=1))

@@ -56,6 +56,12 @@ def planned(function, shapes, *inputs):
     return jinit.plan(tree, AUTO, layers=layers)
 
 
+def drawn(function, shapes, *inputs):
+    """The start of a plain function of a dict of arrays."""
+    tree = {name: np.ones(shape, "f4") for name, shape in shapes.items()}
+    return planned(function, shapes, *inputs).apply(KEY, jax.device_put(tree))
+
+
 def stack(activation, depth, width):
     """A scanned plain stack, as a function, and its start."""
 
@@ -68,8 +74,7 @@ def stack(activation, depth, width):
 
     shapes = {"first": (width, width), "rest": (depth, width, width)}
     shapes["head"] = (width, 10)
-    tree = {name: jnp.ones(shape) for name, shape in shapes.items()}
-    return forward, planned(forward, shapes, noise(1, width)).apply(KEY, tree)
+    return forward, drawn(forward, shapes, noise(1, width))
 
 
 @pytest.mark.parametrize(
@@ -78,11 +83,15 @@ def stack(activation, depth, width):
 @pytest.mark.parametrize("depth", [3, 24])
 def test_signal_and_gradient_keep_their_size(activation, depth):
     forward, params = stack(activation, depth, 128)
-    x = noise(64, 128)
-    logits, back = jax.vjp(lambda x: forward(params, x), x)
+
+    @jax.jit
+    def logits_and_gradient(params, x):
+        logits, back = jax.vjp(lambda x: forward(params, x), x)
+        return logits, *back(noise(64, 10))
+
+    logits, gradient = logits_and_gradient(params, noise(64, 128))
     assert 0.2 < rms(logits) < 0.5
     # Changes of the input move the logits about as much as the logits vary.
-    (gradient,) = back(noise(64, 10))
     assert 0.2 < rms(gradient) * math.sqrt(128 / 10) < 0.7
 
 
@@ -144,9 +153,8 @@ def test_a_kernel_makes_up_for_what_feeds_it(between):
     x = np.repeat(noise(64, 1, 64), 8, 1)
     inner = jax.eval_shape(between, x).shape[-1]
     shapes = {"a": (64, 64), "b": (inner, 64)}
-    tree = {name: jnp.ones(shape) for name, shape in shapes.items()}
-    params = planned(forward, shapes, x).apply(KEY, tree)
-    assert 0.22 < rms(forward(params, x)) < 0.45
+    params = drawn(forward, shapes, x)
+    assert 0.22 < rms(jax.jit(forward)(params, x)) < 0.45
 
 
 def test_fixed_multipliers_are_undone():
@@ -180,9 +188,9 @@ def test_many_branches_leave_the_stream_its_size(norm, is_shared):
     shapes = {"up": (*lead, 32, 32), "down": (*lead, 32, 32), "scale": (*lead, 32)}
     if norm == "none":
         del shapes["scale"]
-    tree, x = {name: jnp.ones(shape) for name, shape in shapes.items()}, noise(64, 32)
-    params = planned(forward, shapes, x).apply(KEY, tree)
-    assert 1 < rms(forward(params, x)) < (2.5 if is_shared else 1.6)
+    x = noise(64, 32)
+    params = drawn(forward, shapes, x)
+    assert 1 < rms(jax.jit(forward)(params, x)) < (2.5 if is_shared else 1.6)
 
 
 @pytest.mark.parametrize("factor", [1, 1 / 8, 1 / 64])
@@ -203,8 +211,8 @@ def test_attention_logits_start_small_whatever_scales_them(factor, where, is_fus
 
     shapes = {"w": (64, 192)} if is_fused else dict.fromkeys("abc", (64, 64))
     shapes["o"] = (64, 64)
-    tree, x = {name: jnp.ones(shape) for name, shape in shapes.items()}, noise(50, 64)
-    params = planned(forward, shapes, x).apply(KEY, tree)
+    x = noise(50, 64)
+    params = jax.device_get(drawn(forward, shapes, x))
     assert rms(parts(params, x)[0]) == pytest.approx(0.5, rel=0.15)
 
 
