@@ -16,6 +16,7 @@ import jinit
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SLOW_PAGES = ["diagnostics.md", "mup.md", "redrawing.md"]
 BLOCK = re.compile(r"^```(\w+)([^\n]*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -42,7 +43,13 @@ def test_docstring(documented, key, tmp_path, monkeypatch):
     assert not result.failed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def pages():
+    for page in PAGES:
+        marks = [pytest.mark.slow] if page.name in SLOW_PAGES else []
+        yield pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", list(pages()))
 def test_page(page, tmp_path, monkeypatch, capsys):
     """Runs a page's Python in order. A text block is what the one before prints."""
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):

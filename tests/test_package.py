@@ -1,4 +1,5 @@
 import ast
+import functools
 import inspect
 import pathlib
 import re
@@ -34,8 +35,14 @@ LEVELS = [
 ]
 
 
+@functools.cache
+def nodes_of(file):
+    """Every node of a file's syntax tree."""
+    return list(ast.walk(ast.parse(file.read_text())))
+
+
 def imports(file):
-    for node in ast.walk(ast.parse(file.read_text())):
+    for node in nodes_of(file):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -64,7 +71,7 @@ def test_only_one_room_uses_the_unstable_parts_of_jax():
         r"|.*(primitive|_p)\.(bind|get_bind_params)\b"
     )
     for file in set(PACKAGE.rglob("*.py")) - set((PACKAGE / "_jax").iterdir()):
-        nodes = ast.walk(ast.parse(file.read_text()))
+        nodes = nodes_of(file)
         dotted = [ast.unparse(n) for n in nodes if isinstance(n, ast.Attribute)]
         assert not list(filter(unstable.match, [*imports(file), *dotted])), file
 
@@ -73,13 +80,14 @@ def test_only_one_room_knows_the_libraries_of_layers():
     library = re.compile(r"(flax|equinox|haiku|optax)(\.\w+)*")
     adapter = re.compile(r"jinit\._frameworks\.(linen|nnx|flax|equinox|haiku).*")
     for file in set(PACKAGE.rglob("*.py")) - set((PACKAGE / "_frameworks").iterdir()):
-        nodes = ast.walk(ast.parse(file.read_text()))
+        nodes = nodes_of(file)
         texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
         # "flax" alone is also the name of a layout.
         names = [*imports(file), *(text for text in texts if text != "flax")]
         assert not [n for n in names if library.fullmatch(n) or adapter.match(n)], file
 
 
+@pytest.mark.slow
 def test_importing_loads_and_changes_nothing():
     script = """
 import sys, jax
@@ -132,21 +140,21 @@ def test_the_version_is_what_gets_packaged():
 @pytest.mark.parametrize("level", LEVELS)
 def test_no_module_reads_the_private_fields_of_another(level):
     for file in (PACKAGE / level).rglob("*.py"):
-        own, read = {"_replace", "_fields", "_asdict"}, set()
-        for node in ast.walk(ast.parse(file.read_text())):
+        defined, read = {"_replace", "_fields", "_asdict"}, set()
+        for node in nodes_of(file):
             if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
                 is_self = getattr(node.value, "id", "") in ("self", "cls")
-                (own if is_self else read).add(node.attr)
+                (defined if is_self else read).add(node.attr)
             elif isinstance(node, ast.Name | ast.FunctionDef):
-                own.add(getattr(node, "id", None) or node.name)
-        assert read <= own, file
+                defined.add(getattr(node, "id", None) or node.name)
+        assert read <= defined, file
 
 
 def test_the_tests_meshes_need_no_more_than_one_accelerator():
     for file in (PACKAGE.parent / "tests").rglob("test_*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
+        for node in nodes_of(file):
             if isinstance(node, ast.Call) and ast.unparse(node.func) == "jax.make_mesh":
-                names_devices = any(each.arg == "devices" for each in node.keywords)
+                names_devices = "devices" in [keyword.arg for keyword in node.keywords]
                 assert names_devices or ast.unparse(node.args[0]) == "(1,)", (
                     f"{file}:{node.lineno} needs devices=jax.devices('cpu')"
                 )

@@ -94,6 +94,7 @@ def test_nothing_is_suggested_by_order():
     assert not any(paste in message for paste in ("rename={", "ignore=[", "layout={"))
 
 
+@pytest.mark.slow
 def test_a_missing_prefix_takes_a_screenful_and_is_named():
     words = [
         f"{n:o}".translate(str.maketrans("01234567", "abcdefgh")) for n in range(1500)

@@ -220,6 +220,7 @@ def test_a_head_of_its_own_from_a_file_with_a_tie():
     np.testing.assert_array_equal(loaded["head"]["kernel"], values["wte.weight"].T)
 
 
+@pytest.mark.slow
 def test_other_rules_share_a_stack_with_a_copy():
     values = blocks(2)
     (copy,) = rules_for(values, rename={"h": "blocks"}).values()

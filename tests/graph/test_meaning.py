@@ -113,8 +113,15 @@ def while_loop(start, stop, body, carry):
     return lax.while_loop(lambda state: state[0] < stop, step, (start, carry))[1]
 
 
-@pytest.mark.parametrize("loop", [lax.fori_loop, while_loop])
-@pytest.mark.parametrize("steps", [7, 20_000])
+@pytest.mark.parametrize(
+    ("loop", "steps"),
+    [
+        (lax.fori_loop, 7),
+        (lax.fori_loop, 20_000),
+        (while_loop, 7),
+        pytest.param(while_loop, 20_000, marks=pytest.mark.slow),
+    ],
+)
 def test_a_loop_counts_its_steps(loop, steps):
     def forward(p, x):
         return loop(0, steps, lambda _, h: h + nn.relu(h @ p["a"]) @ p["b"], x)

@@ -357,6 +357,7 @@ def test_a_damaged_entry_is_refused(changes, message, tmp_path):
         jinit.load_rules(file)
 
 
+@pytest.mark.slow
 def test_a_file_that_was_saved_earlier_gives_its_values():
     """Never change these two files: users hold such plans."""
     pinned = json.loads((HERE / "pinned_values.json").read_text())

@@ -197,7 +197,7 @@ class Experts(nn.Module):
 def test_experts_that_each_see_some_tokens(is_stacked):
     net, reference = Experts(is_stacked), trained(TorchExperts())
     port = jinit.port(KEY, net, floats(40, 4), reference=reference)
-    assert_ports(port, reference, net.apply, floats(40, 4, seed=1))
+    assert_ports(port, reference, jax.jit(net.apply), floats(40, 4, seed=1))
 
 
 def test_an_idle_expert_is_refused():
@@ -254,7 +254,9 @@ def assert_equal_trees(ours, theirs):
     jax.tree.map(np.testing.assert_array_equal, ours, theirs)
 
 
-@pytest.mark.parametrize("is_scanned", [False, True])
+@pytest.mark.parametrize(
+    "is_scanned", [pytest.param(False, marks=pytest.mark.slow), True]
+)
 def test_options_load_a_deeper_model(is_scanned, tmp_path):
     theirs = Spelling("heads", fuses_mlp=True, rotary="neighbours", offset=1.0)
     small = PlainDecoder(is_scanned=is_scanned)
@@ -265,7 +267,7 @@ def test_options_load_a_deeper_model(is_scanned, tmp_path):
     )
     params = loaded(port, trained(reference), tmp_path, net.init)
     assert_close(
-        net.apply(params, tokens(2, LENGTH)), run(reference, tokens(2, LENGTH))
+        jax.jit(net.apply)(params, tokens(2, LENGTH)), run(reference, tokens(2, LENGTH))
     )
 
 
@@ -371,4 +373,4 @@ def test_weight_norm_in_both_spellings(is_plain, tmp_path):
     port = jinit.port(KEY, Net(), x, reference=trained(reference))
     variables = loaded(port, reference, tmp_path, Net(), x)
     jax.tree.map(assert_close, variables, port.tree)
-    assert_ports(port, reference, Net().apply, floats(5, 4, seed=1))
+    assert_ports(port, reference, jax.jit(Net().apply), floats(5, 4, seed=1))

@@ -95,6 +95,7 @@ def test_schemes(source):
     )
 
 
+@pytest.mark.slow
 def test_paths_stacks_and_gates():
     expected, values = json.loads(GOLDEN.read_text())["paths"], tree_values()
     assert values.keys() == expected.keys()

@@ -34,6 +34,7 @@ def test_initializers(source):
     assert load(source) == build(source)
 
 
+@pytest.mark.slow
 def test_loading_needs_no_import_first():
     script = "import pickle, sys; print(pickle.loads(sys.stdin.buffer.read()))"
     printed = subprocess.check_output(

@@ -16,9 +16,10 @@ TREE = {f"layer_{index}": LAYER for index in range(1000)}
             [(f"layer_{index}/kernal", "zeros") for index in range(100)],
             "(?s)'layer_17/kernal'[^\\n]*nearest paths are 'layer_17/kernel'.*80 more",
         ),
-        (
+        pytest.param(
             {"**": jinit.copy_from({f"layers_{n}": LAYER for n in range(1000)})},
             r"no source:\n  - layer_\{0\.\.",
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["rules", "copies"],
