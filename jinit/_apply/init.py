@@ -8,10 +8,8 @@ An init that can't be traced or taken apart is run as it is, and the rules and s
 are applied to its result. The values are the same either way.
 """
 
-import contextlib
-import gc
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -37,14 +35,18 @@ from jinit._model.calling import ModelCall
 from jinit._model.forward import ForwardPass, forward_pass, with_computation
 from jinit._model.leaks import holds_tracer
 from jinit._model.reading import with_corrections
-from jinit._model.tracing import ObservedModel, is_built, with_starts
+from jinit._model.tracing import (
+    ObservedModel,
+    is_built,
+    postponing_full_collections,
+    with_starts,
+)
 from jinit._params.param import Param, owners_of
 from jinit._random.keys import as_key, looks_like_key, params_key
 from jinit._rules.planned import PlannedLeaf
 from jinit._rules.rules import Rule, Rules, as_rules
 
 _log = logging.getLogger("jinit")
-_NEVER = 2**31 - 1  # a threshold that the garbage collector never reaches
 
 
 def init(
@@ -105,7 +107,7 @@ def init(
         plans = plan_init(observed, rules, unmatched, model_forward, layers)
         return Initialization(key, observed, plans, shardings)
 
-    with Progress("jinit.init", progress) as bar, _postponing_full_collections():
+    with Progress("jinit.init", progress) as bar, postponing_full_collections():
         bar.stage("tracing")
         try:
             return planned(_trace(call, shardings)).finish(bar)
@@ -117,22 +119,6 @@ def init(
         observed = tracing.run(call)
         bar.advance()
         return planned(observed).finish(bar)
-
-
-@contextlib.contextmanager
-def _postponing_full_collections() -> Iterator[None]:
-    """Has Python's garbage collector look only at young objects for a while.
-
-    A trace makes many objects that live on. That would set off scans of every object
-    in the process, which take 5% of a cold GPT-2 and 10% of a ResNet-50 with a recipe.
-    """
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, _NEVER)
-    try:
-        yield
-    finally:
-        if old != _NEVER:  # Otherwise another thread's init restores it.
-            gc.set_threshold(young, middle, old)
 
 
 def _check_arguments(key: Any, model: Any) -> None:

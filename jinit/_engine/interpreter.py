@@ -21,7 +21,7 @@ from jinit._engine.graph import LoweringError, Step, Value, computed, next_seria
 from jinit._engine.loops import Scan
 from jinit._engine.pointwise import repeated, simplified
 from jinit._jax import primitives
-from jinit._jax.jaxprs import callee, is_literal, opened, scan_counts
+from jinit._jax.jaxprs import callee, is_literal, opened
 from jinit._jax.primitives import Prim
 from jinit._jax.tracers import is_traced
 from jinit._random.keys import is_key_dtype, to_host
@@ -162,22 +162,22 @@ def _inline_fill(value: Value) -> Value:
 
 def _interpret_scan(equation: Any, inputs: list[Value], wanted: list[bool]) -> Any:
     """Interprets a scan's body once, and makes a loop for each wanted result."""
-    constant_count, carry_count = scan_counts(equation)
-    body = equation.params["jaxpr"]
+    loop = primitives.loop_of(equation)
+    constant_count, carry_count = loop.carries.start, len(inputs[loop.carries])
     constants = list(map(_inline_fill, inputs[:constant_count]))
     # The carries and the scanned slices change from one pass to the next.
-    changing_vars = opened(body)[0].invars[constant_count:]
+    changing_vars = opened(loop.body)[0].invars[constant_count:]
     changing = [placeholder(var.aval) for var in changing_vars]
     body_start = next_serial()
     # A wanted result may need any carry.
     body_wanted = [True] * carry_count + wanted[carry_count:]
-    body_results = interpret(body, constants + changing, body_wanted)
+    body_results = interpret(loop.body, constants + changing, body_wanted)
     scan = Scan(
         operands=dict(zip(changing, inputs[constant_count:], strict=True)),
         body_results=body_results,
         carry_count=carry_count,
-        length=equation.params["length"],
-        reverse=equation.params["reverse"],
+        length=loop.length,
+        reverse=loop.reverse,
         body_start=body_start,
     )
     results: list[Any] = [None] * len(wanted)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jinit._jax.optional import optional
-from jinit._jax.primitives import CALLS, loop_of
+from jinit._jax.primitives import CALLS
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -45,12 +45,6 @@ def uses_64_bits(closed: Any) -> bool:
         if not wide.isdisjoint(getattr(var.aval, "dtype", None) for var in variables):
             return True
     return False
-
-
-def scan_counts(equation: Any) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many carries."""
-    loop = loop_of(equation)
-    return loop.carries.start, loop.carries.stop - loop.carries.start
 
 
 def bind(primitive: Any, params: dict[str, Any], operands: Sequence[Any]) -> list[Any]:
