@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import pathlib
+import platform
 
 import hypothesis
 import jax
@@ -12,11 +13,13 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The tests compile thousands of small programs and run most of them once, so it
 # doesn't pay to optimize them, or to split them among threads.
-XLA_FLAGS = "--xla_backend_optimization_level=0"
-XLA_FLAGS += " --xla_cpu_parallel_codegen_split_count=1"
-# Unoptimized, some programs fuse a multiply with an add and others don't, so equal
-# formulas would round differently. AVX is the last x86 level without that instruction.
-XLA_FLAGS += " --xla_cpu_max_isa=AVX"
+XLA_FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
+if platform.machine().lower() in ("x86_64", "amd64"):
+    # Unoptimized, some programs fuse a multiply with an add and others don't, so equal
+    # formulas would round differently. AVX is the last level without that instruction.
+    XLA_FLAGS += " --xla_backend_optimization_level=0 --xla_cpu_max_isa=AVX"
+else:
+    XLA_FLAGS += " --xla_backend_optimization_level=1"
 if jax.__version_info__ < (0, 11):
     # The older code generator takes half as long. Newer releases don't have it.
     XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
