@@ -114,7 +114,7 @@ class Plan(Tabular, Mapping[str, tuple[PlannedPart, ...]]):
     def plot(self, tree: Any) -> "Figure":
         """For each row, the weights against the plan, and their singular values.
 
-        It needs the extra `plot`. Of a large model it shows a sample, and says so.
+        It needs the extra `plot`. Of over 24 rows it shows a sample, and says so.
 
         Args:
             tree: A tree that was planned for, fresh or trained. With shapes in place

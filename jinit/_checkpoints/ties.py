@@ -80,9 +80,9 @@ def with_copies_checked(
             continue
         first, *later = table_names
         complaint = (
-            f"Nothing uses {name}. It has the shape of {first}, but other values, so "
-            "it is no copy of a tied weight. Give the model a parameter for it, or "
-            "name it in ignore=."
+            f"Nothing uses {name}. It has the shape of {first}, but other values or "
+            "another scale, so it is no copy of a tied weight. Give the model a "
+            "parameter for it, or name it in ignore=."
         )
         others = [tensors[other] for other in (name, *later)]
         table = _compared(source, checked_tensors[first], others, complaint)

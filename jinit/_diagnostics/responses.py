@@ -1,4 +1,8 @@
-"""Checks of the output: how it responds to other inputs and weights, and its loss."""
+"""Checks of the output: how it responds to other inputs and weights, and its loss.
+
+A run has a row of statistics for each layer. It also has some at landmarks, which
+`run.at` gives: "stream" after each residual branch, and "scores" at each attention.
+"""
 
 import math
 from collections.abc import Iterator
@@ -99,6 +103,7 @@ def ignored_input(runs: ModelRuns) -> Iterator[Finding]:
 def chaos(runs: ModelRuns) -> Iterator[Finding]:
     """Finds that a slight shake of the weights grows, and gives another gradient."""
     run = runs.started
+    # The most calls that a loop makes of one layer.
     steps = max(row.signal.size / row.layer.node.size for row in run.rows)
     shaken = runs.run(variants.shaken(runs.traced, runs.started_arrays, steps))
     cosines, amplified, kernels = [], [], 0

@@ -71,6 +71,7 @@ class Equinox(Adapter):
         return stacked(specs, shapes)
 
     def magnitudes(self, module: Any) -> dict[str, tuple[str, Shape]]:
+        """A `WeightNorm`'s `g`, with its kernel's path and the axes it runs along."""
         if not isinstance(module, nn.WeightNorm):
             return {}
         axes = () if module.axis is None else (module.axis,)

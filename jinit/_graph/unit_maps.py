@@ -4,6 +4,10 @@ A map has its array's rank, and size 1 on each dimension along which it doesn't 
 For images with 8 channels it is `arange(8)` in the shape (1, 1, 1, 8). Whatever moves
 the array's entries moves the map in the same way, so no spelling of a flatten or of a
 concatenation needs a rule of its own.
+
+A *layout* says which of a parameter's axes each dimension of an array runs along. A
+*view* is the rearranged or sliced form in which one layer uses a parameter. A long loop
+is read for two steps only, and the second stands for `node.repeats` of them.
 """
 
 import itertools

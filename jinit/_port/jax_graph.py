@@ -209,7 +209,7 @@ def _dtype_of(value: Any) -> Any:
 
 
 def _step_kind(operation: Operation) -> StepKind:
-    """Sorts one of JAX's operations into the kinds that both graphs have."""
+    """Sorts one of JAX's operations into the kinds that PyTorch's graph has too."""
     if is_cast(operation):
         return "function"
     if operation.kind == "linear":
@@ -245,7 +245,7 @@ class LeafParts:
         return list(itertools.chain(*map(LeafParts.weights, self.parts)))
 
     def formula(self, formulas: Mapping[GraphWeight, TensorFormula]) -> TensorFormula:
-        """The whole array's formula, from those of its weights."""
+        """How the array is made from PyTorch's tensors, given how its weights are."""
         if self.array.weight is not None:
             return formulas[self.array.weight]
         shape = self.array.shape
