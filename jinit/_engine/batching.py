@@ -115,7 +115,7 @@ def compute_in_trace(
         first_serial = next_serial()
         chunk = None
         if 0 < value.size <= MAX_BATCHED_LEAF:
-            chunk = chunk_of(value, BATCHED_CHUNK, start)
+            chunk = chunk_of(value, (BATCHED_CHUNK,), start)
         if chunk is not None and chunk.shape:
             program, sources = cut([chunk], first_serial)
             draws[program][number] = sources

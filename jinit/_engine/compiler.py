@@ -10,7 +10,7 @@ import jax
 
 from jinit._engine.graph import LoweringError
 from jinit._engine.jobs import CompileUnit, Job, JobOutput, default_device
-from jinit._jax.xla import compile_for_wide_vectors
+from jinit._jax.xla import compile_chunk
 from jinit._random.keys import is_key_dtype
 
 
@@ -75,8 +75,8 @@ def _placement(argument: Any) -> Hashable:
 
 
 def _compile(lowered: Any, is_chunk: bool) -> Any:
-    """The executable. One that draws a chunk may use the CPU's widest vectors."""
-    return compile_for_wide_vectors(lowered) if is_chunk else lowered.compile()
+    """The executable. One that draws a chunk has compiler options of its own."""
+    return compile_chunk(lowered) if is_chunk else lowered.compile()
 
 
 def _lower(unit: CompileUnit, arguments: Sequence[Any]) -> Any:

@@ -24,7 +24,13 @@ from jinit._core.geometry import Shape
 from jinit._core.sharding import in_device_memory, with_auto_axes
 from jinit._engine.graph import Program, Value, cut, to_numpy
 from jinit._engine.joining import without_concatenation
-from jinit._engine.pointwise import chunk_of, repeated, simplified, with_quick_erf_inv
+from jinit._engine.pointwise import (
+    chunk_in_halves,
+    chunk_of,
+    repeated,
+    simplified,
+    with_quick_erf_inv,
+)
 from jinit._jax.primitives import Prim
 from jinit._random.keys import from_host, is_key_dtype
 from jinit._random.sampling import SMALL_SIZE
@@ -192,7 +198,7 @@ class JobTemplate:
             is_draw = bool(simple.shape)  # and not a fill
             if is_draw and not is_stage and _can_be_batched(value.size, shardings[0]):
                 size = BATCHED_CHUNK
-            chunk = chunk_of(values[0], size, self._chunk_start) if size else None
+            chunk = self._chunk(values[0], size) if size else None
             if chunk is not None:
                 # A scalar fills the whole leaf in one call.
                 self._chunk_size = size if chunk.shape else value.size
@@ -205,6 +211,12 @@ class JobTemplate:
         if _joins_across_devices(program, shardings):
             program, self.sources = cut(list(map(without_concatenation, values)))
         self._unit = self._compile_unit(program, shardings, is_stage)
+
+    def _chunk(self, value: Value, size: int) -> Value | None:
+        """So many of a value's elements, or None if it is not elementwise."""
+        if size == _LARGE_CHUNK and value.dtype == np.float32:
+            return chunk_in_halves(value, size, self._chunk_start)
+        return chunk_of(value, (size,), self._chunk_start)
 
     def _compile_unit(
         self, program: Program, shardings: Sequence[Any], is_stage: bool

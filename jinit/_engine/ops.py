@@ -103,11 +103,20 @@ def quick_erf_inv(array: Any) -> Any:
     return lax.select(abs(array) == 1, array * np.inf, sampling.erf_inv(array))
 
 
-def chunk_bits(width: int, size: int, key: Any, start: Any) -> Any:
-    """A key's random bits for `size` elements, from the flat index `start` on."""
-    low = lax.add(lax.iota(np.uint32, size), start)
+def chunk_bits(width: int, shape: Shape, key: Any, start: Any) -> Any:
+    """A key's random bits from the flat index `start` on, the same in each column."""
+    low = lax.add(lax.broadcasted_iota(np.uint32, shape, 0), start)
+    if len(shape) == 2:
+        # This adds zero. If XLA saw that, it would split the draw into two loops.
+        low += lax.broadcasted_iota(np.uint32, shape, 1) >> 2
     high = lax.full_like(low, 0)  # an index has two words of 32 bits
     return threefry.bits_at(jax.random.key_data(key), width, high, low)
+
+
+def halves(columns: Any) -> Any:
+    """From two equal columns of float32, each number's low and its high 16 bits."""
+    shifts = 16 * lax.broadcasted_iota(np.uint32, columns.shape, 1)
+    return (lax.bitcast_convert_type(columns, np.uint32) >> shifts).astype(np.uint16)
 
 
 @dataclasses.dataclass(frozen=True)

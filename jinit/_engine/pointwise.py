@@ -9,6 +9,8 @@ elementwise steps follow, the shape of the draw doesn't matter, which has two us
 
 from collections.abc import Callable
 
+import numpy as np
+
 from jinit._core.geometry import Shape
 from jinit._engine import ops
 from jinit._engine.graph import Op, Step, Value, computed
@@ -48,16 +50,32 @@ def simplified(value: Value) -> Value:
     return _rebuild(value, value.shape, draw_in_final_shape) or value
 
 
-def chunk_of(value: Value, size: int, start: Value) -> Value | None:
-    """`size` elements of `value` from the flat index `start`, if it is elementwise."""
+def chunk_of(value: Value, shape: Shape, start: Value) -> Value | None:
+    """`shape[0]` elements of `value` from the flat index `start`, if it is elementwise.
+
+    If `shape` has a second axis, they are repeated along it.
+    """
 
     def draw_chunk(op: Op, key: Value, dtype: object) -> Value:
         if key.shape:
             raise NotElementwiseError
-        op = ops.FunctionOp(ops.chunk_bits, (op.param("bit_width"), size))
-        return computed(op, [key, start], (size,), dtype)
+        op = ops.FunctionOp(ops.chunk_bits, (op.param("bit_width"), shape))
+        return computed(op, [key, start], shape, dtype)
 
-    return _rebuild(value, (size,), draw_chunk)
+    return _rebuild(value, shape, draw_chunk)
+
+
+def chunk_in_halves(value: Value, size: int, start: Value) -> Value | None:
+    """A chunk of a float32 draw, with each number given as its two 16-bit halves.
+
+    A draw is one long chain of dependent steps, so a CPU mostly waits. LLVM handles as
+    many elements at once as a register holds of the type that a loop stores. With 16
+    bits that makes two chains, which run side by side. The bytes are the same.
+    """
+    columns = chunk_of(value, (size, 2), start)
+    if columns is None or not columns.shape:
+        return columns
+    return computed(ops.FunctionOp(ops.halves), [columns], (size, 2), np.uint16)
 
 
 def _rebuild(

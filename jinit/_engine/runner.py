@@ -147,8 +147,9 @@ class _JobRunner:
                     if start > 0:
                         arguments[-1] = np.uint32(start)
                     (chunk,) = executable(*arguments)
+                    values = np.asarray(chunk).reshape(-1).view(spec.dtype)
                     stop = min(start + job.chunk_size, end)
-                    buffer[start:stop] = np.asarray(chunk).reshape(-1)[: stop - start]
+                    buffer[start:stop] = values[: stop - start]
             self._progress.advance(end - begin)
 
         task_size = max(_ELEMENTS_PER_TASK, job.chunk_size)

@@ -7,18 +7,25 @@ from typing import Any
 import jax
 import numpy as np
 
-# By default XLA uses 256-bit vectors. With AVX-512, that makes a draw 1.5 times slower.
-_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+# The engine's own threads fill the cores, so XLA needn't split a chunk among its own.
+_CHUNK_OPTIONS: dict[str, Any] = {
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner"
+}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    # By default XLA uses 256 bits. With AVX-512, that makes a draw 1.5 times slower.
+    _CHUNK_OPTIONS["xla_cpu_prefer_vector_width"] = 512
+if jax.__version_info__ < (0, 11):
+    # The older code generator, which later releases lack, compiles a quarter sooner.
+    _CHUNK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+    _CHUNK_OPTIONS["xla_cpu_parallel_codegen_split_count"] = 1
 
 
-def compile_for_wide_vectors(lowered: Any) -> Any:
-    """Compiles a lowered function, with 512-bit vectors where an x86 CPU has them."""
-    if platform.machine().lower() not in ("x86_64", "amd64"):
-        return lowered.compile()
+def compile_chunk(lowered: Any) -> Any:
+    """Compiles a draw of one chunk for one thread, with the CPU's widest vectors."""
     try:
-        return lowered.compile(_WIDE_VECTORS)
+        return lowered.compile(_CHUNK_OPTIONS)
     except jax.errors.JaxRuntimeError:
-        # This XLA may not know the option. Any other fault is raised again here.
+        # This XLA may not know an option. Any other fault is raised again here.
         return lowered.compile()
 
 
