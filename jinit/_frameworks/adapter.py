@@ -74,10 +74,6 @@ class Adapter:
             return lambda tree, /, *inputs, **kwargs: tree(*inputs, **kwargs)
         return None
 
-    def trusting_shapes(self) -> contextlib.AbstractContextManager[None]:
-        """While it is open, layers need not check that their parameters fit."""
-        return contextlib.nullcontext()
-
     def for_evaluation(self, model: Any) -> Any:
         """The model without dropout and batches' own statistics. It may be changed."""
         return model

@@ -7,7 +7,6 @@ can't tell along which axes `scan` or `vmap` has stacked a parameter.
 """
 
 import contextlib
-import functools
 import logging
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -121,34 +120,6 @@ class Linen(Adapter):
             return output
 
         return apply
-
-    def trusting_shapes(self) -> contextlib.AbstractContextManager[None]:
-        return nn.intercept_methods(_skip_shape_checks)
-
-
-def _skip_shape_checks(
-    method: Callable[..., Any], args: Any, kwargs: Any, context: Any
-) -> Any:
-    """An interceptor that has a module read its parameters as plain variables.
-
-    Linen traces a parameter's initializer on every read, only to compare the shapes.
-    That takes half the time of tracing a forward pass, and Flax has no option for it.
-    """
-    scope = context.module.scope
-    if scope is None or "param" in vars(scope) or scope.is_mutable_collection("params"):
-        return method(*args, **kwargs)
-    scope.param = functools.partial(_stored_parameter, scope)
-    try:
-        return method(*args, **kwargs)
-    finally:
-        del scope.param  # The scope of a bound module outlives the trace.
-
-
-def _stored_parameter(
-    scope: Any, name: str, /, *_: Any, unbox: bool = True, **__: Any
-) -> Any:
-    """What `scope.param` returns for a parameter that exists."""
-    return scope.variable("params", name, unbox=unbox).value
 
 
 def _as_variables(tree: Any) -> dict[str, Any]:

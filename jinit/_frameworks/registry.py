@@ -4,10 +4,11 @@ import contextlib
 import functools
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Iterable, Iterator
+from typing import cast
 
 from jinit._frameworks.adapter import Adapter, Forward, Rngs
+from jinit._frameworks.record import LayerRecord
 
 ADAPTERS = {
     "flax.linen": "jinit._frameworks.linen:Linen",
@@ -31,11 +32,11 @@ def adapters() -> list[Adapter]:
 
 
 @contextlib.contextmanager
-def in_every_library(context_of: Callable[[Adapter], Any]) -> Iterator[None]:
-    """Enters the context that `context_of` gives for each adapter."""
+def recording(record: LayerRecord) -> Iterator[None]:
+    """While it is open, every library notes in `record` the layers that run."""
     with contextlib.ExitStack() as stack:
         for adapter in adapters():
-            stack.enter_context(context_of(adapter))
+            stack.enter_context(adapter.recording(record))
         yield
 
 

@@ -14,7 +14,7 @@ import jax
 
 from jinit._frameworks.adapter import Forward, Rngs
 from jinit._frameworks.record import LayerRecord
-from jinit._frameworks.registry import forward_of, in_every_library, is_definition
+from jinit._frameworks.registry import forward_of, is_definition, recording
 from jinit._frameworks.walk import is_array
 from jinit._model.calling import ModelCall
 from jinit._model.forward import (
@@ -159,7 +159,7 @@ def _watch_layers(tree: Tree, forward: ForwardPass) -> tuple[LayerRecord, Forwar
 
     def watched(model: Any, /, *inputs: Any, **kwargs: Any) -> Any:
         """Runs the forward pass while every library's adapter records its layers."""
-        with in_every_library(lambda adapter: adapter.recording(record)):
+        with recording(record):
             output = forward(model, inputs, kwargs)
         # `forward` may give a module only a part of the tree, with other paths.
         record.follow((leaf.path, leaf.value) for leaf in Tree(model).parameters)

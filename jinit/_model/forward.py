@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jinit._frameworks.adapter import Forward, Rngs
-from jinit._frameworks.registry import forward_of, in_every_library, is_definition
+from jinit._frameworks.registry import forward_of, is_definition
 from jinit._frameworks.walk import PARAMETER, STATISTIC
 from jinit._graph.computation import Computation
 from jinit._graph.contexts import Contexts
@@ -102,16 +102,14 @@ def with_computation(
     tree, params = observed.tree, observed.layers
     if forward is None or not params:
         return dict(params)
-    if forward.is_implied:
-        try:
-            # The init has just made these parameters from the same inputs.
-            with in_every_library(lambda adapter: adapter.trusting_shapes()):
-                trace = trace_forward(tree, forward)
-        except ForwardPassError as error:
-            # Most rules need no reading, and those that do will say so.
-            _log.info("Only classes and names tell what the parameters are. %s", error)
-            return dict(params)
-    trace = trace or trace_forward(tree, forward)
+    try:
+        trace = trace or trace_forward(tree, forward)
+    except ForwardPassError as error:
+        if not forward.is_implied:
+            raise
+        # Most rules need no reading, and those that do will say so.
+        _log.info("Only classes and names tell what the parameters are. %s", error)
+        return dict(params)
     own_value = functools.cache(observed.own_value)
     computation = Computation(trace.jaxpr, trace.sources)
     params = read_computation(tree, params, computation, own_value)

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 
 from jinit._frameworks.record import LayerRecord
-from jinit._frameworks.registry import adapters, in_every_library, is_module
+from jinit._frameworks.registry import adapters, is_module, recording
 from jinit._graph.own_values import held_value, traced_values
 from jinit._jax.tracers import is_traced, is_tracing
 from jinit._model.calling import ModelCall
@@ -207,9 +207,8 @@ def _run_once(call: ModelCall) -> _RecordedInit:
 def _call_and_record(call: ModelCall, *arguments: Any) -> _RecordedInit:
     """Calls the init while every library's adapter watches its layers."""
     record = LayerRecord(read_module)
-    recording = in_every_library(lambda adapter: adapter.recording(record))
     # The record holds arrays until the end, also those of the init's inner traces.
-    with recording, jax.check_tracer_leaks(False):
+    with recording(record), jax.check_tracer_leaks(False):
         result = call(*arguments)
     tree = Tree(result, record.libraries, may_clash=True)
     record.follow((path, leaf.value) for leaf in tree.parameters for path in leaf.paths)

@@ -5,20 +5,6 @@ from flax import linen as nn
 import jinit
 
 
-def test_reading_a_linen_model_calls_each_initializer_once():
-    shapes = []
-
-    def counted(key, shape, dtype):
-        shapes.append(shape)
-        return jnp.ones(shape, dtype)
-
-    boxed = nn.with_partitioning(counted, (None, None))
-    first, last = nn.Dense(4, kernel_init=counted), nn.Dense(2, kernel_init=boxed)
-    layers = jinit.describe(nn.Sequential([first, nn.relu, last]), jnp.ones((1, 3)))
-    assert shapes == [(3, 4), (4, 2)]
-    assert layers["layers_2/kernel"].head
-
-
 def test_parameters_that_the_user_gives_are_still_checked(key):
     net = nn.Dense(2)
     variables, x = nn.Dense(5).init(key, jnp.ones((1, 3))), jnp.ones((1, 3))
