@@ -21,6 +21,7 @@ TESTS = [
     "tests/apply/test_drawing.py",
     "tests/engine/test_interpreter.py",
     "tests/engine/test_runner.py::test_a_leaf_that_spans_many_chunks",
+    "tests/engine/test_runner.py::test_large_chunks_keep_every_bit",
     "tests/plans/test_saving.py::test_a_file_that_was_saved_earlier_gives_its_values",
 ]
 

@@ -176,8 +176,8 @@ def _interpret_scan(equation: Any, inputs: list[Value], wanted: list[bool]) -> A
         operands=dict(zip(changing, inputs[constant_count:], strict=True)),
         body_results=body_results,
         carry_count=carry_count,
-        length=loop.length,
-        reverse=loop.reverse,
+        length=equation.params["length"],
+        reverse=loop.is_reversed,
         body_start=body_start,
     )
     results: list[Any] = [None] * len(wanted)

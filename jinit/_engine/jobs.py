@@ -22,7 +22,7 @@ from jax import lax
 
 from jinit._core.geometry import Shape
 from jinit._core.sharding import in_device_memory, with_auto_axes
-from jinit._engine.graph import Program, Value, cut, to_numpy
+from jinit._engine.graph import Program, Value, cut, to_numpy, upstream
 from jinit._engine.joining import without_concatenation
 from jinit._engine.pointwise import (
     chunk_in_halves,
@@ -31,7 +31,7 @@ from jinit._engine.pointwise import (
     simplified,
     with_quick_erf_inv,
 )
-from jinit._jax.primitives import Prim
+from jinit._jax.primitives import TRANSCENDENTAL, Prim
 from jinit._random.keys import from_host, is_key_dtype
 from jinit._random.sampling import SMALL_SIZE
 
@@ -214,7 +214,9 @@ class JobTemplate:
 
     def _chunk(self, value: Value, size: int) -> Value | None:
         """So many of a value's elements, or None if it is not elementwise."""
-        if size == _LARGE_CHUNK and value.dtype == np.float32:
+        # In halves, LLVM may fail to vectorize a loop that calls these functions.
+        is_plain = TRANSCENDENTAL.isdisjoint(step.op.name for step in upstream([value]))
+        if size == _LARGE_CHUNK and value.dtype == np.float32 and is_plain:
             return chunk_in_halves(value, size, self._chunk_start)
         return chunk_of(value, (size,), self._chunk_start)
 

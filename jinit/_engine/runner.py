@@ -24,7 +24,7 @@ from jinit._engine.jobs import Job, JobOutput
 from jinit._random.keys import is_key_dtype
 
 _ALIGNMENT = 64  # in bytes; XLA takes over a host buffer only if it is aligned so
-_ELEMENTS_PER_TASK = 2**21
+_ELEMENTS_PER_TASK = 2**20
 
 
 def _worker_count() -> int:
@@ -147,6 +147,7 @@ class _JobRunner:
                     if start > 0:
                         arguments[-1] = np.uint32(start)
                     (chunk,) = executable(*arguments)
+                    # A chunk may hold its numbers in halves, which have the same bytes.
                     values = np.asarray(chunk).reshape(-1).view(spec.dtype)
                     stop = min(start + job.chunk_size, end)
                     buffer[start:stop] = values[: stop - start]

@@ -380,6 +380,7 @@ LOCAL = ELEMENTWISE | set(
 )
 # With one array and scalars for operands, these only shift, scale or clip the array.
 SCALING = {"add", "clamp", "div", "max", "min", "mul", "neg", "sub"}
+TRANSCENDENTAL = set("cos exp expm1 log log1p logistic pow sin tan tanh".split())
 # These are slow unless the compiler knows their second operand.
 NEEDS_CONSTANT = {"pow", "rem", "shift_left", "shift_right_logical"}
 # These give their operand a sharding.

@@ -14,10 +14,6 @@ _CHUNK_OPTIONS: dict[str, Any] = {
 if platform.machine().lower() in ("x86_64", "amd64"):
     # By default XLA uses 256 bits. With AVX-512, that makes a draw 1.5 times slower.
     _CHUNK_OPTIONS["xla_cpu_prefer_vector_width"] = 512
-if jax.__version_info__ < (0, 11):
-    # The older code generator, which later releases lack, compiles a quarter sooner.
-    _CHUNK_OPTIONS["xla_cpu_use_fusion_emitters"] = False
-    _CHUNK_OPTIONS["xla_cpu_parallel_codegen_split_count"] = 1
 
 
 def compile_chunk(lowered: Any) -> Any:

@@ -34,6 +34,12 @@ def test_a_leaf_that_spans_many_chunks(key):
     assert_same_tree(jinit.init(key, net, x), jax.jit(net.init)(key, x))
 
 
+def test_large_chunks_keep_every_bit(key):
+    bits = jax.jit(lambda key: jax.random.bits(key, (601, 503)) >> 2)
+    floats = jinit.init(key, lambda key: bits(key).view("f4"))
+    np.testing.assert_array_equal(np.asarray(floats).view("u4"), bits(key))
+
+
 class Block(nn.Module):
     @nn.compact
     def __call__(self, x, _=None):
