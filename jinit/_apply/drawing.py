@@ -196,15 +196,20 @@ class _JobMaker:
 
 def _trace_leaf(leaf: LeafDraw, key_dtype: Any) -> _TracedDraw | None:
     """Traces a leaf's draw for its shape. None if it needs a real key."""
+    jaxpr = None
     with leaf.naming_errors(), contextlib.suppress(*_UNTRACEABLE):
-        return _trace_draw(leaf.draw, key_dtype, leaf.old, leaf.spec)
-    return None
+        jaxpr = _jaxpr_of(leaf.draw, key_dtype, leaf.old, leaf.spec)
+    if jaxpr is None:
+        return None
+    placeholders = list(map(placeholder, jaxpr.in_avals))
+    with jax.set_mesh(None):
+        values = interpret(jaxpr, placeholders, [True])
+        template = JobTemplate(values, [leaf.spec.sharding])
+    return _TracedDraw(placeholders, template)
 
 
-def _trace_draw(
-    draw: Draw, key_dtype: Any, old: Any, spec: jax.ShapeDtypeStruct
-) -> _TracedDraw:
-    """Traces a draw as a function of its numbers, its key and the old values."""
+def _jaxpr_of(draw: Draw, key_dtype: Any, old: Any, spec: jax.ShapeDtypeStruct) -> Any:
+    """The jaxpr of a draw, as a function of its numbers, its key and the old values."""
 
     def without_sharding(value: Any) -> Any:
         if isinstance(value, jax.Array):
@@ -215,7 +220,4 @@ def _trace_draw(
     inputs = jax.tree.map(without_sharding, (draw, key, old))
     with jax.set_mesh(None):
         # A new function each time, or JAX would answer from its cache.
-        jaxpr = jax.make_jaxpr(lambda *args: _sample(spec, *args))(*inputs)
-        placeholders = list(map(placeholder, jaxpr.in_avals))
-        values = interpret(jaxpr, placeholders, [True])
-        return _TracedDraw(placeholders, JobTemplate(values, [spec.sharding]))
+        return jax.make_jaxpr(lambda *args: _sample(spec, *args))(*inputs)
