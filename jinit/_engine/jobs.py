@@ -214,10 +214,11 @@ class JobTemplate:
 
     def _chunk(self, value: Value, size: int) -> Value | None:
         """So many of a value's elements, or None if it is not elementwise."""
-        # In halves, LLVM may fail to vectorize a loop that calls these functions.
-        is_plain = TRANSCENDENTAL.isdisjoint(step.op.name for step in upstream([value]))
-        if size == _LARGE_CHUNK and value.dtype == np.float32 and is_plain:
-            return chunk_in_halves(value, size, self._chunk_start)
+        if size == _LARGE_CHUNK and value.dtype == np.float32:
+            # In halves, LLVM may fail to vectorize a loop that calls these functions.
+            names = {step.op.name for step in upstream([value])}
+            if names.isdisjoint(TRANSCENDENTAL):
+                return chunk_in_halves(value, size, self._chunk_start)
         return chunk_of(value, (size,), self._chunk_start)
 
     def _compile_unit(
